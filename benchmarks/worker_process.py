@@ -1,0 +1,54 @@
+"""Runs a Python engine in a subprocess that starts on first use and stays loaded between rounds."""
+
+import contextlib
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import IO, Any
+
+from benchmarks.errors import BenchmarkError
+
+_REPOSITORY = Path(__file__).resolve().parent.parent
+_LOG_TAIL_BYTES = 3000
+
+
+class WorkerProcess:
+    def __init__(self, python: Path, module: str, **settings: Any) -> None:
+        self._command = [str(python), "-m", f"benchmarks.workers.{module}", json.dumps(settings)]
+        self._resources = contextlib.ExitStack()
+        self._running: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
+
+    def version(self) -> str:
+        return str(self.call("version"))
+
+    def generate(self, prompts: list[list[int]], output_tokens: int) -> tuple[float, list[int]]:
+        seconds, lengths = self.call("generate", prompts=prompts, output_tokens=output_tokens)
+        return seconds, lengths
+
+    def call(self, method: str, **arguments: Any) -> Any:
+        process, log = self._running = self._running or self._start()
+        assert process.stdin and process.stdout
+        with contextlib.suppress(BrokenPipeError):  # The missing reply reports a dead worker, with its log.
+            process.stdin.write(json.dumps({"method": method, "arguments": arguments}).encode() + b"\n")
+            process.stdin.flush()
+        if reply := process.stdout.readline():
+            return json.loads(reply)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(timeout=10)  # The pipe closes before the traceback is written.
+        log.seek(max(0, os.fstat(log.fileno()).st_size - _LOG_TAIL_BYTES))
+        raise BenchmarkError(f"the worker ended with status {process.poll()}:\n{log.read().decode(errors='replace')}")
+
+    def close(self) -> None:
+        self._running = None
+        with contextlib.suppress(BrokenPipeError):
+            self._resources.close()
+
+    def _start(self) -> tuple["subprocess.Popen[bytes]", IO[bytes]]:
+        log = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        process = self._resources.enter_context(
+            subprocess.Popen(self._command, cwd=_REPOSITORY, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+        )
+        self._resources.callback(process.kill)
+        return process, log
