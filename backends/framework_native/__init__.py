@@ -1,0 +1,21 @@
+"""The native engine's entry point. It imports nothing heavy."""
+
+from collections.abc import Callable
+
+from framework import Backend, Capabilities, hookimpl
+from framework.backend import SAMPLING_OPTIONS
+
+CAPABILITIES = Capabilities(exact=SAMPLING_OPTIONS)
+
+
+@hookimpl
+def register_backends(register: Callable[[Backend], None]) -> None:
+    register(
+        Backend(
+            name="native",
+            engine="framework_native.engine:NativeEngine",
+            summary="Llama, Mistral, Qwen2, Qwen3 and GPT-2 on CPU vector kernels; repeats to the last bit",
+            capabilities=CAPABILITIES,
+            auto_priority=100,
+        )
+    )

@@ -1,0 +1,29 @@
+# The kernels as a library without Python, so that they can also be cross-compiled and tested alone.
+add_library(kernels STATIC
+  arena.cpp attention.cpp cpu.cpp matrix.cpp program.cpp runtime.cpp sampler.cpp thread_pool.cpp)
+find_package(Threads REQUIRED)
+target_link_libraries(kernels PUBLIC Threads::Threads)
+target_include_directories(kernels PUBLIC .)
+
+# Every rounding must be the one written in the source, whatever flags the environment brings.
+function(exact_arithmetic target)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -fno-fast-math -ffp-contract=off -fno-math-errno)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+endfunction()
+exact_arithmetic(kernels)
+
+function(add_instruction_set name)
+  add_library(kernels_${name} OBJECT vector/kernels.cpp)
+  exact_arithmetic(kernels_${name})
+  target_compile_definitions(kernels_${name} PRIVATE ISA_NAME=${name} ISA_HEADER="${name}.h")
+  target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  target_sources(kernels PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_instruction_set(neon)
+else()
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512bf16 -mfma -mf16c)
+endif()

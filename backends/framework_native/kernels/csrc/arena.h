@@ -1,0 +1,33 @@
+// Zeroed memory that the system commits only when it is touched, freed all at once.
+#pragma once
+
+#include <vector>
+
+#include "isa.h"
+
+namespace infer {
+
+constexpr Index ceil_div(Index count, Index unit) { return (count + unit - 1) / unit; }
+constexpr Index round_up(Index count, Index unit) { return ceil_div(count, unit) * unit; }
+
+class Arena {
+ public:
+  Arena() = default;
+  Arena(const Arena&) = delete;
+  ~Arena();
+
+  // Consecutive allocations are neighbours, so prefetching past one matrix reaches the next.
+  char* bytes(Index count);
+  float* floats(Index count) { return reinterpret_cast<float*>(bytes(count * sizeof(float))); }
+
+ private:
+  struct Mapping {
+    void* start;
+    Index size;
+  };
+  std::vector<Mapping> mappings;
+  char* next = nullptr;
+  Index left = 0;
+};
+
+}  // namespace infer

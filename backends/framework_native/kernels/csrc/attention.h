@@ -1,0 +1,24 @@
+// One layer's attention: rotate, write the cache, then attend, with the work shared among threads.
+#pragma once
+
+#include "kv_cache.h"
+#include "runtime.h"
+#include "step.h"
+
+namespace infer {
+
+struct Attention {
+  Rows output;
+  Rows qkv;     // query heads, key heads, value heads; normed and rotated in place
+  Rows angles;  // empty: no rotation
+  const KvCache* cache;
+  Index layer, query_heads;
+  Index window;  // 0: none
+  float scale;
+  Norm query_norm, key_norm;
+
+  void check() const;
+  void run(Runtime& runtime, const Step& step) const;
+};
+
+}  // namespace infer

@@ -1,0 +1,96 @@
+// The boundary between portable code and the code in vector/, which is compiled once per instruction set.
+//
+// Only plain data crosses it. An inline function defined here would be compiled for every instruction set, and the
+// linker could hand the AVX-512 copy to a machine without AVX-512.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace infer {
+
+using Index = std::ptrdiff_t;
+
+// Attention sums over fixed spans of absolute positions. Changing this changes the bits of every result.
+constexpr Index kSpan = 128;
+// Every row is padded to a multiple of this many floats, the widest that any kernel reads or writes at once.
+constexpr Index kRowPadding = 64;
+// A row of span scores has room for one vector stored from its last position.
+constexpr Index kScoreStride = kSpan + 16;
+
+enum class Storage { f32, f16, bf16 };
+enum class Activation { none, silu, gelu_tanh, relu };
+
+// How a product sees its input: as it is, rounded to bf16 but kept as float, or packed for bf16 dot products.
+enum class Precision { f32, bf16_rounded, bf16_dot };
+
+struct Norm {
+  const float* weight = nullptr;  // null: no norm
+  const float* bias = nullptr;
+  float epsilon = 0;
+  bool centered = false;  // LayerNorm rather than RMSNorm
+};
+
+// Weights in panels two vectors wide, at the width they were stored in. A panel lists its columns input by input;
+// bf16 keeps two consecutive inputs in each 32-bit word. A gated panel is one vector of gate and one of up.
+struct Matrix {
+  char* data = nullptr;
+  float* bias = nullptr;  // in panel order; null: none
+  Storage storage = Storage::f32;
+  Index inputs = 0, outputs = 0;
+  Index panels = 0, panel_bytes = 0;
+  bool gated = false;
+};
+
+// Some rows times one strip (two neighbouring panels) of a matrix.
+struct ProductTask {
+  const Matrix* matrix;
+  Index strip;
+  const float* input;  // written by Isa::stage
+  Index input_stride, rows;
+  Precision precision;
+  Activation activation;
+  const float* residual;  // null: none; has the output's stride
+  float* output;
+  Index output_stride;
+};
+
+// One KV head of one layer. In a block, keys are [head_dim][block_size], then values [block_size][head_dim].
+struct CacheHead {
+  char* data;
+  Index block_bytes, block_size, head_dim;
+  Storage storage;
+};
+
+// The attention of consecutive tokens over one span. A row is one query head of one token; each gets a partial
+// result: `padded_head_dim` unnormalised outputs, then the largest score, then the sum of weights.
+struct SpanTask {
+  CacheHead cache;
+  const int32_t* blocks;
+  Index span, first_position, tokens, group, window;
+  float scale;
+  const float* queries;  // [tokens * group][head_dim]
+  float* scores;         // scratch, [tokens * group][kScoreStride]
+  float* partials;
+  Index padded_head_dim, partial_stride;
+};
+
+struct Isa {
+  const char* name;
+  Index lanes, tile_rows;
+  // Normalises one row and writes it at the given precision. `to` may be `from`, except for bf16_dot.
+  void (*stage)(const float* from, Index width, const Norm& norm, Precision precision, float* to);
+  void (*product)(const ProductTask& task);
+  // `angles` is head_dim / 2 cosines, then as many sines.
+  void (*rotate)(float* head, Index head_dim, const float* angles);
+  void (*store_key_value)(const CacheHead& cache, Index block, Index offset, const float* key, const float* value);
+  void (*attend_span)(const SpanTask& task);
+  // Folds a partial result into the total of the spans before it. A total starts with a zero sum of weights.
+  void (*merge_span)(float* total, const float* partial, Index padded_head_dim);
+  // NaN if any value is.
+  float (*maximum)(const float* values, Index count);
+  // weights = exp((values - shift) / divisor), with room for padding; returns their sum.
+  double (*exponentiate)(const float* values, Index count, float shift, float divisor, float* weights);
+};
+
+}  // namespace infer

@@ -1,0 +1,44 @@
+// The memory behind the block pool.
+#pragma once
+
+#include <cstring>
+
+#include "runtime.h"
+
+namespace infer {
+
+// A block holds every layer and head in one piece, so blocks that were never used are never committed.
+class KvCache {
+ public:
+  KvCache(const Runtime& runtime, Index blocks, Index block_size, Index layers, Index heads, Index head_dim)
+      : blocks(blocks),
+        block_size(block_size),
+        layers(layers),
+        heads(heads),
+        head_dim(head_dim),
+        storage(runtime.precision == Precision::f32 ? Storage::f32 : Storage::bf16),
+        head_bytes(2 * block_size * head_dim * (storage == Storage::f32 ? 4 : 2)),
+        block_bytes(layers * heads * head_bytes),
+        data(arena.bytes(blocks * block_bytes + kRowPadding * sizeof(float))) {}  // loads run past the last value
+
+  CacheHead head(Index layer, Index head) const {
+    return {data + (layer * heads + head) * head_bytes, block_bytes, block_size, head_dim, storage};
+  }
+
+  void require_block(Index block) const { require(0 <= block && block < blocks, "a block is outside the cache"); }
+
+  void copy_block(Index from, Index to) {
+    require_block(from), require_block(to);
+    std::memmove(data + to * block_bytes, data + from * block_bytes, block_bytes);
+  }
+
+  const Index blocks, block_size, layers, heads, head_dim;
+
+ private:
+  const Storage storage;
+  const Index head_bytes, block_bytes;
+  Arena arena;
+  char* const data;
+};
+
+}  // namespace infer

@@ -1,0 +1,22 @@
+// Packing weights into panels, and reading them back.
+#pragma once
+
+#include "runtime.h"
+
+namespace infer {
+
+// A checkpoint's tensor, [outputs][inputs] with strides in elements, stored like the matrix it goes into.
+struct MatrixPart {
+  const void* data;
+  Index outputs, output_stride, input_stride;
+};
+
+// The parts' outputs follow one another. A gated matrix has two parts of one size: the gate, then up.
+// `bias` is empty, or has a value for each output of each part.
+Matrix pack_matrix(Runtime& runtime, const std::vector<MatrixPart>& parts, Index inputs, Storage storage, bool gated,
+                   const std::vector<float>& bias);
+
+// Adds one output's weights to `to`. This is how an embedding is looked up, so a tied one is stored once.
+void add_matrix_row(const Isa& isa, const Matrix& matrix, Index output, float* to);
+
+}  // namespace infer

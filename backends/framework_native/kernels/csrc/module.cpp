@@ -1,0 +1,163 @@
+// The Python face of the kernels. _cpu.pyi gives the signatures.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "cpu.h"
+#include "matrix.h"
+#include "program.h"
+#include "sampler.h"
+
+namespace nb = nanobind;
+using namespace infer;
+
+namespace {
+
+using Tensor = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
+using Floats = std::vector<float>;
+using Ids = std::vector<int32_t>;
+
+Matrix make_matrix(Runtime& runtime, const std::vector<Tensor>& tensors, Storage storage, bool gated,
+                   const Floats& bias) {
+  require(!tensors.empty(), "a matrix needs weights");
+  std::vector<MatrixPart> parts;
+  for (const Tensor& tensor : tensors) {
+    require(tensor.shape(1) == tensors[0].shape(1) && tensor.itemsize() == (storage == Storage::f32 ? 4 : 2),
+            "a matrix's parts must share their inputs and storage");
+    parts.push_back({tensor.data(), Index(tensor.shape(0)), Index(tensor.stride(0)), Index(tensor.stride(1))});
+  }
+  const nb::gil_scoped_release unlocked;
+  return pack_matrix(runtime, parts, tensors[0].shape(1), storage, gated, bias);
+}
+
+void run_program(Program& program, std::vector<std::tuple<Index, Ids, Ids>> parts, const std::vector<Index>& selected) {
+  std::vector<Chunk> chunks;
+  for (auto& [position, tokens, blocks] : parts) chunks.push_back({position, std::move(tokens), std::move(blocks)});
+  const nb::gil_scoped_release unlocked;
+  program.run(Step(chunks, selected));
+}
+
+template <class Field>
+void read(nb::handle object, const char* name, Field& field) {
+  field = nb::cast<Field>(object.attr(name));
+}
+
+// From a framework.sampling.Draw.
+Draw read_draw(nb::handle object) {
+  Draw draw;
+  const nb::object rules = object.attr("rules");
+  read(object, "row", draw.row);
+  read(object, "noise_key", draw.noise_key);
+  read(object, "banned", draw.banned);
+  read(object, "history", draw.history);
+  read(rules, "prompt_length", draw.prompt_length);
+  read(rules, "temperature", draw.temperature);
+  read(rules, "top_k", draw.top_k);
+  read(rules, "top_p", draw.top_p);
+  read(rules, "min_p", draw.min_p);
+  read(rules, "repetition_penalty", draw.repetition_penalty);
+  read(rules, "presence_penalty", draw.presence_penalty);
+  read(rules, "frequency_penalty", draw.frequency_penalty);
+  read(rules, "bias", draw.bias);
+  read(rules, "top_logprobs", draw.top_logprobs);
+  if (const auto mode = nb::cast<std::optional<std::string>>(rules.attr("logprobs_mode"))) {
+    draw.mode = *mode == "raw"        ? LogprobsMode::raw
+                : *mode == "tempered" ? LogprobsMode::tempered
+                                      : LogprobsMode::processed;
+  }
+  return draw;
+}
+
+nb::list sample_rows(Runtime& runtime, Rows logits, nb::sequence objects) {
+  std::vector<Draw> draws;
+  for (nb::handle object : objects) draws.push_back(read_draw(object));
+  std::vector<std::optional<Sample>> samples;
+  {
+    const nb::gil_scoped_release unlocked;
+    samples = sample(runtime, logits, draws);
+  }
+  nb::list results;
+  for (const auto& result : samples) {
+    results.append(result ? nb::object(nb::make_tuple(result->token, result->logprob, result->top)) : nb::none());
+  }
+  return results;
+}
+
+}  // namespace
+
+NB_MODULE(_cpu, module) {
+  // An engine may outlive the interpreter's clean-up, in a daemon thread or a forked child.
+  nb::set_leak_warnings(false);
+
+  module.def("instruction_sets", [] {
+    std::vector<std::pair<std::string, bool>> found;
+    for (const Isa* isa : supported_isas()) found.emplace_back(isa->name, has_bf16_dot(*isa));
+    return found;
+  });
+
+  nb::enum_<Storage>(module, "Storage")
+      .value("float32", Storage::f32)
+      .value("float16", Storage::f16)
+      .value("bfloat16", Storage::bf16);
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu);
+
+  nb::class_<Matrix>(module, "Matrix").def_ro("inputs", &Matrix::inputs).def_ro("outputs", &Matrix::outputs);
+  nb::class_<Norm>(module, "Norm");
+  nb::class_<Rows>(module, "Rows")
+      .def(
+          "array",
+          [](const Rows& rows) {
+            return nb::ndarray<nb::numpy, float>(rows.data, {size_t(rows.capacity), size_t(rows.width)}, nb::handle(),
+                                                 {rows.stride, 1});
+          },
+          nb::rv_policy::reference_internal);
+
+  // Matrices, norms and rows point into the runtime's memory, so each keeps it alive.
+  nb::class_<Runtime>(module, "Runtime")
+      .def(nb::init<const std::string&, int, bool>())
+      .def("matrix", make_matrix, nb::keep_alive<0, 1>())
+      .def(
+          "norm",
+          [](Runtime& runtime, const Floats& weight, const Floats& bias, float epsilon, bool centered) {
+            return Norm{runtime.copy_of(weight), runtime.copy_of(bias), epsilon, centered};
+          },
+          nb::keep_alive<0, 1>())
+      .def("rows", &Runtime::rows, nb::keep_alive<0, 1>())
+      .def("sample", sample_rows);
+
+  nb::class_<KvCache>(module, "KvCache")
+      .def(nb::init<const Runtime&, Index, Index, Index, Index, Index>())
+      .def("copy_block", &KvCache::copy_block);
+
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<Runtime&>(), nb::keep_alive<1, 2>())
+      .def("embed",
+           [](Program& program, Rows output, const Matrix& tokens, std::optional<Matrix> positions) {
+             program.embed(output, tokens, positions ? &*positions : nullptr);
+           })
+      .def("angles", &Program::angles)
+      .def("linear",
+           [](Program& program, Rows output, Rows input, const Matrix& matrix, std::optional<Norm> norm,
+              Activation activation, std::optional<Rows> residual) {
+             program.linear(output, input, matrix, norm.value_or(Norm{}), activation, residual.value_or(Rows{}));
+           })
+      .def(
+          "attention",
+          [](Program& program, Rows output, const KvCache& cache, Rows qkv, std::optional<Rows> angles, Index layer,
+             Index query_heads, Index window, float scale, std::optional<Norm> query_norm,
+             std::optional<Norm> key_norm) {
+            program.attention({output, qkv, angles.value_or(Rows{}), &cache, layer, query_heads, window, scale,
+                               query_norm.value_or(Norm{}), key_norm.value_or(Norm{})});
+          },
+          nb::keep_alive<1, 3>())
+      .def("select", &Program::select)
+      .def("run", run_program);
+}

@@ -1,0 +1,114 @@
+#include "program.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "cpu.h"
+#include "exact_math.h"
+#include "matrix.h"
+
+namespace infer {
+namespace {
+
+// A band of input rows stays in the second-level cache while the weights stream past it.
+constexpr Index kBandBytes = 200 << 10, kFewestBandRows = 24, kMostBandRows = 96;
+
+// Which band a thread has in its scratch space.
+struct alignas(128) Staged {
+  Index band = -1;
+};
+
+}  // namespace
+
+void Program::add(Rows output, std::function<void(const Step&, Index)> operation) {
+  operations.push_back([output, operation = std::move(operation)](const Step& step) {
+    const Index rows = output.selected ? step.selected.size() : step.rows.size();
+    require(rows <= output.capacity, "a step has more rows than its buffers");
+    if (rows > 0) operation(step, rows);
+  });
+}
+
+void Program::run(const Step& step) {
+  const StandardFloats floats;
+  for (const auto& operation : operations) operation(step);
+}
+
+void Program::embed(Rows output, const Matrix& tokens, const Matrix* by_position) {
+  const std::optional<Matrix> positions = by_position ? std::optional(*by_position) : std::nullopt;
+  require(!output.selected && tokens.inputs == output.width && (!positions || positions->inputs == output.width),
+          "an embedding does not fit its output");
+  add(output, [=, this](const Step& step, Index rows) {
+    for (const Step::Row& row : step.rows) {
+      require(0 <= row.token && row.token < tokens.outputs, "a token has no embedding");
+      require(0 <= row.position && (!positions || row.position < positions->outputs), "a position has no embedding");
+    }
+    runtime.pool.for_each(rows, [&](Index row, int) {
+      std::fill_n(output[row], output.width, 0.0f);
+      add_matrix_row(runtime.isa, tokens, step.rows[row].token, output[row]);
+      if (positions) add_matrix_row(runtime.isa, *positions, step.rows[row].position, output[row]);
+    });
+  });
+}
+
+void Program::angles(Rows output, const std::vector<float>& frequencies, float scale) {
+  const Index half = frequencies.size();
+  require(!output.selected && output.width == 2 * half, "the frequencies do not fit their output");
+  add(output, [=, this](const Step& step, Index rows) {
+    runtime.pool.for_each(rows, [&](Index row, int) {
+      for (Index at = 0; at < half; at++) {
+        // The angle is rounded to float, as it was when the model was trained.
+        const Rotation rotation = exact_rotation(float(step.rows[row].position) * frequencies[at]);
+        output[row][at] = float(rotation.cosine) * scale;
+        output[row][half + at] = float(rotation.sine) * scale;
+      }
+    });
+  });
+}
+
+void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& norm, Activation activation,
+                     Rows residual) {
+  require(input.width == matrix.inputs && output.width == matrix.outputs && input.capacity >= output.capacity,
+          "a matrix does not fit its input and output");
+  require(!residual.data || (residual.width == output.width && residual.capacity >= output.capacity),
+          "a residual does not fit its output");
+  const Isa& isa = runtime.isa;
+  const Index stride = input.stride, strips = matrix.panels / 2;
+  const Index row_bytes = stride * (runtime.precision == Precision::bf16_dot ? 2 : 4);
+  const Index most_rows = round_up(std::clamp(kBandBytes / row_bytes, kFewestBandRows, kMostBandRows), isa.tile_rows);
+  runtime.reserve_scratch(most_rows * stride);
+
+  add(output, [=, this, &isa, staged = std::vector<Staged>(runtime.pool.size())](const Step&, Index rows) mutable {
+    const Index band_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), isa.tile_rows);
+    std::fill(staged.begin(), staged.end(), Staged{});
+    runtime.pool.for_each(ceil_div(rows, band_rows) * strips, [&](Index item, int thread) {
+      const Index band = item / strips, first = band * band_rows, count = std::min(band_rows, rows - first);
+      float* scratch = runtime.scratch(thread);
+      // Each thread norms its own copy of the band, which costs less than waiting for a shared one.
+      if (staged[thread].band != band) {
+        staged[thread].band = band;
+        for (Index row = 0; row < count; row++) {
+          isa.stage(input[first + row], input.width, norm, runtime.precision, scratch + row * stride);
+        }
+      }
+      isa.product({&matrix, item % strips, scratch, stride, count, runtime.precision, activation,
+                   residual.data ? residual[first] : nullptr, output[first], output.stride});
+    });
+  });
+}
+
+void Program::attention(const Attention& attention) {
+  attention.check();
+  add(attention.output, [=, this](const Step& step, Index) { attention.run(runtime, step); });
+}
+
+void Program::select(Rows output, Rows input) {
+  require(output.selected && output.width == input.width, "a selection does not fit its output");
+  add(output, [=](const Step& step, Index rows) {
+    for (Index row = 0; row < rows; row++) {
+      require(0 <= step.selected[row] && step.selected[row] < input.capacity, "a selected row does not exist");
+      std::copy_n(input[step.selected[row]], input.width, output[row]);
+    }
+  });
+}
+
+}  // namespace infer

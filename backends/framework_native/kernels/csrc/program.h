@@ -1,0 +1,34 @@
+// A model's calls, recorded once and replayed each step without Python. It knows no architecture.
+#pragma once
+
+#include <functional>
+
+#include "attention.h"
+#include "runtime.h"
+#include "step.h"
+
+namespace infer {
+
+class Program {
+ public:
+  explicit Program(Runtime& runtime) : runtime(runtime) {}
+
+  // Each token's row of `tokens`, plus its position's row of `positions` if that is given.
+  void embed(Rows output, const Matrix& tokens, const Matrix* positions);
+  // The cosines and sines of each token's position times the frequencies, times `scale`.
+  void angles(Rows output, const std::vector<float>& frequencies, float scale);
+  // activation(norm(input) x matrix + bias) + residual; `residual` may be empty.
+  void linear(Rows output, Rows input, const Matrix& matrix, const Norm& norm, Activation activation, Rows residual);
+  void attention(const Attention& attention);
+  void select(Rows output, Rows input);
+
+  void run(const Step& step);
+
+ private:
+  void add(Rows output, std::function<void(const Step&, Index rows)> operation);
+
+  Runtime& runtime;
+  std::vector<std::function<void(const Step&)>> operations;
+};
+
+}  // namespace infer

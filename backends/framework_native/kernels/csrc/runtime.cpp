@@ -1,0 +1,47 @@
+#include "runtime.h"
+
+#include <algorithm>
+
+#include "cpu.h"
+
+namespace infer {
+namespace {
+
+const Isa& find_isa(const std::string& name) {
+  for (const Isa* isa : supported_isas()) {
+    if (name == isa->name) return *isa;
+  }
+  throw std::invalid_argument("this processor cannot run " + name);
+}
+
+Precision precision_for(const Isa& isa, bool bfloat16) {
+  if (!bfloat16) return Precision::f32;
+  return has_bf16_dot(isa) ? Precision::bf16_dot : Precision::bf16_rounded;
+}
+
+}  // namespace
+
+Runtime::Runtime(const std::string& isa_name, int threads, bool bfloat16)
+    : isa(find_isa(isa_name)), precision(precision_for(isa, bfloat16)), pool(std::max(threads, 1)) {}
+
+Rows Runtime::rows(Index capacity, Index width, bool selected) {
+  require(capacity > 0 && width > 0, "rows need a size");
+  return {activations.floats(capacity * row_stride(width)), width, row_stride(width), capacity, selected};
+}
+
+const float* Runtime::copy_of(const std::vector<float>& values) {
+  if (values.empty()) return nullptr;
+  float* copy = activations.floats(values.size());
+  std::copy(values.begin(), values.end(), copy);
+  return copy;
+}
+
+void Runtime::reserve_scratch(Index floats) {
+  if (floats <= scratch_floats) return;
+  // Doubling bounds what the outgrown spaces waste.
+  const Index size = round_up(std::max(floats, 2 * scratch_floats), kRowPadding);
+  scratch_start = activations.floats(size * pool.size());
+  scratch_floats = size;
+}
+
+}  // namespace infer

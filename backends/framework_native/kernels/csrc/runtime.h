@@ -1,0 +1,51 @@
+// What one engine's kernels share: an instruction set, threads and memory. One thread drives it at a time.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "arena.h"
+#include "thread_pool.h"
+
+namespace infer {
+
+inline void require(bool condition, const char* complaint) {
+  if (!condition) throw std::invalid_argument(complaint);
+}
+
+// Activations: one row for each token of a step or, once selected, for each token that wants logits.
+struct Rows {
+  float* data = nullptr;
+  Index width = 0, stride = 0, capacity = 0;
+  bool selected = false;
+
+  float* operator[](Index row) const { return data + row * stride; }
+};
+
+// The extra cache line keeps the rows of a tile from competing for the same cache sets.
+constexpr Index row_stride(Index width) { return round_up(width, kRowPadding) + 16; }
+
+class Runtime {
+ public:
+  // With `bfloat16`, the inputs of products and the KV cache are rounded to bf16.
+  Runtime(const std::string& isa_name, int threads, bool bfloat16);
+
+  Rows rows(Index capacity, Index width, bool selected);
+  const float* copy_of(const std::vector<float>& values);  // null if empty
+
+  // Grows every thread's scratch space to at least this. Call it outside ThreadPool::for_each.
+  void reserve_scratch(Index floats);
+  float* scratch(int thread) const { return scratch_start + thread * scratch_floats; }
+
+  const Isa& isa;
+  const Precision precision;
+  ThreadPool pool;
+  Arena weights, activations;
+
+ private:
+  float* scratch_start = nullptr;
+  Index scratch_floats = 0;
+};
+
+}  // namespace infer

@@ -1,0 +1,172 @@
+#include "sampler.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "cpu.h"
+#include "exact_math.h"
+
+namespace infer {
+namespace {
+
+constexpr float kNever = -INFINITY;
+constexpr float kLowestLogprob = -9999;  // stands for minus infinity, which JSON cannot hold
+
+// The token's entry in the SplitMix64 stream that starts at `key`, as a number strictly between 0 and 1.
+double uniform(uint64_t key, Index token) {
+  uint64_t bits = key + uint64_t(token + 1) * 0x9e3779b97f4a7c15u;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9u;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111ebu;
+  return (double(int64_t((bits ^ bits >> 31) >> 12)) + 0.5) * 0x1p-52;
+}
+
+// The highest finite scores, best first; the lower id wins a tie.
+std::vector<Candidate> best(const float* scores, Index size, Index count) {
+  const auto better = [](Candidate a, Candidate b) { return a.second != b.second ? a.second > b.second : a < b; };
+  std::vector<Candidate> heap;
+  float bar = kNever;
+  for (Index token = 0; token < size && count > 0; token++) {
+    if (!(scores[token] > bar)) continue;
+    if (Index(heap.size()) == count) std::pop_heap(heap.begin(), heap.end(), better), heap.pop_back();
+    heap.emplace_back(token, scores[token]), std::push_heap(heap.begin(), heap.end(), better);
+    if (Index(heap.size()) == count) bar = heap.front().second;
+  }
+  std::sort_heap(heap.begin(), heap.end(), better);
+  return heap;
+}
+
+class RowSampler {
+ public:
+  RowSampler(const Isa& isa, const Draw& draw, const float* logits, Index size, float* scratch)
+      : isa(isa),
+        draw(draw),
+        logits(logits),
+        size(size),
+        scores(scratch),
+        weights(scratch + row_stride(size)),
+        spare(scratch + 2 * row_stride(size)) {}
+
+  static Index scratch_floats(Index size) { return 3 * row_stride(size); }
+
+  std::optional<Sample> run() {
+    if (!std::isfinite(isa.maximum(logits, size))) return std::nullopt;
+    std::copy_n(logits, size, scores);
+    for (const auto& [token, bias] : draw.bias) scores[token] += bias;
+    for (int32_t token : draw.banned) scores[token] = kNever;
+    penalise();
+    const float highest = isa.maximum(scores, size);
+    if (!std::isfinite(highest)) return std::nullopt;
+
+    Sample sample;
+    sample.token = draw.temperature == 0 ? std::find(scores, scores + size, highest) - scores : choose(highest);
+    if (draw.mode != LogprobsMode::none) report(sample);
+    return sample;
+  }
+
+ private:
+  const Isa& isa;
+  const Draw& draw;
+  const float* const logits;
+  const Index size;
+  float *const scores, *const weights, *const spare;
+
+  void penalise() {
+    const auto& history = draw.history;
+    // Calls visit(token, count) once for each distinct token from `first` on.
+    const auto count_from = [&](Index first, auto visit) {
+      for (Index at = first; at < Index(history.size()); at++) spare[history[at]] = 0;
+      for (Index at = first; at < Index(history.size()); at++) spare[history[at]]++;
+      for (Index at = first; at < Index(history.size()); at++) {
+        if (const float count = std::exchange(spare[history[at]], 0)) visit(scores[history[at]], count);
+      }
+    };
+    if (const float penalty = draw.repetition_penalty; penalty != 1) {
+      count_from(0, [&](float& score, float) { score = score > 0 ? score / penalty : score * penalty; });
+    }
+    count_from(draw.prompt_length,
+               [&](float& score, float count) { score -= count * draw.frequency_penalty + draw.presence_penalty; });
+  }
+
+  int32_t choose(float highest) {
+    if (draw.top_k > 0 && draw.top_k < size) {
+      const float lowest = best(scores, size, draw.top_k).back().second;
+      for (Index token = 0; token < size; token++) scores[token] = scores[token] < lowest ? kNever : scores[token];
+    }
+    const double total = isa.exponentiate(scores, size, highest, draw.temperature, weights);
+    const float lightest = std::max(draw.top_p < 1 ? nucleus_edge(total) : 0, draw.min_p);  // the heaviest weighs 1
+    if (draw.mode == LogprobsMode::processed) {
+      for (Index token = 0; token < size; token++) scores[token] = weights[token] < lightest ? kNever : scores[token];
+    }
+
+    // An exponential race: the largest weight / -log(1 - u) wins. As u <= -log(1 - u), few tokens need the log.
+    int32_t winner = 0;
+    double record = 0;
+    for (Index token = 0; token < size; token++) {
+      if (weights[token] < lightest) continue;
+      const double u = uniform(draw.noise_key, token);
+      if (weights[token] <= record * u) continue;
+      if (const double speed = weights[token] / -exact_log(1 - u); speed > record) record = speed, winner = token;
+    }
+    return winner;
+  }
+
+  // The lightest weight among the fewest heaviest tokens that hold top_p of the total. Found by halving, not sorting.
+  float nucleus_edge(double total) {
+    // Tokens lighter than this cannot add up to what the nucleus leaves out.
+    const float negligible = float((1 - draw.top_p) * total / size * 0.5);
+    float* first = spare;
+    float* last = std::copy_if(weights, weights + size, spare, [&](float weight) { return weight >= negligible; });
+    // Integer masses: the order in which the standard library leaves the weights cannot change their sum.
+    const auto mass = [](double weight) { return int64_t(weight * 0x1p40); };
+    for (int64_t missing = mass(draw.top_p * total); last - first > 1;) {
+      float* middle = first + (last - first) / 2;
+      std::nth_element(first, middle, last, std::greater<>());
+      int64_t heavier = 0;
+      for (float* weight = first; weight < middle; weight++) heavier += mass(*weight);
+      if (heavier >= missing) {
+        last = middle;
+      } else {
+        first = middle, missing -= heavier;
+      }
+    }
+    return *first;
+  }
+
+  void report(Sample& sample) {
+    const float* source = draw.mode == LogprobsMode::processed ? scores : logits;
+    const float divisor = draw.mode == LogprobsMode::raw || draw.temperature == 0 ? 1 : draw.temperature;
+    const float highest = isa.maximum(source, size);
+    const double log_total = exact_log(isa.exponentiate(source, size, highest, divisor, weights));
+    const auto logprob = [&](float score) {
+      const float value = float((score - highest) / divisor - log_total);
+      return std::isfinite(value) ? value : kLowestLogprob;
+    };
+    sample.logprob = logprob(source[sample.token]);
+    sample.top = best(source, size, draw.top_logprobs);
+    for (Candidate& candidate : sample.top) candidate.second = logprob(candidate.second);
+  }
+};
+
+}  // namespace
+
+std::vector<std::optional<Sample>> sample(Runtime& runtime, Rows logits, const std::vector<Draw>& draws) {
+  const auto require_token = [&](int32_t token) {
+    require(0 <= token && token < logits.width, "a token has no logit");
+  };
+  for (const Draw& draw : draws) {
+    require(0 <= draw.row && draw.row < logits.capacity && draw.prompt_length >= 0, "a draw is outside the logits");
+    for (const Candidate& entry : draw.bias) require_token(entry.first);
+    for (int32_t token : draw.banned) require_token(token);
+    for (int32_t token : draw.history) require_token(token);
+  }
+  const StandardFloats floats;
+  std::vector<std::optional<Sample>> samples(draws.size());
+  runtime.reserve_scratch(RowSampler::scratch_floats(logits.width));
+  runtime.pool.for_each(draws.size(), [&](Index index, int thread) {
+    const Draw& draw = draws[index];
+    samples[index] = RowSampler(runtime.isa, draw, logits[draw.row], logits.width, runtime.scratch(thread)).run();
+  });
+  return samples;
+}
+
+}  // namespace infer

@@ -1,0 +1,36 @@
+// What changes from one step to the next.
+#pragma once
+
+#include <vector>
+
+#include "isa.h"
+
+namespace infer {
+
+// Consecutive tokens of one sequence.
+struct Chunk {
+  Index first_position;
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> blocks;
+};
+
+// The chunks' tokens, in order, are the rows of the activations.
+struct Step {
+  struct Row {
+    const Chunk* chunk;
+    Index token, position;
+  };
+
+  Step(const std::vector<Chunk>& chunks, const std::vector<Index>& selected) : chunks(chunks), selected(selected) {
+    for (const Chunk& chunk : chunks) {
+      Index position = chunk.first_position;
+      for (int32_t token : chunk.tokens) rows.push_back({&chunk, token, position++});
+    }
+  }
+
+  const std::vector<Chunk>& chunks;
+  const std::vector<Index>& selected;
+  std::vector<Row> rows;
+};
+
+}  // namespace infer

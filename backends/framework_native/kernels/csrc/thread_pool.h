@@ -1,0 +1,56 @@
+// Threads that share out independent items of work.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "isa.h"
+
+namespace infer {
+
+// The caller works too, and waits only for threads that took an item. A thread that the system has set aside for
+// another process therefore delays nobody, unless it was caught in the middle of an item.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  int size() const { return static_cast<int>(shares.size()); }
+
+  // Calls work(item, thread) once for each item below `count`. `work` must not throw.
+  template <class Work>
+  void for_each(Index count, const Work& work) {
+    run(count, &work, [](const void* erased, Index item, int thread) { (*(const Work*)erased)(item, thread); });
+  }
+
+ private:
+  using Call = void (*)(const void* work, Index item, int thread);
+
+  // Each thread starts on its own run of neighbouring items, so that it reads memory in order.
+  struct alignas(128) Share {
+    std::atomic<Index> next{0};
+    Index end = 0;
+  };
+
+  void run(Index count, const void* work, Call call);
+  void drain(int thread);
+  void serve(int thread);
+  void await_round(uint64_t finished_round);
+  void stop();
+
+  std::vector<Share> shares;
+  std::vector<std::thread> workers;
+  const void* work = nullptr;
+  Call call = nullptr;
+  alignas(128) std::atomic<uint64_t> round{0};  // odd while items may be taken
+  alignas(128) std::atomic<int> working{0};
+  alignas(128) std::atomic<int> sleeping{0};
+  std::atomic<bool> stopping{false};
+  std::mutex mutex;
+  std::condition_variable wake;
+};
+
+}  // namespace infer

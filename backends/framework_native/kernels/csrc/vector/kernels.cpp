@@ -1,0 +1,15 @@
+// Compiled once per instruction set, with ISA_NAME and ISA_HEADER naming it.
+#include "attention.h"
+#include "product.h"
+#include "rows.h"
+
+#define QUOTE(name) #name
+#define NAME_OF(name) QUOTE(name)
+
+namespace infer {
+
+extern const Isa ISA_NAME;
+const Isa ISA_NAME = {NAME_OF(ISA_NAME), kLanes,      kTileRows,  stage,   product,     rotate,
+                      store_key_value,   attend_span, merge_span, maximum, exponentiate};
+
+}  // namespace infer

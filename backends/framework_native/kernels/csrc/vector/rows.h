@@ -1,0 +1,82 @@
+// Work on one row at a time: norms, rotation, and the passes over logits.
+#pragma once
+
+#include "vec.h"
+
+namespace infer {
+namespace {
+
+void normalise(const float* from, Index width, const Norm& norm, float* to) {
+  const Index padded = whole_lanes(width);
+  float mean = 0;
+  if (norm.centered) mean = sum_over(0, padded, [&](Index at) { return load_within(from, at, width, 0); }) / width;
+  const float squares = sum_over(0, padded, [&](Index at) {
+    const Vec deviation = load_within(from, at, width, mean) - mean;
+    return deviation * deviation;
+  });
+  const float scale = 1 / __builtin_sqrtf(squares / width + norm.epsilon);
+  for (Index at = 0; at < width; at++) to[at] = (from[at] - mean) * scale * norm.weight[at];
+  if (norm.bias) {
+    for (Index at = 0; at < width; at++) to[at] += norm.bias[at];
+  }
+}
+
+void stage(const float* from, Index width, const Norm& norm, Precision precision, float* to) {
+  if (norm.weight) {
+    normalise(from, width, norm, to);
+    from = to;
+  }
+  if (precision == Precision::f32) {
+    if (from != to) __builtin_memcpy(to, from, width * sizeof(float));
+    return;
+  }
+  for (Index at = 0; at < width; at += kLanes) {
+    const Bits rounded = round_to_bf16((Bits)load_within(from, at, width, 0));
+    if (precision == Precision::bf16_rounded) {
+      store(to + at, (Vec)rounded);
+    } else {
+      const HalfBits packed = __builtin_convertvector(rounded >> 16, HalfBits);
+      __builtin_memcpy(to + at / 2, &packed, sizeof packed);
+    }
+  }
+}
+
+void rotate(float* head, Index head_dim, const float* angles) {
+  const Index half = head_dim / 2;
+  float* __restrict low = head, * __restrict high = head + half;
+  for (Index at = 0; at < half; at++) {
+    const float x = low[at], y = high[at], cosine = angles[at], sine = angles[half + at];
+    low[at] = x * cosine - y * sine;
+    high[at] = y * cosine + x * sine;
+  }
+}
+
+float maximum(const float* values, Index count) {
+  Vec largest = splat(-kInfinity), not_a_number = {};
+  for (Index at = 0; at < count; at += kLanes) {
+    const Vec value = load_within(values, at, count, -kInfinity);
+    largest = larger(value, largest);
+    not_a_number = (Vec)((Bits)not_a_number | (Bits)(value != value));
+  }
+  for (Index lane = 0; lane < kLanes; lane++) {
+    if (((Bits)not_a_number)[lane]) return __builtin_nanf("");
+  }
+  return largest_lane(largest);
+}
+
+double exponentiate(const float* values, Index count, float shift, float divisor, float* weights) {
+  // Short float sums, added in double: one long float sum would drop the vocabulary's many tiny weights.
+  constexpr Index kPiece = 256;
+  double total = 0;
+  for (Index first = 0; first < count; first += kPiece) {
+    total += sum_over(first, least(first + kPiece, whole_lanes(count)), [&](Index at) {
+      const Vec weight = exp((load_within(values, at, count, -kInfinity) - shift) / divisor);
+      store(weights + at, weight);
+      return weight;
+    });
+  }
+  return total;
+}
+
+}  // namespace
+}  // namespace infer

@@ -1,0 +1,67 @@
+// The register tile under products and attention.
+//
+// Each lane of each sum is one chain of multiply-adds in input order, so a tile's shape cannot change a result.
+#pragma once
+
+#include "vec.h"
+
+namespace infer {
+namespace {
+
+// With so few rows, two vectors a row would leave the multipliers waiting on each other.
+constexpr int kWideTileRows = kTileRows / 3;
+
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
+template <int Rows, int Vecs>
+struct Tile {
+  Vec sums[Rows][Vecs] = {};
+
+  // sums[row][v] = combine(inputs[row * stride], column(v), sums[row][v])
+  template <class Column, class Combine>
+  INLINE void step(const float* inputs, Index stride, Column column, Combine combine) {
+    Vec columns[Vecs];
+    UNROLL for (int v = 0; v < Vecs; v++) columns[v] = column(v);
+    UNROLL for (int row = 0; row < Rows; row++) {
+      const Vec input = splat(inputs[row * stride]);
+      UNROLL for (int v = 0; v < Vecs; v++) sums[row][v] = combine(input, columns[v], sums[row][v]);
+    }
+  }
+
+  template <class Column>
+  INLINE void step(const float* inputs, Index stride, Column column) {
+    step(inputs, stride, column, [](Vec a, Vec b, Vec c) INLINE_LAMBDA { return fma(a, b, c); });
+  }
+
+  template <class Visit>
+  INLINE void each(Visit visit) {
+    UNROLL for (int row = 0; row < Rows; row++) { UNROLL for (int v = 0; v < Vecs; v++) visit(row, v, sums[row][v]); }
+  }
+};
+
+// Calls work(Constant<rows>), for 1 <= rows <= Most.
+template <int Most, class Work>
+INLINE void with_height(Index rows, Work work) {
+  if constexpr (Most > 1) {
+    if (rows < Most) return with_height<Most - 1>(rows, work);
+  }
+  work(Constant<Most>{});
+}
+
+INLINE Index tile_count(Index rows) { return (rows + kTileRows - 1) / kTileRows; }
+
+// Calls work(Constant<height>, first_row) on tiles of nearly equal height: a short last tile would run slowly.
+template <class Work>
+INLINE void for_each_tile(Index rows, Work work) {
+  for (Index first = 0, left = tile_count(rows); left > 0; left--) {
+    const Index height = left == 1 ? rows - first : uint32_t(rows - first + left - 1) / uint32_t(left);
+    with_height<kTileRows>(height, [&](auto constant) INLINE_LAMBDA { work(constant, first); });
+    first += height;
+  }
+}
+
+}  // namespace
+}  // namespace infer

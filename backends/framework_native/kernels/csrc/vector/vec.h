@@ -1,0 +1,90 @@
+// Vector arithmetic whose results do not depend on the vector's width.
+#pragma once
+
+#include "../isa.h"
+#include ISA_HEADER
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace infer {
+namespace {
+
+typedef uint32_t Bits __attribute__((vector_size(sizeof(Vec))));
+typedef uint16_t HalfBits __attribute__((vector_size(sizeof(Vec) / 2)));
+
+constexpr float kInfinity = __builtin_inff();
+// Long sums keep this many running totals on every instruction set.
+constexpr Index kVirtualLanes = 16;
+
+INLINE Index least(Index a, Index b) { return a < b ? a : b; }
+INLINE Index most(Index a, Index b) { return a > b ? a : b; }
+
+INLINE Vec load(const void* from) {
+  Vec value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE void store(float* to, Vec value) { __builtin_memcpy(to, &value, sizeof value); }
+
+// The vector at `at` of an array of `count` floats, with `fill` past its end.
+INLINE Vec load_within(const float* array, Index at, Index count, float fill) {
+  if (at + kLanes <= count) return load(array + at);
+  float lanes[kLanes];
+  for (Index lane = 0; lane < kLanes; lane++) lanes[lane] = at + lane < count ? array[at + lane] : fill;
+  return load(lanes);
+}
+
+// `b` where either is NaN. The instruction sets' own max and min disagree about NaN.
+INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
+
+// To nearest, ties to even; the result is in the high 16 bits. Takes one float's bits or a vector of them.
+template <class Word>
+INLINE Word round_to_bf16(Word bits) {
+  const Word rounded = (bits + 0x7fffu + ((bits >> 16) & 1u)) & 0xffff0000u;
+  return (bits & 0x7fffffffu) > 0x7f800000u ? (bits | 0x00400000u) & 0xffff0000u : rounded;
+}
+
+// Within 2 ulp. Returns 0 below -60, which keeps slow denormals out of the sums that follow.
+INLINE Vec exp(Vec x) {
+  const Vec clamped = smaller(splat(88.0f), larger(splat(-60.0f), x));
+  const Vec shifter = splat(12582912.0f);  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
+  const Vec shifted = fma(clamped, splat(1.44269504f), shifter);
+  const Vec twos = shifted - shifter;
+  const Vec rest = fma(twos, splat(2.12194440e-4f), fma(twos, splat(-0.693359375f), clamped));
+  constexpr float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  Vec series = splat(1.0f / 5040);
+  UNROLL for (float coefficient : taylor) series = fma(series, rest, splat(coefficient));
+  const Vec result = series * (Vec)(((Bits)shifted + 127u) << 23);
+  return x < splat(-60.0f) ? Vec{} : result;
+}
+
+// Adds term(at) for every vector in [first, last), both multiples of kVirtualLanes.
+template <class Term>
+INLINE float sum_over(Index first, Index last, Term term) {
+  constexpr Index parts = kVirtualLanes / kLanes;
+  Vec totals[parts] = {};
+  for (Index at = first; at < last; at += kVirtualLanes) {
+    UNROLL for (Index part = 0; part < parts; part++) totals[part] += term(at + part * kLanes);
+  }
+  float lanes[kVirtualLanes];
+  __builtin_memcpy(lanes, totals, sizeof lanes);
+  UNROLL for (Index half = kVirtualLanes / 2; half > 0; half /= 2) {
+    UNROLL for (Index lane = 0; lane < half; lane++) lanes[lane] += lanes[lane + half];
+  }
+  return lanes[0];
+}
+
+INLINE Index whole_lanes(Index count) { return (count + kVirtualLanes - 1) / kVirtualLanes * kVirtualLanes; }
+
+INLINE float largest_lane(Vec value) {
+  float largest = value[0];
+  UNROLL for (Index lane = 1; lane < kLanes; lane++) largest = value[lane] > largest ? value[lane] : largest;
+  return largest;
+}
+
+}  // namespace
+}  // namespace infer

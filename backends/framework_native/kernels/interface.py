@@ -1,0 +1,108 @@
+"""What a model may ask of kernels. Matrices, norms, activations and the KV cache are in the kernels' own layout."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+import torch
+
+from framework.backend import Token
+from framework.sampling import Draw
+from framework_native.scheduling.plan import Plan
+
+# Logits are computed this many rows at a time, so their memory does not grow with the batch.
+LOGIT_ROWS = 64
+
+Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "relu"]
+Matrix: TypeAlias = Any
+Norm: TypeAlias = Any
+Rows: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # one for each pair of a head's dimensions
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    layer: int
+    query_heads: int
+    scale: float
+    window: int | None = None  # how many positions a token sees, its own included
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    block_size: int
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+    def block_bytes(self, dtype: torch.dtype) -> int:
+        return 2 * self.block_size * self.layers * self.kv_heads * self.head_dim * dtype.itemsize
+
+
+class Operations(Protocol):
+    """The calls of one forward pass. They may be recorded once and replayed, so a model cannot branch on rows."""
+
+    def embed(self, tokens: Matrix, positions: Matrix | None) -> Rows: ...
+
+    def angles(self, rope: Rope) -> Rows:
+        """The cosines, then the sines, for each token's position."""
+
+    def linear(
+        self,
+        rows: Rows,
+        matrix: Matrix,
+        *,
+        norm: Norm | None = None,
+        activation: Activation = "none",
+        residual: Rows | None = None,
+    ) -> Rows:
+        """activation(norm(rows) @ matrix + bias) + residual. A gated matrix gives activation(gate) * up."""
+
+    def attention(self, qkv: Rows, angles: Rows | None, attention: Attention) -> Rows:
+        """Norms and rotates, writes keys and values to the cache, and attends to it. May overwrite `qkv`."""
+
+    def select(self, rows: Rows) -> Rows:
+        """Keeps the rows that want logits."""
+
+
+class Model(Protocol):
+    def forward(self, operations: Operations) -> Rows:
+        """The hidden states of the rows that want logits."""
+
+    def logits(self, operations: Operations, hidden: Rows) -> Rows: ...
+
+
+class Runner(Protocol):
+    """A model with its KV cache. Each call works on the result of the one above it."""
+
+    def forward(self, plan: Plan) -> None: ...
+
+    def compute_logits(self, rows: range) -> torch.Tensor:
+        """For up to LOGIT_ROWS of the rows that wanted them. The tensor is valid until the next call."""
+
+    def sample(self, draws: Sequence[Draw]) -> list[Token | None]: ...
+
+
+class Kernels(Protocol):
+    name: str
+    dtype: torch.dtype  # of the KV cache and the inputs of products; sums are always float32
+    threads: int
+    batch_invariant: bool
+
+    def stored_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The width at which weights of this dtype are kept."""
+
+    def matrix(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None, gated: bool = False) -> Matrix:
+        """Copies [outputs, inputs] tensors, one after another. A gated matrix has two: the gate, then up."""
+
+    def norm(self, weight: torch.Tensor, bias: torch.Tensor | None, epsilon: float, centered: bool) -> Norm:
+        """LayerNorm if `centered`, otherwise RMSNorm."""
+
+    def runner(self, model: Model, shape: CacheShape, blocks: int, max_tokens: int) -> Runner: ...

@@ -1,0 +1,83 @@
+"""Records a model's calls as a program for the compiled kernels."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from framework_native.kernels import _cpu
+from framework_native.kernels.interface import Activation, Attention, Rope
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """Rows that will exist when the program runs."""
+
+    width: int
+    selected: bool = False
+
+
+class Recorder:
+    def __init__(self, runtime: _cpu.Runtime, cache: _cpu.KvCache, head_dim: int) -> None:
+        self._runtime = runtime
+        self._cache = cache
+        self._head_dim = head_dim
+        self._calls: list[tuple[Callable[..., None], Value, tuple[Any, ...]]] = []
+
+    def embed(self, tokens: _cpu.Matrix, positions: _cpu.Matrix | None) -> Value:
+        return self._record(_cpu.Program.embed, Value(tokens.inputs), tokens, positions)
+
+    def angles(self, rope: Rope) -> Value:
+        return self._record(_cpu.Program.angles, Value(2 * len(rope.frequencies)), rope.frequencies, rope.scale)
+
+    def linear(
+        self,
+        rows: Value,
+        matrix: _cpu.Matrix,
+        *,
+        norm: _cpu.Norm | None = None,
+        activation: Activation = "none",
+        residual: Value | None = None,
+    ) -> Value:
+        output = Value(matrix.outputs, rows.selected)
+        return self._record(_cpu.Program.linear, output, rows, matrix, norm, _cpu.Activation[activation], residual)
+
+    def attention(self, qkv: Value, angles: Value | None, attention: Attention) -> Value:
+        return self._record(
+            _cpu.Program.attention,
+            Value(attention.query_heads * self._head_dim),
+            self._cache,
+            qkv,
+            angles,
+            attention.layer,
+            attention.query_heads,
+            attention.window or 0,
+            attention.scale,
+            attention.query_norm,
+            attention.key_norm,
+        )
+
+    def select(self, rows: Value) -> Value:
+        return self._record(_cpu.Program.select, Value(rows.width, selected=True), rows)
+
+    def build(self, result: Value, capacity: int, given: dict[Value, _cpu.Rows]) -> tuple[_cpu.Program, _cpu.Rows]:
+        """Gives every value a buffer, reusing those of values no longer needed so that all layers share a few."""
+        last_use = {
+            argument: number
+            for number, (_, _, arguments) in enumerate(self._calls)
+            for argument in arguments
+            if isinstance(argument, Value) and argument is not result and argument not in given
+        }
+        program, buffers = _cpu.Program(self._runtime), dict(given)
+        spare: defaultdict[tuple[int, bool], list[_cpu.Rows]] = defaultdict(list)
+        for number, (method, output, arguments) in enumerate(self._calls):
+            fitting = spare[output.width, output.selected]
+            buffers[output] = fitting.pop() if fitting else self._runtime.rows(capacity, output.width, output.selected)
+            method(program, buffers[output], *(buffers[a] if isinstance(a, Value) else a for a in arguments))
+            for value in {a for a in arguments if isinstance(a, Value) and last_use.get(a) == number}:
+                spare[value.width, value.selected].append(buffers[value])
+        return program, buffers[result]
+
+    def _record(self, method: Callable[..., None], output: Value, *arguments: Any) -> Value:
+        self._calls.append((method, output, arguments))
+        return output

@@ -1,0 +1,169 @@
+"""Every kernel in plain torch: the twins that tests compare with, and the fallback where nothing is compiled."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from framework import sampling
+from framework.backend import Token
+from framework_native.kernels.interface import Activation, Attention, CacheShape, Model, Rope
+from framework_native.scheduling.plan import Plan
+
+_ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
+    "none": lambda rows: rows,
+    "silu": functional.silu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    weight: Tensor
+    bias: Tensor | None
+    gated: bool
+
+
+@dataclass(frozen=True)
+class _Norm:
+    weight: Tensor
+    bias: Tensor | None
+    epsilon: float
+    centered: bool
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        if self.centered:
+            rows = rows - rows.mean(-1, keepdim=True)
+        rows = rows * (rows.square().mean(-1, keepdim=True) + self.epsilon).rsqrt() * self.weight
+        return rows if self.bias is None else rows + self.bias
+
+
+def _own_floats(tensor: Tensor) -> Tensor:
+    """A copy, since a checkpoint's tensors are views of its file."""
+    return tensor.to(torch.float32, copy=True)
+
+
+class ReferenceKernels:
+    name = "reference"
+    batch_invariant = False
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.threads = torch.get_num_threads()
+
+    def stored_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32  # torch cannot widen weights as it multiplies
+
+    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False) -> _Matrix:
+        weight = torch.cat([part.to(self.dtype) for part in parts]).float()
+        return _Matrix(weight, None if bias is None else _own_floats(bias), gated)
+
+    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool) -> _Norm:
+        return _Norm(_own_floats(weight), None if bias is None else _own_floats(bias), epsilon, centered)
+
+    def runner(self, model: Model, shape: CacheShape, blocks: int, max_tokens: int) -> "ReferenceRunner":
+        size = (blocks, shape.layers, 2, shape.block_size, shape.kv_heads, shape.head_dim)
+        return ReferenceRunner(model, torch.empty(size, dtype=self.dtype, device="cpu"))
+
+
+class ReferenceRunner:
+    def __init__(self, model: Model, cache: Tensor) -> None:
+        self._model = model
+        self._cache = cache
+
+    def forward(self, plan: Plan) -> None:
+        for source, target in plan.copies:
+            self._cache[target] = self._cache[source]
+        self._operations = _Operations(plan, self._cache)
+        self._hidden = self._model.forward(self._operations)
+
+    def compute_logits(self, rows: range) -> Tensor:
+        logits: Tensor = self._model.logits(self._operations, self._hidden[rows.start : rows.stop])
+        self._logits = logits
+        return logits
+
+    def sample(self, draws: Sequence[sampling.Draw]) -> list[Token | None]:
+        return sampling.sample(self._logits, draws)
+
+
+class _Operations:
+    def __init__(self, plan: Plan, cache: Tensor) -> None:
+        self._plan = plan
+        self._cache = cache
+        self._tokens = torch.tensor([token for chunk in plan.chunks for token in chunk.tokens])
+        self._lengths = [len(chunk.tokens) for chunk in plan.chunks]
+        self._places = []  # for each chunk, the block and offset of every position up to its last
+        for chunk in plan.chunks:
+            positions = torch.arange(chunk.first_position + len(chunk.tokens))
+            block_size = cache.shape[3]
+            self._places.append((torch.tensor(chunk.blocks)[positions // block_size], positions % block_size))
+        self._positions = torch.cat([chunk.first_position + torch.arange(len(chunk.tokens)) for chunk in plan.chunks])
+
+    def embed(self, tokens: _Matrix, positions: _Matrix | None) -> Tensor:
+        rows = tokens.weight[self._tokens]
+        return rows if positions is None else rows + positions.weight[self._positions]
+
+    def angles(self, rope: Rope) -> Tensor:
+        angles = self._positions[:, None].float() * torch.tensor(rope.frequencies, dtype=torch.float32)
+        return torch.cat([angles.cos(), angles.sin()], dim=-1) * rope.scale
+
+    def linear(
+        self,
+        rows: Tensor,
+        matrix: _Matrix,
+        *,
+        norm: _Norm | None = None,
+        activation: Activation = "none",
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        rows = (rows if norm is None else norm(rows)).to(self._cache.dtype).float()
+        rows = functional.linear(rows, matrix.weight, matrix.bias)
+        if matrix.gated:
+            gate, up = rows.chunk(2, dim=-1)
+            rows = _ACTIVATIONS[activation](gate) * up
+        else:
+            rows = _ACTIVATIONS[activation](rows)
+        return rows if residual is None else rows + residual
+
+    def attention(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
+        kv_heads, head_dim = self._cache.shape[-2:]
+        heads = qkv.unflatten(-1, (-1, head_dim))
+        queries, keys, values = heads.split([attention.query_heads, kv_heads, kv_heads], dim=1)
+        queries = _rotate(queries if attention.query_norm is None else attention.query_norm(queries), angles)
+        keys = _rotate(keys if attention.key_norm is None else attention.key_norm(keys), angles)
+
+        layer = self._cache[:, attention.layer]
+        entries = torch.stack([keys, values], dim=1).to(layer.dtype)
+        for (blocks, offsets), new in zip(self._places, entries.split(self._lengths), strict=True):
+            layer[blocks[-len(new) :], :, offsets[-len(new) :]] = new
+        outputs = [
+            _attend(chunk_queries, layer[blocks, :, offsets].float(), attention)
+            for (blocks, offsets), chunk_queries in zip(self._places, queries.split(self._lengths), strict=True)
+        ]
+        return torch.cat(outputs).flatten(1)
+
+    def select(self, rows: Tensor) -> Tensor:
+        return rows[self._plan.logit_rows]
+
+
+def _rotate(heads: Tensor, angles: Tensor | None) -> Tensor:
+    if angles is None:
+        return heads
+    (low, high), (cosine, sine) = heads.chunk(2, dim=-1), angles[:, None].chunk(2, dim=-1)
+    return torch.cat([low * cosine - high * sine, high * cosine + low * sine], dim=-1)
+
+
+def _attend(queries: Tensor, entries: Tensor, attention: Attention) -> Tensor:
+    """`queries` are the last of the positions in `entries`, which is [position, key or value, head, dimension]."""
+    keys, values = entries.permute(1, 2, 0, 3)
+    positions = torch.arange(len(entries))
+    distance = positions[-len(queries) :, None] - positions
+    visible = (distance >= 0) & (distance < (attention.window or len(entries)))
+    mixed = functional.scaled_dot_product_attention(
+        queries.transpose(0, 1)[None], keys[None], values[None], visible, scale=attention.scale, enable_gqa=True
+    )
+    return mixed[0].transpose(0, 1)

@@ -1,0 +1,1 @@
+"""The decoder, and how each family's checkpoints map onto it."""

@@ -1,0 +1,46 @@
+"""Reads a model's config so that no setting can be ignored by accident."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from framework import UnsupportedError
+
+# Settings with no effect on a forward pass at inference.
+_HARMLESS = re.compile(
+    r"""
+    _.* | .*_version | .*_token_ids? | .*dropout | .*_pdrop | .*name_or_path | model_name | model_type | architectures
+    | auto_map | (torch_)?dtype | initializer_range | use_cache | return_dict | output_.* | id2label | label2id
+    | summary_.* | task_specific_params | problem_type | tokenizer_class | chunk_size_feed_forward | pretraining_tp
+    | gradient_checkpointing | attn_implementation | transformers\.js_config | is_llama_config | unsloth_.* | n_ctx
+    | max_sequence_length | is_decoder | do_sample | temperature | top_[kp] | repetition_penalty | max_length
+    """,
+    re.VERBOSE,
+)
+
+_REQUIRED: Any = object()
+
+
+class Settings:
+    def __init__(self, values: Mapping[str, Any], where: str = "") -> None:
+        self._unread = dict(values)
+        self._where = where
+
+    def take(self, name: str, default: Any = _REQUIRED) -> Any:
+        value = self._unread.pop(name, None)
+        if value is None and default is _REQUIRED:
+            raise UnsupportedError(f"it needs the setting {self._where}{name}")
+        return default if value is None else value
+
+    def expect(self, name: str, implemented: Any) -> None:
+        if (value := self.take(name, implemented)) != implemented:
+            self.refuse(name, value)
+
+    def refuse(self, name: str, value: Any) -> NoReturn:
+        raise UnsupportedError(f"it does not implement the setting {self._where}{name}={value!r:.80}")
+
+    def refuse_unread(self) -> None:
+        """A setting that is null, false or empty asks for nothing. Any other that nobody read is refused."""
+        for name, value in self._unread.items():
+            if value and not _HARMLESS.fullmatch(name):
+                self.refuse(name, value)

@@ -1,0 +1,21 @@
+"""One step's work, as plain data for the kernels."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence. The chunks' tokens, in order, are the step's rows."""
+
+    first_position: int
+    tokens: list[int]
+    blocks: list[int]
+
+
+@dataclass(slots=True)
+class Plan:
+    """In each layer, kernels must write all the chunks' keys before any chunk attends: they may share blocks."""
+
+    chunks: list[Chunk] = field(default_factory=list)
+    logit_rows: list[int] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # from block, to block; in order, before all else

@@ -1,0 +1,28 @@
+"""A run of tokens, and how much of it is in the KV cache."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+Owner = TypeVar("Owner")
+
+
+@dataclass(slots=True, eq=False)
+class TokenSequence(Generic[Owner]):
+    """It has no prefill or decode phase: each step closes some of the gap between `computed` and its length."""
+
+    owner: Owner
+    tokens: list[int]
+    computed: int = 0
+    blocks: list[int] = field(default_factory=list)
+    cached_tokens: int | None = None  # what the prefix cache gave it when it first ran
+    keys: list[bytes] = field(default_factory=list)
+
+    def block_key(self, index: int, block_size: int) -> bytes:
+        """Names a full block by its tokens and, through its parent's key, by all those before them."""
+        while len(self.keys) <= index:
+            start = len(self.keys) * block_size
+            content = array("I", self.tokens[start : start + block_size]).tobytes()
+            self.keys.append(hashlib.sha256((self.keys[-1] if self.keys else b"") + content).digest())
+        return self.keys[index]

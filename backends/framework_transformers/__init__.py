@@ -1,0 +1,21 @@
+"""The transformers backend's entry point. It imports nothing heavy."""
+
+from collections.abc import Callable
+
+from framework import Backend, Capabilities, hookimpl
+from framework.backend import SAMPLING_OPTIONS
+
+CAPABILITIES = Capabilities(exact=SAMPLING_OPTIONS)
+
+
+@hookimpl
+def register_backends(register: Callable[[Backend], None]) -> None:
+    register(
+        Backend(
+            name="transformers",
+            engine="framework_transformers.engine:TransformersEngine",
+            summary="Any causal model that transformers loads, or one already in memory",
+            capabilities=CAPABILITIES,
+            auto_priority=0,
+        )
+    )

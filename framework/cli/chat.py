@@ -1,0 +1,58 @@
+"""`framework-infer chat`"""
+
+import contextlib
+import sys
+from typing import Annotated
+
+import typer
+
+from framework.cli.answer import stream_answer
+from framework.cli.flags import Setup, with_shared_flags
+from framework.engine import InferEngine
+from framework.errors import InvalidRequestError
+from framework.requests import InferRequest
+
+
+@with_shared_flags
+def chat(setup: Setup, system: Annotated[str | None, typer.Option(help="A system message.")] = None) -> None:
+    """Hold a conversation in the terminal.
+
+    /reset starts again, /exit or Ctrl-D leaves, and Ctrl-C drops the answer being written.
+    """
+    if setup.config.n > 1 or setup.config.logprobs or setup.config.top_logprobs:
+        raise InvalidRequestError("chat shows one answer and no logprobs; use run for --n and --logprobs")
+    interactive = sys.stdin.isatty()
+    opening = [] if system is None else [{"role": "system", "content": system}]
+
+    with setup.load() as engine:
+        if isinstance(engine, InferEngine):  # a model with no chat template fails now, not after the first message
+            engine.tokenize([*opening, {"role": "user", "content": "Hello"}])
+        if interactive:
+            with contextlib.suppress(ImportError):
+                import readline  # noqa: F401 (gives input() editing and history)
+            print("/reset starts again, /exit leaves.", file=sys.stderr)
+        messages = opening
+        while (line := _read_line(interactive)) not in (None, "/exit", "/quit"):
+            if line == "/reset":
+                messages = opening
+            elif line:
+                asked = [*messages, {"role": "user", "content": line}]
+                try:
+                    answer = stream_answer(engine, InferRequest(asked), setup.config)
+                except (KeyboardInterrupt, InvalidRequestError) as error:
+                    if not interactive:
+                        raise
+                    print(f"[turn dropped: {str(error) or 'interrupted'}]", file=sys.stderr)
+                else:
+                    messages = [*asked, {"role": "assistant", "content": answer}]
+
+
+def _read_line(interactive: bool) -> str | None:
+    try:
+        if interactive and not sys.stdout.isatty():  # input() would put its prompt among the answers
+            print("> ", end="", file=sys.stderr, flush=True)
+        return input("> " if interactive and sys.stdout.isatty() else "").removeprefix("\ufeff").strip()
+    except EOFError:
+        return None
+    except UnicodeDecodeError:
+        raise InvalidRequestError("stdin is not UTF-8 text") from None

@@ -1,0 +1,59 @@
+"""The exception tree."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+class InferError(Exception):
+    """The root of every error this package raises."""
+
+
+class InvalidRequestError(InferError, ValueError):
+    """A request, config or option is wrong in itself."""
+
+
+class UnsupportedError(InferError):
+    """The backend cannot do what was asked, as written."""
+
+
+class EngineError(InferError):
+    """The engine failed, or is closed."""
+
+
+class LoadError(EngineError):
+    """A model or backend could not be loaded."""
+
+
+class RequestCancelledError(InferError):
+    """The request was cancelled before it finished."""
+
+
+class ResultTimeoutError(InferError, TimeoutError):
+    """The result was not ready in time. The request goes on."""
+
+
+class BatchError(InferError):
+    """Some requests failed. `results` holds a response or an error for each request, in order."""
+
+    def __init__(self, message: str, results: list[Any]) -> None:
+        super().__init__(message)
+        self.results = results
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.results)
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(name, choices, n=1):
+        return f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?"
+    return f"unknown {kind} {name!r}" + (f"; choose from {', '.join(choices)}" if choices else "")
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's exception, fit to quote in a message of ours."""
+    text = " ".join(str(error).split())
+    if isinstance(error, InferError):
+        return text
+    return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__

@@ -1,0 +1,133 @@
+"""The caller's side of one request. Every other way of calling an engine is a view of this."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, Self
+
+from framework.errors import RequestCancelledError, ResultTimeoutError
+from framework.generation import Generation
+from framework.metrics import Metric
+from framework.responses import ChatCompletionResponse, ChatCompletionStreamResponse
+
+
+class InferHandle:
+    """Await it, call `result`, or iterate it for chunks. Dropping it cancels the request."""
+
+    def __init__(self, generation: Generation, engine: object) -> None:
+        self._generation = generation
+        self._engine = engine  # an engine that nothing refers to closes itself
+        self._response: ChatCompletionResponse | None = None
+
+    @property
+    def finished(self) -> bool:
+        """Whether the request has ended: with a response, an error or a cancel."""
+        return self._generation.done
+
+    def cancel(self) -> bool:
+        """Stops the work. Returns False if the request had already ended."""
+        return not self.finished and self._generation.fail(RequestCancelledError("the request was cancelled"))
+
+    def result(self, timeout: float | None = None) -> ChatCompletionResponse:
+        """After `timeout` seconds raises ResultTimeoutError, and the request goes on."""
+        self._wait(timeout)
+        return self._finished_response(timeout)
+
+    async def aresult(self, timeout: float | None = None) -> ChatCompletionResponse:
+        await self._await(timeout)
+        return self._finished_response(timeout)
+
+    def __await__(self) -> Generator[Any, None, ChatCompletionResponse]:
+        return self.aresult().__await__()
+
+    def __iter__(self) -> "ChunkStream":
+        return ChunkStream(self)
+
+    def __aiter__(self) -> "ChunkStream":
+        return ChunkStream(self)
+
+    def __del__(self) -> None:
+        self.cancel()
+
+    def _finished_response(self, timeout: float | None) -> ChatCompletionResponse:
+        if not self.finished:
+            raise ResultTimeoutError(f"the request did not finish within {timeout} s")
+        if self._response is None:
+            self._response = self._generation.response()
+        return self._response
+
+    def _wait(self, timeout: float | None = None, for_chunk: int | None = None) -> None:
+        ready = threading.Event()
+        with self._watching(ready.set, for_chunk):
+            ready.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
+
+    async def _await(self, timeout: float | None = None, for_chunk: int | None = None) -> None:
+        loop, ready = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the caller's loop has closed
+                loop.call_soon_threadsafe(ready.set)
+
+        with self._watching(wake, for_chunk), contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await ready.wait()
+
+    @contextlib.contextmanager
+    def _watching(self, callback: Any, for_chunk: int | None) -> Iterator[None]:
+        try:
+            self._generation.watch(callback, for_chunk=for_chunk)
+            yield
+        except BaseException:  # Ctrl-C, or the waiting task was cancelled
+            self.cancel()
+            raise
+        finally:
+            self._generation.unwatch(callback)
+
+
+class ChunkStream:
+    """A request's chunks from the first on, for `for` or `async for`. Closing or dropping it cancels the request."""
+
+    def __init__(self, handle: InferHandle, metrics: Sequence[Metric] = ()) -> None:
+        self._handle = handle
+        self._metrics = metrics
+        self._next = 0
+        self._closed = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> ChatCompletionStreamResponse:
+        self._handle._wait(for_chunk=self._next)
+        return self._take(StopIteration)
+
+    async def __anext__(self) -> ChatCompletionStreamResponse:
+        await self._handle._await(for_chunk=self._next)
+        return self._take(StopAsyncIteration)
+
+    def close(self) -> None:
+        self._closed = True
+        self._handle.cancel()
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def _take(self, end: type[Exception]) -> ChatCompletionStreamResponse:
+        generation = self._handle._generation
+        if self._closed:
+            raise end
+        if not generation.has_chunk(self._next):
+            self._closed = True
+            raise generation.error or end
+        chunk = generation.chunk(self._next)
+        self._next += 1
+        if chunk.usage is not None:
+            for metric in self._metrics:
+                metric.update(self._handle.result())
+        return chunk

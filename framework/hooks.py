@@ -1,0 +1,40 @@
+"""What a plugin can add. A plugin is a module named in the `framework_infer` entry-point group."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import pluggy
+
+from framework.capabilities import Capabilities
+
+if TYPE_CHECKING:
+    import typer
+
+    from framework.base import BaseInferEngine
+
+GROUP = "framework_infer"
+
+hookspec = pluggy.HookspecMarker(GROUP)
+hookimpl = pluggy.HookimplMarker(GROUP)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    name: str
+    # Called as engine(model, **options). As "module:Class", it is imported only when the backend is used.
+    engine: "str | Callable[..., BaseInferEngine]"
+    summary: str = ""
+    capabilities: Capabilities = field(default_factory=Capabilities)
+    # backend="auto" tries those that have one, highest first, and passes over any that raises UnsupportedError.
+    auto_priority: int | None = None
+
+
+@hookspec
+def register_backends(register: Callable[[Backend], None]) -> None:
+    """Call `register` with each backend that the plugin has."""
+
+
+@hookspec
+def register_commands(app: "typer.Typer") -> None:
+    """Add commands to `framework-infer`, with `@app.command()`."""

@@ -1,0 +1,104 @@
+"""From a request to its token ids."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from framework.errors import InvalidRequestError, one_line
+from framework.requests import InferRequest, RequestLike
+
+# Text longer than this is measured a slice at a time, since tokenising megabytes at once takes seconds and gigabytes.
+_SLICE_LENGTH = 32_768
+
+
+def _read_template(template: str) -> str:
+    if "{{" in template or "{%" in template:
+        return template
+    try:
+        return Path(template).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InvalidRequestError(f"chat_template is neither Jinja nor a readable file ({one_line(error)})") from None
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Any, chat_template: str | None) -> None:
+        self._tokenizer = tokenizer
+        self._template: str | None = None
+        if chat_template is not None:
+            self._template = _read_template(chat_template)
+        elif tokenizer.chat_template:
+            self._template = tokenizer.get_chat_template()
+        # The first call turns off any truncation saved with the tokenizer, which is not safe once threads share it.
+        self.encode_text("a")
+
+    def to_request(self, value: RequestLike) -> InferRequest:
+        if isinstance(value, str):
+            if not value:
+                raise InvalidRequestError("the prompt is empty")
+            return InferRequest([{"role": "user", "content": value}]) if self._template else InferRequest(prompt=value)
+        if isinstance(value, list | tuple):
+            return InferRequest(value)
+        if isinstance(value, Mapping) and "role" in value:
+            raise InvalidRequestError("this is a message, not a request; a conversation is a list of messages")
+        return InferRequest.snapshot(value)
+
+    def encode(self, request: InferRequest, context: int | None = None) -> list[int]:
+        """Given a `context`, text that is far beyond it is refused without tokenising it all."""
+        if request.prompt_token_ids is not None:
+            return request.prompt_token_ids
+        text = request.prompt if request.prompt is not None else self._apply_template(request, tokenize=False)
+        if context is not None:
+            self._refuse_hopeless(text, context)
+        if request.prompt is None:
+            _require_unicode(text)
+            return list(self._apply_template(request, tokenize=True, tokenizer_kwargs={"verbose": False}))
+        ids = self.encode_text(text, add_special_tokens=True)
+        bos = self._tokenizer.bos_token_id
+        if ids[:2] == [bos, bos] and self.encode_text("a", add_special_tokens=True)[:1] == [bos]:
+            return ids[1:]  # the text began with the BOS that the tokenizer adds
+        return ids
+
+    def encode_text(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        _require_unicode(text)
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def _refuse_hopeless(self, text: str, context: int) -> None:
+        if len(text) <= _SLICE_LENGTH:
+            return
+        tokens = 0
+        for start in range(0, len(text), _SLICE_LENGTH):
+            tokens += len(self.encode_text(text[start : start + _SLICE_LENGTH]))
+            if tokens > 2 * context:  # a margin far above what cutting words at the slices' ends can add
+                raise InvalidRequestError(
+                    f"the prompt has {len(text)} characters, far more than fit the context of {context} tokens"
+                )
+
+    def _apply_template(self, request: InferRequest, **arguments: Any) -> Any:
+        if self._template is None:
+            raise InvalidRequestError("this model has no chat template; send a prompt, or load it with chat_template")
+        for name in request.chat_template_kwargs:
+            if name == "messages" or name in inspect.signature(self._tokenizer.apply_chat_template).parameters:
+                raise InvalidRequestError(f"chat_template_kwargs cannot set {name!r}")
+            if not re.search(rf"\b{re.escape(name)}\b", self._template):
+                raise InvalidRequestError(f"chat_template_kwargs sets {name!r}, which the chat template does not use")
+        try:
+            return self._tokenizer.apply_chat_template(
+                request.messages,
+                chat_template=self._template,
+                add_generation_prompt=not request.continue_final_message,
+                continue_final_message=request.continue_final_message,
+                return_dict=False,
+                **arguments,
+                **request.chat_template_kwargs,
+            )
+        except Exception as error:  # a template may raise anything
+            raise InvalidRequestError(f"the chat template refused the messages: {one_line(error)}") from error
+
+
+def _require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"the prompt is not valid Unicode: it holds {text[error.start]!a}") from None

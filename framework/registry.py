@@ -1,0 +1,97 @@
+"""The installed backends, and loading an engine from one."""
+
+import logging
+import pkgutil
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, cast
+
+from framework.errors import InvalidRequestError, LoadError, UnsupportedError, one_line, unknown_name
+from framework.hooks import Backend
+from framework.plugins import installed_plugins
+
+if TYPE_CHECKING:
+    from framework.engine import InferEngine
+
+logger = logging.getLogger(__name__)
+
+
+def _registered_by(hook: Any) -> list[Backend]:
+    found: list[Backend] = []
+    hook.register_backends(register=found.append)
+    for backend in found:
+        if not isinstance(backend, Backend):
+            raise TypeError(f"register takes a Backend, not {backend!r:.60}")
+    return found
+
+
+def installed_backends() -> dict[str, Backend]:
+    plugins = installed_plugins()
+    backends: dict[str, Backend] = {}
+    for plugin, found in plugins.collect(_registered_by):
+        for backend in found:
+            if backend.name in backends or backend.name == "auto":
+                plugins.report(plugin, f"the backend name {backend.name!r} is taken")
+            else:
+                backends[backend.name] = backend
+    return backends
+
+
+def list_backends() -> list[str]:
+    """The names that `load_engine` takes as `backend`, besides "auto"."""
+    return list(installed_backends())
+
+
+def backends_honouring(option: str) -> list[str]:
+    return [name for name, backend in installed_backends().items() if option in backend.capabilities.exact]
+
+
+def load_engine(
+    model: Any,
+    backend: str = "auto",
+    *,
+    backend_options: Mapping[str, Mapping[str, Any]] | None = None,
+    **options: Any,
+) -> "InferEngine":
+    """Loads a hub id, a folder or a model in memory. `backend_options[name]` applies only if that backend runs."""
+    backends = installed_backends()
+    own_options = {} if backend_options is None else backend_options
+    if not isinstance(own_options, Mapping) or not all(isinstance(each, Mapping) for each in own_options.values()):
+        raise InvalidRequestError("backend_options must map each backend's name to a dict of its options")
+    for name in [*own_options, *([] if backend == "auto" else [backend])]:
+        if name not in backends:
+            if problem := dict(installed_plugins().problems).get(name):
+                raise LoadError(f"the {name} plugin failed to load: {problem}")
+            raise InvalidRequestError(unknown_name("backend", name, backends))
+
+    def load(name: str) -> "InferEngine":
+        # A plugin may subclass BaseInferEngine directly; the annotation serves the usual case.
+        return cast("InferEngine", _constructor(backends[name])(model, **{**options, **own_options.get(name, {})}))
+
+    if backend != "auto":
+        return load(backend)
+
+    ranked = sorted((-each.auto_priority, name) for name, each in backends.items() if each.auto_priority is not None)
+    refusals: list[str] = []
+    for _, name in ranked:
+        try:
+            engine = load(name)
+        except UnsupportedError as error:
+            refusals.append(f"{name}: {error}")
+        except InvalidRequestError as error:
+            if not refusals:
+                raise
+            raise InvalidRequestError(f"{error} (on {name}, after {'; '.join(refusals)})") from None
+        else:
+            why = f" ({'; '.join(refusals)})" if refusals else ""
+            logger.log(logging.WARNING if refusals else logging.INFO, "using the %s backend%s", name, why)
+            return engine
+    raise UnsupportedError(f"no backend can run this model ({'; '.join(refusals) or 'none is installed'})")
+
+
+def _constructor(backend: Backend) -> Any:
+    if not isinstance(backend.engine, str):
+        return backend.engine
+    try:
+        return pkgutil.resolve_name(backend.engine)
+    except Exception as error:
+        raise LoadError(f"the {backend.name} backend failed to import: {one_line(error)}") from error

@@ -1,0 +1,119 @@
+"""What a caller asks for. docs/contract.md gives each field's meaning."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
+
+from framework.schema import StrictModel
+
+MAX_CHOICES = 1024
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_TOP_LOGPROBS = 256
+
+LogprobsMode: TypeAlias = Literal["raw", "tempered", "processed"]
+
+
+def _plain_list(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+TokenIds: TypeAlias = Annotated[list[int], BeforeValidator(_plain_list)]
+
+
+def _text_of(content: object) -> str:
+    """Most chat templates want a string, so OpenAI's text parts are joined into one."""
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise ValueError(f"content must be text or a list of text parts, not {type(content).__name__}")
+    for part in content:
+        if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+            raise ValueError(f"only text parts are supported, not {part!r:.60}")
+    return "".join(part["text"] for part in content)
+
+
+def _message(value: object) -> dict[str, Any]:
+    if isinstance(value, BaseModel):
+        value = value.model_dump(exclude_none=True)
+    if not isinstance(value, Mapping) or not isinstance(value.get("role"), str):
+        raise ValueError(f"a message is a dict with a role and content, not {value!r:.60}")
+    content = value.get("content")
+    if content is None and value["role"] != "assistant":
+        raise ValueError(f"the {value['role']} message has no content")
+    return {**value, "content": _text_of("" if content is None else content)}
+
+
+class InferRequest(StrictModel):
+    """One prompt: a conversation, raw text, or token ids."""
+
+    messages: list[Annotated[dict[str, Any], BeforeValidator(_message)]] | None = Field(default=None, min_length=1)
+    prompt: str | None = None
+    prompt_token_ids: TokenIds | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    id: str | int | None = None
+
+    def __init__(self, messages: Sequence[Any] | None = None, **fields: Any) -> None:
+        super().__init__(messages=messages, **fields)
+
+    @model_validator(mode="after")
+    def _has_one_prompt(self) -> Self:
+        if sum(form is not None for form in (self.messages, self.prompt, self.prompt_token_ids)) != 1:
+            raise ValueError("give exactly one of messages, prompt and prompt_token_ids")
+        if self.messages is None and (self.continue_final_message or self.chat_template_kwargs):
+            raise ValueError("continue_final_message and chat_template_kwargs apply only to messages")
+        return self
+
+
+class RequestConfig(StrictModel):
+    """How to generate. A field left as None takes the checkpoint's value, or else the neutral one."""
+
+    max_tokens: int | None = Field(default=None, ge=1, description="Most tokens to write; unset fills the context.")
+    min_tokens: int = Field(default=0, ge=0, description="Tokens to write before anything may stop the choice.")
+    temperature: float | None = Field(default=None, ge=0, le=1e6, description="0 is greedy.")
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31, description="Keep the k likeliest; 0 or -1 is off.")
+    top_p: float | None = Field(default=None, gt=0, le=1, description="Keep the likeliest that hold this much.")
+    min_p: float | None = Field(default=None, ge=0, le=1, description="Keep those this likely next to the best.")
+    repetition_penalty: float | None = Field(
+        default=None, ge=1e-3, le=1e3, description="Penalty on tokens of the prompt and the output; 1 is off."
+    )
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2, description="Once for each token written.")
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2, description="For each time it was written.")
+    logit_bias: dict[int, Annotated[float, Field(ge=-1e9, le=1e9)]] = Field(
+        default_factory=dict, description="Added to a token's logit."
+    )
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64, description="Unset draws one and reports it.")
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES, description="Number of choices.")
+    stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]] = Field(
+        default_factory=list, max_length=MAX_STOP_STRINGS, description="Text that ends a choice."
+    )
+    stop_token_ids: TokenIds = Field(default_factory=list, description="A token that ends a choice.")
+    ignore_eos: bool = Field(default=False, description="Write on past the end-of-sequence token.")
+    include_stop_str_in_output: bool = Field(default=False, description="Keep the stop in the text.")
+    skip_special_tokens: bool = Field(default=True, description="Leave special tokens out of the text.")
+    logprobs: bool = Field(default=False, description="Report each token's logprob.")
+    top_logprobs: int | None = Field(
+        default=None, ge=0, le=MAX_TOP_LOGPROBS, description="Also report this many of the likeliest tokens."
+    )
+    logprobs_mode: LogprobsMode = Field(default="raw", description="Which distribution logprobs come from.")
+    stream: bool = False
+    return_details: bool = False  # ms-swift's switch for token ids, which responses always have
+
+    @field_validator("stop", "stop_token_ids", "logit_bias", mode="before")
+    @classmethod
+    def _accept_openai_forms(cls, value: Any, info: Any) -> Any:
+        if value is None:
+            return {} if info.field_name == "logit_bias" else []
+        return [value] if info.field_name == "stop" and isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _lengths_agree(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
+        return self
+
+
+RequestLike: TypeAlias = InferRequest | str | Mapping[str, Any] | Sequence[Any]
+ConfigLike: TypeAlias = RequestConfig | Mapping[str, Any] | None

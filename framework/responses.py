@@ -1,0 +1,125 @@
+"""What a caller gets back: OpenAI's shapes, with token ids, the resolved config and timings added."""
+
+import time
+import uuid
+from typing import Any, Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from framework.requests import RequestConfig
+
+FinishReason: TypeAlias = Literal["stop", "length"]
+
+
+def new_response_id() -> str:
+    return f"chatcmpl-{uuid.uuid4().hex}"
+
+
+class _Response(BaseModel):
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+
+class _Keyed(_Response):
+    """Also readable as a dict, which is what ms-swift returns for logprobs."""
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.__dict__ or key in (self.model_extra or ())
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self:
+            raise KeyError(key)
+        return getattr(self, key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return getattr(self, key) if key in self else default
+
+
+class TopLogprob(_Keyed):
+    token: str
+    token_id: int
+    bytes: list[int]
+    logprob: float
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob] = Field(default_factory=list)
+
+
+class ChoiceLogprobs(_Keyed):
+    content: list[TokenLogprob]
+
+
+class ChatMessage(_Response):
+    role: str = "assistant"
+    content: str
+
+
+class DeltaMessage(_Response):
+    role: str | None = None
+    content: str | None = None
+
+
+class PromptTokensDetails(_Response):
+    cached_tokens: int = 0
+
+
+class UsageInfo(_Response):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails = Field(default_factory=PromptTokensDetails)
+
+
+class Timings(_Response):
+    """Seconds, counted from when the request reached the backend."""
+
+    time_to_first_token: float
+    time_between_tokens: float | None  # the mean; None where no choice has two tokens
+    total_time: float
+
+
+class _Choice(_Response):
+    index: int = 0
+    token_ids: list[int] = Field(default_factory=list)
+    logprobs: ChoiceLogprobs | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+
+
+class ChatCompletionResponseChoice(_Choice):
+    message: ChatMessage
+
+
+class ChatCompletionResponseStreamChoice(_Choice):
+    delta: DeltaMessage
+
+
+class _Completion(_Response):
+    id: str = Field(default_factory=new_response_id)
+    created: int = Field(default_factory=lambda: int(time.time()))
+    model: str
+    request_id: str | int | None = None
+
+
+class ChatCompletionResponse(_Completion):
+    object: Literal["chat.completion"] = "chat.completion"
+    choices: list[ChatCompletionResponseChoice]
+    usage: UsageInfo
+    prompt_token_ids: list[int] | None = None
+    config: RequestConfig | None = None
+    inexact: list[str] = Field(default_factory=list)
+    timings: Timings | None = None
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].message.content
+
+
+class ChatCompletionStreamResponse(_Completion):
+    object: Literal["chat.completion.chunk"] = "chat.completion.chunk"
+    choices: list[ChatCompletionResponseStreamChoice]
+    usage: UsageInfo | None = None  # on the last chunk
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].delta.content or ""

@@ -1,0 +1,163 @@
+"""What the sampling options mean, in plain torch. Faster samplers are tested against this one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from framework import seeds
+from framework.choice import Token
+from framework.errors import EngineError
+from framework.preparation import PreparedRequest
+from framework.requests import LogprobsMode
+
+__all__ = ["Draw", "SamplingRules", "no_token_error", "sample"]
+
+_LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON cannot hold
+_LOWEST_TEMPERATURE = 1e-30  # below this, float32 would divide by zero
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SamplingRules:
+    """What stays the same for all of a request's tokens."""
+
+    key: int = 0
+    prompt_length: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    bias: Sequence[tuple[int, float]] = ()
+    min_tokens: int = 0
+    stop_ids: Sequence[int] = ()
+    ids_without_token: Sequence[int] = ()
+    logprobs_mode: LogprobsMode | None = None  # None: no logprobs
+    top_logprobs: int = 0
+
+    @classmethod
+    def of(cls, request: PreparedRequest) -> "SamplingRules":
+        config = request.config
+        copied = {"top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+        return cls(
+            key=seeds.request_key(config.seed or 0, request.prompt_token_ids),
+            prompt_length=len(request.prompt_token_ids),
+            temperature=max(config.temperature, _LOWEST_TEMPERATURE) if config.temperature else 0.0,
+            bias=list(config.logit_bias.items()),
+            stop_ids=sorted(request.stop_ids),
+            ids_without_token=request.ids_without_token,
+            logprobs_mode=config.logprobs_mode if config.logprobs else None,
+            **config.model_dump(include=copied | {"min_tokens", "top_logprobs"}),
+        )
+
+    def draw(self, row: int, choice: int, tokens: Sequence[int]) -> "Draw":
+        """The draw for the token that follows `tokens`: the prompt, and the choice's output so far."""
+        position = len(tokens) - self.prompt_length
+        banned = [*self.ids_without_token, *self.stop_ids] if position < self.min_tokens else self.ids_without_token
+        penalised = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        return Draw(self, row, seeds.noise_key(self.key, choice, position), banned, tokens if penalised else ())
+
+
+class Draw(NamedTuple):
+    """One token to choose, from one row of logits."""
+
+    rules: SamplingRules
+    row: int
+    noise_key: int
+    banned: Sequence[int]
+    history: Sequence[int]  # empty where no penalty needs it
+
+
+def no_token_error() -> EngineError:
+    """What a request fails with when a draw yields no token."""
+    return EngineError("the model's logits were NaN or infinite, or the options ruled out every token")
+
+
+def sample(logits: torch.Tensor, draws: Sequence[Draw]) -> list[Token | None]:
+    """A draw yields None where its logits hold NaN or leave no token to choose."""
+    logits = logits.to("cpu", torch.float32)
+    return [_sample_row(logits[draw.row], draw) for draw in draws]
+
+
+def _sample_row(logits: torch.Tensor, draw: Draw) -> Token | None:
+    rules = draw.rules
+    scores = _adjust(logits, draw)
+    if not (logits.max().isfinite() and scores.max().isfinite()):
+        return None
+    if rules.temperature == 0:
+        token = int(scores.argmax())
+    else:
+        weights = _truncate(scores, rules)
+        scores[weights == 0] = -torch.inf
+        kept = weights.nonzero()[:, 0]
+        # An exponential race picks each token with probability proportional to its weight.
+        token = int(kept[(weights[kept] / -torch.log1p(-_uniform(draw.noise_key, kept))).argmax()])
+    if rules.logprobs_mode is None:
+        return Token(token)
+
+    source = scores if rules.logprobs_mode == "processed" else logits
+    divisor = 1.0 if rules.logprobs_mode == "raw" or rules.temperature == 0 else rules.temperature
+    logprobs = ((source - source.max()) / divisor).double().log_softmax(0).float().nan_to_num(neginf=_LOWEST_LOGPROB)
+    top = _best(source, rules.top_logprobs)
+    return Token(token, float(logprobs[token]), list(zip(top.tolist(), logprobs[top].tolist(), strict=True)))
+
+
+def _ids(token_ids: Sequence[int]) -> torch.Tensor:
+    return torch.tensor(token_ids, dtype=torch.int64)
+
+
+def _adjust(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
+    rules, scores = draw.rules, logits.clone()
+    if rules.bias:
+        ids, biases = zip(*rules.bias, strict=True)
+        scores[_ids(ids)] += torch.tensor(biases, dtype=torch.float32)
+    scores[_ids(draw.banned)] = -torch.inf
+    if draw.history:
+        history = _ids(draw.history)
+        seen = scores[history]
+        scores[history] = torch.where(seen > 0, seen / rules.repetition_penalty, seen * rules.repetition_penalty)
+        written, counts = history[rules.prompt_length :].unique(return_counts=True)
+        scores[written] -= counts.float() * rules.frequency_penalty + rules.presence_penalty
+    return scores
+
+
+def _truncate(scores: torch.Tensor, rules: SamplingRules) -> torch.Tensor:
+    """Each token's weight next to the best one's, or 0 where it is cut. Tokens that tie at a cut all stay."""
+    weights = ((scores - scores.max()) / rules.temperature).exp().double()
+    if 0 < rules.top_k < len(scores):
+        weights[scores < scores.topk(rules.top_k).values[-1]] = 0
+    if rules.top_p < 1:
+        total = weights.sum()
+        # Lighter tokens cannot add up to what the nucleus leaves out, so they need no sorting.
+        heaviest = weights[weights >= (1 - rules.top_p) * total / len(weights) / 2].sort(descending=True).values
+        inside = int((heaviest.cumsum(0) < rules.top_p * total).sum())
+        weights[weights < heaviest[min(inside, len(heaviest) - 1)]] = 0
+    weights[weights < rules.min_p] = 0
+    return weights
+
+
+def _best(scores: torch.Tensor, count: int) -> torch.Tensor:
+    """The ids of the highest finite scores, best first; the lower id wins a tie."""
+    if count == 0:
+        return _ids([])
+    lowest = scores.topk(min(count, len(scores))).values[-1]
+    ids = ((scores >= lowest) & (scores > -torch.inf)).nonzero()[:, 0]
+    return ids[scores[ids].argsort(descending=True, stable=True)[:count]]
+
+
+def _uniform(key: int, token_ids: torch.Tensor) -> torch.Tensor:
+    """Each token's entry in the SplitMix64 stream that starts at `key`, as a number strictly between 0 and 1."""
+
+    def signed(number: int) -> int:  # torch has no unsigned arithmetic; int64 wraps to the same bits
+        return number - (number >> 63 << 64)
+
+    def shifted(bits: torch.Tensor, count: int) -> torch.Tensor:
+        return (bits >> count) & ((1 << (64 - count)) - 1)
+
+    bits = (token_ids + 1) * signed(0x9E3779B97F4A7C15) + signed(key)
+    bits = (bits ^ shifted(bits, 30)) * signed(0xBF58476D1CE4E5B9)
+    bits = (bits ^ shifted(bits, 27)) * signed(0x94D049BB133111EB)
+    return (shifted(bits ^ shifted(bits, 31), 12).double() + 0.5) * 2.0**-52

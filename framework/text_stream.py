@@ -1,0 +1,36 @@
+"""Turns a choice's bytes into text that is safe to send: whole characters, and no part of a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class TextStream:
+    def __init__(self, stops: Sequence[str] = (), keep_stop: bool = False) -> None:
+        self.stopped_by: str | None = None
+        self._stops = stops
+        self._keep_stop = keep_stop
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+
+    def push(self, piece: bytes, *, may_stop: bool = True, last: bool = False) -> str:
+        """Returns the text that `piece` releases. A stop string that completes while `may_stop` is false is text."""
+        checked = len(self._held)
+        text = self._held + self._decoder.decode(piece, final=last)
+        if may_stop and (match := self._earliest_stop(text, checked)):
+            start, end = match
+            self.stopped_by = text[start:end]
+            return text[: end if self._keep_stop else start]
+        cut = len(text) if last else self._start_of_possible_stop(text)
+        self._held = text[cut:]
+        return text[:cut]
+
+    def _earliest_stop(self, text: str, checked: int) -> tuple[int, int] | None:
+        found = ((text.find(stop, max(0, checked - len(stop) + 1)), len(stop)) for stop in self._stops)
+        return min(((start, start + length) for start, length in found if start >= 0), default=None)
+
+    def _start_of_possible_stop(self, text: str) -> int:
+        for start in range(len(text) if self._stops else 0):
+            tail = text[start:]
+            if any(len(stop) > len(tail) and stop.startswith(tail) for stop in self._stops):
+                return start
+        return len(text)

@@ -1,0 +1,68 @@
+"""The bytes that each token adds to a text."""
+
+import json
+import re
+from typing import Any
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {chr(0x100 + rank): byte for rank, byte in enumerate(others)}
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+def _decoder_steps(tokenizer: Any) -> set[str] | None:
+    """None where the tokenizer is not built on the `tokenizers` library."""
+    decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
+    if decoder is None:
+        return None
+    description = json.loads(decoder.__getstate__())
+    return {step["type"] for step in description.get("decoders", [description])}
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        """`size` is the model's number of logits, which padding can put above the tokenizer's number of tokens."""
+        self.size = size
+        self._tokenizer = tokenizer
+        self._tokens: dict[int, str] = {token_id: token for token, token_id in tokenizer.get_vocab().items()}
+        added = tokenizer.added_tokens_decoder
+        self._added = frozenset(added)
+        self.special_ids = frozenset(tokenizer.all_special_ids) | {key for key in added if added[key].special}
+        self.ids_without_token = tuple(token_id for token_id in range(size) if token_id not in self._tokens)
+        steps = _decoder_steps(tokenizer)
+        self._byte_level = steps is not None and "ByteLevel" in steps
+        self._byte_fallback = steps is None or "ByteFallback" in steps
+
+    def has_token(self, token_id: int) -> bool:
+        return token_id in self._tokens
+
+    def piece(self, token_id: int, previous_id: int | None) -> bytes:
+        """Needs the token before, since many tokenizers drop a word's space when they decode it alone."""
+        token = self._tokens.get(token_id)
+        if token is None:
+            return b""
+        if self._byte_level:
+            if token_id in self._added or any(character not in _ALPHABET for character in token):
+                return token.encode()
+            return bytes(_ALPHABET[character] for character in token)
+        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        if previous_id is None:
+            return self._decode([token_id]).encode()
+        # An id with no token decodes to nothing, and would leave this one looking like the first.
+        context = previous_id if previous_id in self._tokens else token_id
+        return self._decode([context, token_id]).removeprefix(self._decode([context])).encode()
+
+    def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
+        kept = [token_id for token_id in token_ids if not (skip_special_tokens and token_id in self.special_ids)]
+        return b"".join(map(self.piece, kept, [None, *kept])).decode(errors="replace")
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
