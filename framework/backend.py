@@ -1,6 +1,5 @@
 """What a backend is built from. With `framework` and `framework.sampling`, this is the whole public API."""
 
-from framework.capabilities import NEUTRAL_VALUES
 from framework.checkpoint import Checkpoint, context_length, given_tokenizer
 from framework.choice import Token
 from framework.errors import one_line
@@ -11,11 +10,7 @@ from framework.options import EngineOptions, LocalOptions
 from framework.preparation import ModelText, PreparedRequest
 from framework.stepping import Stepper, SteppingEngine
 
-# The config fields that a backend can name in its Capabilities.
-SAMPLING_OPTIONS = frozenset(NEUTRAL_VALUES)
-
 __all__ = [
-    "SAMPLING_OPTIONS",
     "Checkpoint",
     "EngineOptions",
     "Generation",

@@ -1,10 +1,8 @@
-"""What a backend says about itself."""
+"""Which options a backend honours."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
-
-from pydantic import BaseModel, ConfigDict
+from typing import Any, Self
 
 # The config fields that need a backend's help, each with the value that asks nothing of it.
 # Lengths, stops, text and streaming are handled above the backends.
@@ -34,34 +32,7 @@ class Capabilities:
     exact: frozenset[str] = frozenset()
     inexact: Mapping[str, str] = field(default_factory=dict)
 
-
-class _Report(BaseModel):
-    model_config = ConfigDict(extra="allow", frozen=True, defer_build=True)
-
-
-class EngineInfo(_Report):
-    """What really runs."""
-
-    backend: str
-    version: str
-    model: str
-    revision: str | None = None
-    device: str | None = None
-    dtype: str | None = None
-    kernels: str | None = None
-    threads: int | None = None
-    max_model_len: int
-    batch_invariant: bool = False
-
-
-class EngineStats(_Report):
-    """The engine's load. A request with several choices counts once for each that has started."""
-
-    running: int = 0
-    waiting: int = 0
-    used_blocks: int = 0  # held by live requests
-    cached_blocks: int = 0  # free, but kept for their prefix
-    total_blocks: int = 0
-    preemptions: int = 0
-    weight_bytes: int | None = None
-    kv_bytes: int | None = None  # KV memory touched so far
+    @classmethod
+    def everything(cls) -> Self:
+        """Every field in this release. A backend that is released apart from the framework should name its own."""
+        return cls(exact=frozenset(NEUTRAL_VALUES))

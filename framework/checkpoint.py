@@ -69,11 +69,17 @@ class Checkpoint:
 
     def safetensors_files(self) -> list[Path]:
         """Empty where the model has no weights in that format."""
+        from safetensors import safe_open
+
+        files = []
         if single := self.find("model.safetensors"):
-            return [single]
-        if index := self.find("model.safetensors.index.json"):
-            return [self.require(name) for name in sorted(set(self.read_json(index).get("weight_map", {}).values()))]
-        return []
+            files = [single]
+        elif index := self.find("model.safetensors.index.json"):
+            files = [self.require(name) for name in sorted(set(self.read_json(index)["weight_map"].values()))]
+        for file in files:  # opened only so that a damaged one is named
+            with explain_failures(f"{file.name} of {self.name}"):
+                safe_open(file, "numpy")
+        return files
 
     def config(self) -> Any:
         from transformers import AutoConfig
@@ -91,7 +97,12 @@ class Checkpoint:
     def tokenizer(self) -> Any:
         if self._options.tokenizer is not None:
             return given_tokenizer(self._options)
-        return _load_tokenizer(self.name, self.source)
+        try:
+            return _load_tokenizer(self.name, self.source)
+        except LoadError:
+            if not any(map(self.find, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
+                self.require("tokenizer.json")
+            raise
 
     def _find_on_hub(self, may_be_id: bool) -> str:
         if not may_be_id or not _HUB_ID.fullmatch(self.name):

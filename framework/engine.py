@@ -8,13 +8,14 @@ from typing import Any
 
 from framework.base import BaseInferEngine
 from framework.batch import Collector, Configs, Outcome, pair_with_configs, raise_failures
-from framework.capabilities import Capabilities, EngineInfo, EngineStats
+from framework.capabilities import Capabilities
 from framework.errors import EngineError, InferError, InvalidRequestError, UnsupportedError, unknown_name
 from framework.generation import Generation
 from framework.handle import ChunkStream, InferHandle
 from framework.metrics import Metric
 from framework.options import EngineOptions
 from framework.preparation import ModelText, PreparedRequest, Preparer
+from framework.reports import EngineInfo, EngineStats
 from framework.requests import ConfigLike, InferRequest, RequestLike
 
 

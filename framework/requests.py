@@ -70,34 +70,28 @@ class InferRequest(StrictModel):
 class RequestConfig(StrictModel):
     """How to generate. A field left as None takes the checkpoint's value, or else the neutral one."""
 
-    max_tokens: int | None = Field(default=None, ge=1, description="Most tokens to write; unset fills the context.")
-    min_tokens: int = Field(default=0, ge=0, description="Tokens to write before anything may stop the choice.")
-    temperature: float | None = Field(default=None, ge=0, le=1e6, description="0 is greedy.")
-    top_k: int | None = Field(default=None, ge=-1, lt=2**31, description="Keep the k likeliest; 0 or -1 is off.")
-    top_p: float | None = Field(default=None, gt=0, le=1, description="Keep the likeliest that hold this much.")
-    min_p: float | None = Field(default=None, ge=0, le=1, description="Keep those this likely next to the best.")
-    repetition_penalty: float | None = Field(
-        default=None, ge=1e-3, le=1e3, description="Penalty on tokens of the prompt and the output; 1 is off."
-    )
-    presence_penalty: float | None = Field(default=None, ge=-2, le=2, description="Once for each token written.")
-    frequency_penalty: float | None = Field(default=None, ge=-2, le=2, description="For each time it was written.")
-    logit_bias: dict[int, Annotated[float, Field(ge=-1e9, le=1e9)]] = Field(
-        default_factory=dict, description="Added to a token's logit."
-    )
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64, description="Unset draws one and reports it.")
-    n: int = Field(default=1, ge=1, le=MAX_CHOICES, description="Number of choices.")
+    max_tokens: int | None = Field(default=None, ge=1)
+    min_tokens: int = Field(default=0, ge=0)
+    temperature: float | None = Field(default=None, ge=0, le=1e6)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: float | None = Field(default=None, ge=1e-3, le=1e3)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-1e9, le=1e9)]] = Field(default_factory=dict)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]] = Field(
-        default_factory=list, max_length=MAX_STOP_STRINGS, description="Text that ends a choice."
+        default_factory=list, max_length=MAX_STOP_STRINGS
     )
-    stop_token_ids: TokenIds = Field(default_factory=list, description="A token that ends a choice.")
-    ignore_eos: bool = Field(default=False, description="Write on past the end-of-sequence token.")
-    include_stop_str_in_output: bool = Field(default=False, description="Keep the stop in the text.")
-    skip_special_tokens: bool = Field(default=True, description="Leave special tokens out of the text.")
-    logprobs: bool = Field(default=False, description="Report each token's logprob.")
-    top_logprobs: int | None = Field(
-        default=None, ge=0, le=MAX_TOP_LOGPROBS, description="Also report this many of the likeliest tokens."
-    )
-    logprobs_mode: LogprobsMode = Field(default="raw", description="Which distribution logprobs come from.")
+    stop_token_ids: TokenIds = Field(default_factory=list)
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: bool = False
+    top_logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
+    logprobs_mode: LogprobsMode = "raw"
     stream: bool = False
     return_details: bool = False  # ms-swift's switch for token ids, which responses always have
 

@@ -8,12 +8,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
-from framework.capabilities import Capabilities, EngineInfo, EngineStats
+from framework.capabilities import Capabilities
 from framework.engine import InferEngine
 from framework.errors import EngineError, one_line
 from framework.generation import Generation
 from framework.options import EngineOptions
 from framework.preparation import ModelText
+from framework.reports import EngineInfo, EngineStats
 
 Result = TypeVar("Result")
 

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 from framework import Backend, Capabilities, hookimpl
-from framework.backend import SAMPLING_OPTIONS
 
-CAPABILITIES = Capabilities(exact=SAMPLING_OPTIONS)
+CAPABILITIES = Capabilities.everything()
 
 
 @hookimpl

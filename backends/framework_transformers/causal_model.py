@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch.nn import functional
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-_CACHE_ARGUMENTS = ("past_key_values", "cache_params")
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # it varies with the model and the release
 
 
 @dataclass
@@ -27,15 +27,18 @@ class CausalModel:
         bare = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT hides the signature
         self._arguments = set(inspect.signature(getattr(bare, "_orig_mod", bare).forward).parameters)
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), None)
-        config = model.config.get_text_config()
-        head_size = getattr(model.get_output_embeddings(), "out_features", None)
-        self.vocab_size: int = min(config.vocab_size, head_size or config.vocab_size)
+        self.takes_padding = False
+        with torch.no_grad():  # one pass shows what no config reliably says
+            logits, state = self.prefill([[0]])
+        self.vocab_size: int = logits.shape[-1]
+        self.has_cache = state.cache is not None
+        layers = {type(layer) for layer in getattr(state.cache, "layers", [None])}
         # Padding would leak into a recurrent state, or shift positions that the model counts itself. And longrope
         # picks its factors by the longest row. Such models batch only rows of one length.
         self.takes_padding = (
-            {"attention_mask", "position_ids"} <= self._arguments
-            and not getattr(bare, "_is_stateful", False)
-            and "longrope" not in str(getattr(config, "rope_parameters", ""))
+            layers <= {DynamicLayer, DynamicSlidingWindowLayer}
+            and {"attention_mask", "position_ids"} <= self._arguments
+            and "longrope" not in str(getattr(model.config.get_text_config(), "rope_parameters", ""))
         )
 
     def prefill(self, rows: Sequence[list[int]]) -> tuple[torch.Tensor, BatchState]:
@@ -103,10 +106,8 @@ class CausalModel:
             inputs |= {"use_cache": True, self._cache_argument: state.cache}
         with _evaluating(self._model):
             outputs = self._model(**inputs)
-        cache = outputs.get(self._cache_argument)
-        return outputs.logits[:, -1, : self.vocab_size], BatchState(
-            cache if isinstance(cache, Cache) else None, state.mask
-        )
+        caches = (value for value in outputs.values() if isinstance(value, Cache) and self._cache_argument)
+        return outputs.logits[:, -1], BatchState(next(caches, None), state.mask)
 
 
 @contextlib.contextmanager

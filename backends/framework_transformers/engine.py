@@ -9,7 +9,15 @@ import torch
 from pydantic import Field
 
 from framework import EngineInfo, InvalidRequestError
-from framework.backend import Checkpoint, LocalOptions, ModelText, SteppingEngine, context_length, given_tokenizer
+from framework.backend import (
+    Checkpoint,
+    LocalOptions,
+    ModelText,
+    SteppingEngine,
+    context_length,
+    explain_failures,
+    given_tokenizer,
+)
 from framework_transformers import CAPABILITIES
 from framework_transformers.causal_model import CausalModel
 from framework_transformers.loading import check_given_model, load_model
@@ -41,7 +49,10 @@ class TransformersEngine(SteppingEngine):
             name, revision = model.config.name_or_path or type(model).__name__, None
             generation_config, tokenizer = model.generation_config.to_diff_dict(), given_tokenizer(options)
 
-        causal_model = CausalModel(model)
+        with explain_failures(name):
+            causal_model = CausalModel(model)
+        if not causal_model.has_cache:
+            logger.warning("%s keeps no cache that this backend can use, so each step reads the whole text", name)
         context = _context(model.config.get_text_config(), options)
         info = EngineInfo(
             backend="transformers",

@@ -19,8 +19,8 @@ def load_model(checkpoint: Checkpoint, config: Any, options: LocalOptions) -> An
     dtype = _dtype(options.dtype, saved_dtype, device)
 
     with explain_failures(checkpoint.name):
+        saved_bytes = sum(file.stat().st_size for file in checkpoint.safetensors_files())
         if device.type == "cpu":
-            saved_bytes = sum(file.stat().st_size for file in checkpoint.safetensors_files())
             needed = saved_bytes * dtype.itemsize // saved_dtype.itemsize
             require_memory(needed, f"the weights of {checkpoint.name}", "choose a smaller model or dtype")
         model, report = AutoModelForCausalLM.from_pretrained(**checkpoint.source, dtype=dtype, output_loading_info=True)

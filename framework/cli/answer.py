@@ -1,11 +1,11 @@
 """Printing an answer as it is written. Uses only `infer`, so that any BaseInferEngine will do."""
 
+from __future__ import annotations
+
 import re
 import sys
 
-from framework.base import BaseInferEngine
-from framework.requests import RequestConfig, RequestLike
-from framework.responses import ChatCompletionResponse
+import framework
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -16,11 +16,13 @@ def show(text: str) -> None:
     print(text, end="", flush=True)
 
 
-def stream_answer(engine: BaseInferEngine, request: RequestLike, config: RequestConfig) -> str:
+def stream_answer(
+    engine: framework.BaseInferEngine, request: str | framework.InferRequest, config: framework.RequestConfig
+) -> str:
     (answer,) = engine.infer([request], config.model_copy(update={"stream": True}))
     text, finish_reason = "", None
     try:
-        for part in [answer] if isinstance(answer, ChatCompletionResponse) else answer:
+        for part in [answer] if isinstance(answer, framework.ChatCompletionResponse) else answer:
             show(part.text)
             text, finish_reason = text + part.text, part.choices[0].finish_reason
     finally:

@@ -6,11 +6,10 @@ from typing import Annotated
 
 import typer
 
+import framework
 from framework.cli.answer import stream_answer
 from framework.cli.flags import Setup, with_shared_flags
-from framework.engine import InferEngine
 from framework.errors import InvalidRequestError
-from framework.requests import InferRequest
 
 
 @with_shared_flags
@@ -25,7 +24,9 @@ def chat(setup: Setup, system: Annotated[str | None, typer.Option(help="A system
     opening = [] if system is None else [{"role": "system", "content": system}]
 
     with setup.load() as engine:
-        if isinstance(engine, InferEngine):  # a model with no chat template fails now, not after the first message
+        if isinstance(
+            engine, framework.InferEngine
+        ):  # a model with no chat template fails now, not after the first message
             engine.tokenize([*opening, {"role": "user", "content": "Hello"}])
         if interactive:
             with contextlib.suppress(ImportError):
@@ -38,7 +39,7 @@ def chat(setup: Setup, system: Annotated[str | None, typer.Option(help="A system
             elif line:
                 asked = [*messages, {"role": "user", "content": line}]
                 try:
-                    answer = stream_answer(engine, InferRequest(asked), setup.config)
+                    answer = stream_answer(engine, framework.InferRequest(asked), setup.config)
                 except (KeyboardInterrupt, InvalidRequestError) as error:
                     if not interactive:
                         raise

@@ -1,5 +1,7 @@
 """The flags that commands share: which engine, and how to sample."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 import json
@@ -10,34 +12,32 @@ from typing import Annotated, Any
 
 import typer
 
-from framework.base import BaseInferEngine
+import framework
 from framework.errors import InvalidRequestError
-from framework.registry import load_engine
-from framework.requests import RequestConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-_SAMPLING_FLAGS: dict[str, Any] = {
-    "max_tokens": int,
-    "min_tokens": int,
-    "temperature": float,
-    "top_k": int,
-    "top_p": float,
-    "min_p": float,
-    "repetition_penalty": float,
-    "presence_penalty": float,
-    "frequency_penalty": float,
-    "logit_bias": list[str],
-    "seed": int,
-    "n": int,
-    "stop": list[str],
-    "stop_token_ids": list[int],
-    "ignore_eos": bool,
-    "include_stop_str_in_output": bool,
-    "skip_special_tokens": bool,
-    "logprobs": bool,
-    "top_logprobs": int,
-    "logprobs_mode": str,
+SAMPLING_FLAGS: dict[str, tuple[Any, str]] = {
+    "max_tokens": (int, "Most tokens to write; unset fills the context."),
+    "min_tokens": (int, "Tokens to write before anything may stop the choice."),
+    "temperature": (float, "0 is greedy."),
+    "top_k": (int, "Keep the k likeliest; 0 or -1 is off."),
+    "top_p": (float, "Keep the likeliest that hold this much."),
+    "min_p": (float, "Keep those this likely next to the best."),
+    "repetition_penalty": (float, "Penalty on tokens of the prompt and the output; 1 is off."),
+    "presence_penalty": (float, "Once for each token written."),
+    "frequency_penalty": (float, "For each time it was written."),
+    "logit_bias": (list[str], "Added to a token's logit."),
+    "seed": (int, "Unset draws one and reports it."),
+    "n": (int, "Number of choices."),
+    "stop": (list[str], "Text that ends a choice."),
+    "stop_token_ids": (list[int], "A token that ends a choice."),
+    "ignore_eos": (bool, "Write on past the end-of-sequence token."),
+    "include_stop_str_in_output": (bool, "Keep the stop in the text."),
+    "skip_special_tokens": (bool, "Leave special tokens out of the text."),
+    "logprobs": (bool, "Report each token's logprob."),
+    "top_logprobs": (int, "Also report this many of the likeliest tokens."),
+    "logprobs_mode": (str, "Which distribution logprobs come from."),
 }
 _METAVARS = {"stop": "TEXT", "stop_token_ids": "ID", "logit_bias": "ID=BIAS", "logprobs_mode": "raw|tempered|processed"}
 
@@ -49,10 +49,10 @@ class Setup:
     model: str
     backend: str
     options: dict[str, Any]
-    config: RequestConfig
+    config: framework.RequestConfig
 
-    def load(self) -> BaseInferEngine:
-        return load_engine(self.model, self.backend, **self.options)
+    def load(self) -> framework.BaseInferEngine:
+        return framework.load_engine(self.model, self.backend, **self.options)
 
 
 def _pairs(flag: str, entries: list[str] | None) -> dict[str, Any]:
@@ -81,7 +81,7 @@ def _setup(model: str, backend: str, option: list[str] | None, verbose: bool, **
     for name in {"model", "backend"} & set(options):
         raise InvalidRequestError(f"{name} is not an engine option; use --{name}")
     sampling["logit_bias"] = _pairs("--logit-bias", sampling["logit_bias"])
-    config = RequestConfig(**{name: value for name, value in sampling.items() if value is not None})
+    config = framework.RequestConfig(**{name: value for name, value in sampling.items() if value is not None})
     return Setup(model, backend, options, config)
 
 
@@ -90,10 +90,11 @@ def _parameter(name: str, kind: Any, default: Any, *flags: str, **settings: Any)
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _sampling_parameter(name: str, kind: Any) -> inspect.Parameter:
-    field, flag = RequestConfig.model_fields[name], f"--{name.replace('_', '-')}"
-    flags = [f"{flag}/--no-{flag[2:]}" if field.default is True else flag, *(["-n"] if name == "n" else [])]
-    text = f"{field.description}{' Repeatable.' if kind in (list[str], list[int]) else ''}"
+def _sampling_parameter(name: str, kind: Any, text: str) -> inspect.Parameter:
+    flag = f"--{name.replace('_', '-')}"
+    flags = {"skip_special_tokens": [f"{flag}/--no-{flag[2:]}"], "n": [flag, "-n"]}.get(name, [flag])
+    if kind in (list[str], list[int]):
+        text += " Repeatable."
     return _parameter(name, kind | None, None, *flags, help=text, metavar=_METAVARS.get(name))
 
 
@@ -106,7 +107,7 @@ def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
             "option", list[str] | None, None, "--option", "-o", metavar="NAME=VALUE", help="Engine option. Repeatable."
         ),
         _parameter("verbose", bool, False, "--verbose", "-v", help="Log what runs."),
-        *(_sampling_parameter(name, kind) for name, kind in _SAMPLING_FLAGS.items()),
+        *(_sampling_parameter(name, *flag) for name, flag in SAMPLING_FLAGS.items()),
     ]
 
     @functools.wraps(command)

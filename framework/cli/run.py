@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
+import framework
 from framework.cli.answer import show, stream_answer
 from framework.cli.flags import Setup, with_shared_flags
 from framework.errors import InvalidRequestError
-from framework.requests import InferRequest, RequestLike
 
 _MAX_STDIN_BYTES = 64 << 20
 
@@ -31,9 +31,9 @@ def run(
     text = _read_stdin() if prompt is None or prompt == "-" else prompt
     if not text:
         raise InvalidRequestError("the prompt is empty")
-    request: RequestLike = InferRequest(prompt=text) if raw else text
+    request: str | framework.InferRequest = framework.InferRequest(prompt=text) if raw else text
     if system is not None:
-        request = InferRequest([{"role": "system", "content": system}, {"role": "user", "content": text}])
+        request = framework.InferRequest([{"role": "system", "content": system}, {"role": "user", "content": text}])
 
     with setup.load() as engine:
         if as_json:

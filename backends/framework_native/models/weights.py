@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 
 from framework import LoadError, UnsupportedError
-from framework.backend import Checkpoint, explain_failures
+from framework.backend import Checkpoint
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -32,7 +32,7 @@ class WeightFiles:
                 raise UnsupportedError("it reads safetensors, and this model's weights are in PyTorch's own format")
             raise LoadError(f"cannot load {self._model}: model.safetensors is missing")
         for file in files:
-            with explain_failures(f"{file.name} of {self._model}"), safe_open(file, "pt") as tensors:
+            with safe_open(file, "pt") as tensors:
                 for key in tensors.keys():  # noqa: SIM118 (it is not a dict)
                     header = tensors.get_slice(key)
                     self._unread[key.removeprefix(prefix)] = _Entry(

@@ -100,7 +100,7 @@ class AttentionStep {
   const Index head_dim, group, item_tokens, padded_head_dim, partial_stride;
 
   void prepare_head(float* head, const Norm& norm, Index row) const {
-    runtime.isa.stage(head, head_dim, norm, Precision::f32, head);
+    if (norm.weight) runtime.isa.normalise(head, head_dim, norm, head);
     if (op.angles.data) runtime.isa.rotate(head, head_dim, op.angles[row]);
   }
 

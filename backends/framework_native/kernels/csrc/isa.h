@@ -15,6 +15,10 @@ using Index = std::ptrdiff_t;
 constexpr Index kSpan = 128;
 // Every row is padded to a multiple of this many floats, the widest that any kernel reads or writes at once.
 constexpr Index kRowPadding = 64;
+// The inputs of a product are padded with zeros to a multiple of this, on every instruction set.
+constexpr Index kInputPadding = 32;
+// A multiple of every instruction set's tile height.
+constexpr Index kMostBandRows = 96;
 // A row of span scores has room for one vector stored from its last position.
 constexpr Index kScoreStride = kSpan + 16;
 
@@ -37,18 +41,23 @@ struct Matrix {
   char* data = nullptr;
   float* bias = nullptr;  // in panel order; null: none
   Storage storage = Storage::f32;
-  Index inputs = 0, outputs = 0;
+  Index inputs = 0, padded_inputs = 0, outputs = 0;
   Index panels = 0, panel_bytes = 0;
   bool gated = false;
 };
 
-// Some rows times one strip (two neighbouring panels) of a matrix.
+// Some rows of input, normed and laid out for the tiles that will multiply them.
+struct Band {
+  float* data;  // room for rows + 1 rows of padded_inputs floats
+  Index rows, padded_inputs;
+  Precision precision;
+};
+
+// A band times one strip (two neighbouring panels) of a matrix.
 struct ProductTask {
   const Matrix* matrix;
   Index strip;
-  const float* input;  // written by Isa::stage
-  Index input_stride, rows;
-  Precision precision;
+  Band band;
   Activation activation;
   const float* residual;  // null: none; has the output's stride
   float* output;
@@ -78,8 +87,9 @@ struct SpanTask {
 struct Isa {
   const char* name;
   Index lanes, tile_rows;
-  // Normalises one row and writes it at the given precision. `to` may be `from`, except for bf16_dot.
-  void (*stage)(const float* from, Index width, const Norm& norm, Precision precision, float* to);
+  // `to` may be `from`.
+  void (*normalise)(const float* from, Index width, const Norm& norm, float* to);
+  void (*fill_band)(const Band& band, const float* rows, Index stride, Index width, const Norm& norm);
   void (*product)(const ProductTask& task);
   // `angles` is head_dim / 2 cosines, then as many sines.
   void (*rotate)(float* head, Index head_dim, const float* angles);

@@ -51,8 +51,10 @@ Matrix pack_matrix(Runtime& runtime, const std::vector<MatrixPart>& parts, Index
   matrix.storage = storage, matrix.gated = gated;
   matrix.inputs = inputs, matrix.outputs = gated ? columns / 2 : columns;
   matrix.panels = round_up(ceil_div(columns, panel_width), 2);
-  matrix.panel_bytes = round_up(inputs, 2) * panel_width * (storage == Storage::f32 ? 4 : 2);
-  matrix.data = runtime.weights.bytes(matrix.panels * matrix.panel_bytes);
+  matrix.padded_inputs = round_up(inputs, kInputPadding);
+  matrix.panel_bytes = matrix.padded_inputs * panel_width * (storage == Storage::f32 ? 4 : 2);
+  constexpr Index kLeadIn = 64;  // products read a little before the first weight
+  matrix.data = runtime.weights.bytes(kLeadIn + matrix.panels * matrix.panel_bytes) + kLeadIn;
   if (!bias.empty()) matrix.bias = runtime.activations.floats(matrix.panels * panel_width);
 
   const auto pack = storage == Storage::f32 ? pack_column<uint32_t> : pack_column<uint16_t>;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "cpu.h"
 #include "exact_math.h"
@@ -11,11 +12,11 @@ namespace infer {
 namespace {
 
 // A band of input rows stays in the second-level cache while the weights stream past it.
-constexpr Index kBandBytes = 200 << 10, kFewestBandRows = 24, kMostBandRows = 96;
+constexpr Index kBandBytes = 200 << 10, kFewestBandRows = 24;
 
 // Which band a thread has in its scratch space.
 struct alignas(128) Staged {
-  Index band = -1;
+  Index first_row = -1;
 };
 
 }  // namespace
@@ -72,26 +73,23 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
   require(!residual.data || (residual.width == output.width && residual.capacity >= output.capacity),
           "a residual does not fit its output");
   const Isa& isa = runtime.isa;
-  const Index stride = input.stride, strips = matrix.panels / 2;
-  const Index row_bytes = stride * (runtime.precision == Precision::bf16_dot ? 2 : 4);
+  const Index padded = matrix.padded_inputs, strips = matrix.panels / 2;
+  const Index row_bytes = padded * (runtime.precision == Precision::bf16_dot ? 2 : 4);
   const Index most_rows = round_up(std::clamp(kBandBytes / row_bytes, kFewestBandRows, kMostBandRows), isa.tile_rows);
-  runtime.reserve_scratch(most_rows * stride);
+  runtime.reserve_scratch((most_rows + 1) * padded);
 
   add(output, [=, this, &isa, staged = std::vector<Staged>(runtime.pool.size())](const Step&, Index rows) mutable {
     const Index band_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), isa.tile_rows);
     std::fill(staged.begin(), staged.end(), Staged{});
     runtime.pool.for_each(ceil_div(rows, band_rows) * strips, [&](Index item, int thread) {
-      const Index band = item / strips, first = band * band_rows, count = std::min(band_rows, rows - first);
-      float* scratch = runtime.scratch(thread);
-      // Each thread norms its own copy of the band, which costs less than waiting for a shared one.
-      if (staged[thread].band != band) {
-        staged[thread].band = band;
-        for (Index row = 0; row < count; row++) {
-          isa.stage(input[first + row], input.width, norm, runtime.precision, scratch + row * stride);
-        }
+      const Index first = item / strips * band_rows;
+      const Band band = {runtime.scratch(thread), std::min(band_rows, rows - first), padded, runtime.precision};
+      // Each thread fills its own copy of the band, which costs less than waiting for a shared one.
+      if (std::exchange(staged[thread].first_row, first) != first) {
+        isa.fill_band(band, input[first], input.stride, input.width, norm);
       }
-      isa.product({&matrix, item % strips, scratch, stride, count, runtime.precision, activation,
-                   residual.data ? residual[first] : nullptr, output[first], output.stride});
+      isa.product({&matrix, item % strips, band, activation, residual.data ? residual[first] : nullptr, output[first],
+                   output.stride});
     });
   });
 }

@@ -78,7 +78,7 @@ class Span {
     const Entry* keys;
     Index at;
   };
-  static constexpr Index kSpareRuns = 3;  // repeats of the last run, to fill a tile
+  static constexpr Index kSpareRuns = 7;  // repeats of the last run, to fill a tile and its prefetches
   template <int Rows>
   static constexpr int kVecs = Rows <= kWideTileRows ? 4 : 2;
 
@@ -101,6 +101,11 @@ class Span {
     for (const Run* run = runs; run < runs + run_count; run += kVecs<Rows>) {
       Tile<Rows, kVecs<Rows>> tile;
       for (Index d = 0; d < head_dim; d++) {
+        // A decode step reads the cache from memory: ask for the next keys, and for the values behind these.
+        UNROLL for (int v = 0; v < kVecs<Rows>; v += kCacheLine / (kLanes * sizeof(Entry))) {
+          __builtin_prefetch(run[v + kVecs<Rows>].keys + d * block_size);
+          __builtin_prefetch(run[v].keys + (head_dim + d) * block_size, 0, 2);
+        }
         tile.step(queries + d, head_dim,
                   [&](int v) INLINE_LAMBDA { return load_entries(run[v].keys + d * block_size); });
       }

@@ -21,26 +21,6 @@ void normalise(const float* from, Index width, const Norm& norm, float* to) {
   }
 }
 
-void stage(const float* from, Index width, const Norm& norm, Precision precision, float* to) {
-  if (norm.weight) {
-    normalise(from, width, norm, to);
-    from = to;
-  }
-  if (precision == Precision::f32) {
-    if (from != to) __builtin_memcpy(to, from, width * sizeof(float));
-    return;
-  }
-  for (Index at = 0; at < width; at += kLanes) {
-    const Bits rounded = round_to_bf16((Bits)load_within(from, at, width, 0));
-    if (precision == Precision::bf16_rounded) {
-      store(to + at, (Vec)rounded);
-    } else {
-      const HalfBits packed = __builtin_convertvector(rounded >> 16, HalfBits);
-      __builtin_memcpy(to + at / 2, &packed, sizeof packed);
-    }
-  }
-}
-
 void rotate(float* head, Index head_dim, const float* angles) {
   const Index half = head_dim / 2;
   float* __restrict low = head, * __restrict high = head + half;

@@ -27,7 +27,10 @@ struct Tile {
     UNROLL for (int v = 0; v < Vecs; v++) columns[v] = column(v);
     UNROLL for (int row = 0; row < Rows; row++) {
       const Vec input = splat(inputs[row * stride]);
-      UNROLL for (int v = 0; v < Vecs; v++) sums[row][v] = combine(input, columns[v], sums[row][v]);
+      UNROLL for (int v = 0; v < Vecs; v++) {
+        sums[row][v] = combine(input, columns[v], sums[row][v]);
+        hold_in_register(sums[row][v]);  // left to reorder the steps, GCC spills sums and loses a third of the speed
+      }
     }
   }
 
@@ -53,11 +56,16 @@ INLINE void with_height(Index rows, Work work) {
 
 INLINE Index tile_count(Index rows) { return (rows + kTileRows - 1) / kTileRows; }
 
-// Calls work(Constant<height>, first_row) on tiles of nearly equal height: a short last tile would run slowly.
+// Tiles are of nearly equal height, since a short last one would run slowly.
+INLINE Index tile_height(Index rows_left, Index tiles_left) {
+  return uint32_t(rows_left + tiles_left - 1) / uint32_t(tiles_left);
+}
+
+// Calls work(Constant<height>, first_row).
 template <class Work>
 INLINE void for_each_tile(Index rows, Work work) {
   for (Index first = 0, left = tile_count(rows); left > 0; left--) {
-    const Index height = left == 1 ? rows - first : uint32_t(rows - first + left - 1) / uint32_t(left);
+    const Index height = tile_height(rows - first, left);
     with_height<kTileRows>(height, [&](auto constant) INLINE_LAMBDA { work(constant, first); });
     first += height;
   }

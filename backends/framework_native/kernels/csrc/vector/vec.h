@@ -14,6 +14,7 @@ namespace {
 typedef uint32_t Bits __attribute__((vector_size(sizeof(Vec))));
 typedef uint16_t HalfBits __attribute__((vector_size(sizeof(Vec) / 2)));
 
+constexpr Index kCacheLine = 64;
 constexpr float kInfinity = __builtin_inff();
 // Long sums keep this many running totals on every instruction set.
 constexpr Index kVirtualLanes = 16;

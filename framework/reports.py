@@ -1,0 +1,35 @@
+"""What a loaded engine says about itself."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class _Report(BaseModel):
+    model_config = ConfigDict(extra="allow", frozen=True, defer_build=True)
+
+
+class EngineInfo(_Report):
+    """What really runs."""
+
+    backend: str
+    version: str
+    model: str
+    revision: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    kernels: str | None = None
+    threads: int | None = None
+    max_model_len: int
+    batch_invariant: bool = False
+
+
+class EngineStats(_Report):
+    """The engine's load. A request with several choices counts once for each that has started."""
+
+    running: int = 0
+    waiting: int = 0
+    used_blocks: int = 0  # held by live requests
+    cached_blocks: int = 0  # free, but kept for their prefix
+    total_blocks: int = 0
+    preemptions: int = 0
+    weight_bytes: int | None = None
+    kv_bytes: int | None = None  # KV memory touched so far

@@ -1,0 +1,40 @@
+import faulthandler
+
+import pytest
+import tiny
+import transformers
+from hypothesis import settings
+
+from framework import load_engine
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(autouse=True)
+def never_hang():
+    faulthandler.dump_traceback_later(900, exit=True)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+
+
+@pytest.fixture(scope="session")
+def model():
+    return tiny.random_model()
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory, model):
+    return tiny.save(tmp_path_factory.mktemp("llama"), model)
+
+
+@pytest.fixture(scope="module", params=["native", "transformers"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def engine(folder, backend):
+    with load_engine(folder, backend) as engine:
+        yield engine

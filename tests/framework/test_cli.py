@@ -1,0 +1,97 @@
+import io
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from checks import one
+
+from framework import InferRequest, RequestConfig, load_engine
+from framework.cli import answer, flags, main
+
+GREEDY = {"temperature": 0, "max_tokens": 8}
+
+
+@pytest.fixture(scope="module")
+def native(folder):
+    with load_engine(folder) as engine:
+        yield engine
+
+
+@pytest.fixture
+def cli(folder, monkeypatch, capsys):
+    def call(command, *arguments, stdin=b""):
+        shared = ["--model", str(folder), "--temperature", "0", "--max-tokens", "8"]
+        monkeypatch.setattr(sys, "argv", ["framework-infer", command, *shared, *arguments])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        return main(), *capsys.readouterr()
+
+    return call
+
+
+def test_every_config_field_has_a_flag():
+    assert set(flags.SAMPLING_FLAGS) == set(RequestConfig.model_fields) - {"stream", "return_details"}
+
+
+def test_run_prints_the_answer_and_nothing_else(cli, native):
+    assert cli("run", "Name a river.") == (0, one(native, "Name a river.", **GREEDY).text + "\n", "")
+    assert cli("run", "Once", "--raw")[1] == one(native, InferRequest(prompt="Once"), **GREEDY).text + "\n"
+
+
+def test_json_holds_the_response_and_the_flags_reach_it(cli, native):
+    flags = "--json -n 2 --seed 3 --top-logprobs 2 --stop a --stop b --logit-bias 9=-1.5 --no-skip-special-tokens"
+    response = json.loads(cli("run", "Hi", "--system", "Be brief.", "-o", "max_model_len=99", *flags.split())[1])
+    expected = {"n": 2, "seed": 3, "stop": ["a", "b"], "logit_bias": {"9": -1.5}, "skip_special_tokens": False}
+    assert expected.items() <= response["config"].items()
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    assert response["prompt_token_ids"] == native.tokenize(chat)
+    assert len(response["choices"][1]["logprobs"]["content"][0]["top_logprobs"]) == 2
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_stdin_gives_one_prompt_however_it_was_saved(cli, native, encoding, newline):
+    output = cli("run", "--json", stdin=f"café{newline}au lait{newline}".encode(encoding))[1]
+    assert json.loads(output)["prompt_token_ids"] == native.tokenize([{"role": "user", "content": "café\nau lait"}])
+
+
+def test_chat_keeps_the_history_until_reset(cli, native):
+    first = one(native, "Hi", **GREEDY)
+    history = [{"role": "user", "content": "Hi"}, first.choices[0].message, {"role": "user", "content": "More"}]
+    answers = [first.text, one(native, history, **GREEDY).text, one(native, "More", **GREEDY).text]
+    assert cli("chat", stdin=b"Hi\nMore\n\n/reset\nMore\n/exit\nunread\n")[:2] == (0, "\n".join(answers) + "\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "message"),
+    [
+        (["run", "Hi", "--temprature", "1"], b"", "--temperature"),
+        (["run", "Hi", "--top-p", "2"], b"", "top_p"),
+        (["run", "Hi", "--top-k", "many"], b"", "--top-k"),
+        (["run", "Hi", "-o", "blok_size=8"], b"", "did you mean 'block_size'"),
+        (["run", "Hi", "-o", "threads"], b"", "NAME=VALUE"),
+        (["run", "Hi", "-o", "model=x"], b"", "--model"),
+        (["run", "Hi", "--logprobs"], b"", "--json"),
+        (["run", "Hi", "--model", "/no/such/folder"], b"", "neither a folder nor a hub id"),
+        (["run", "x" * 600], b"", "512"),
+        (["run"], b"\n", "empty"),
+        (["run"], b"caf\xe9", "not UTF-8"),
+        (["chat", "-n", "2"], b"", "one answer"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_status_2(cli, arguments, stdin, message):
+    status, output, error = cli(*arguments, stdin=stdin)
+    assert (status, output, error.count("\n")) == (2, "", 1)
+    assert message in error
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_under_stdout_gets_one_line(cli, monkeypatch):
+    with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert cli("run", "Hi", "--json") == (1, "", "error: cannot write: the disk is full\n")
+
+
+def test_a_model_cannot_send_commands_to_the_terminal(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    answer.show("a\x1b[2J\n")
+    assert capsys.readouterr().out == "a\\x1b[2J\n"

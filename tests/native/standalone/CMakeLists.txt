@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.20)
+project(fingerprint CXX)
+add_subdirectory(../../../backends/framework_native/kernels/csrc kernels)
+add_executable(fingerprint fingerprint.cpp)
+exact_arithmetic(fingerprint)
+target_link_libraries(fingerprint PRIVATE kernels)

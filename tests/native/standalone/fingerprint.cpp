@@ -1,0 +1,141 @@
+// Runs a small decoder on every instruction set at hand, with no Python, so that an emulator can run it too.
+// Each line: instruction set, case, schedule, a hash of every logit and sample, then some logits.
+#include <bit>
+#include <cstdio>
+#include <numeric>
+
+#include "cpu.h"
+#include "matrix.h"
+#include "program.h"
+#include "sampler.h"
+
+using namespace infer;
+
+namespace {
+
+constexpr Index kTokens = 150, kVocabulary = 101, kHidden = 75, kMlp = 90, kQueryHeads = 6, kKvHeads = 2, kHeadDim = 22;
+
+struct Case {
+  const char* name;
+  Storage storage;
+  bool bfloat16;
+};
+
+struct Schedule {
+  const char* name;
+  int threads;
+  Index block_size;
+  std::vector<Index> chunk_ends;
+};
+
+class RandomWeights {
+ public:
+  RandomWeights(Runtime& runtime, Storage storage) : runtime(runtime), storage(storage) {}
+
+  std::vector<float> floats(Index count, float centre) {
+    std::vector<float> values(count);
+    for (float& value : values) value = centre + (int(next() % 2001) - 1000) / 4096.0f;
+    return values;
+  }
+
+  Norm norm(Index width, bool centered) {
+    const float* weight = runtime.copy_of(floats(width, 1));
+    return {weight, centered ? runtime.copy_of(floats(width, 0)) : nullptr, 1e-5f, centered};
+  }
+
+  Matrix matrix(Index outputs, Index inputs, bool gated = false) {
+    const std::vector<float> wide = floats(2 * outputs * inputs, 0);
+    std::vector<uint16_t> narrow;
+    for (float value : wide) {
+      narrow.push_back(storage == Storage::bf16 ? std::bit_cast<uint32_t>(value) >> 16 : (next() & 0x87ff) | 0x2800);
+    }
+    std::vector<MatrixPart> parts;
+    for (Index first = 0; first <= gated * outputs * inputs; first += outputs * inputs) {
+      parts.push_back({storage == Storage::f32 ? (const void*)&wide[first] : &narrow[first], outputs, inputs, 1});
+    }
+    return pack_matrix(runtime, parts, inputs, storage, gated, floats(parts.size() * outputs, 0));
+  }
+
+ private:
+  uint32_t next() { return (state = state * 6364136223846793005u + 1442695040888963407u) >> 33; }
+
+  Runtime& runtime;
+  Storage storage;
+  uint64_t state = 1;
+};
+
+Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, Storage storage) {
+  RandomWeights weights(runtime, storage);
+  const auto rows = [&](Index width) { return runtime.rows(kTokens, width, false); };
+  const auto linear = [&](Rows input, const Matrix& matrix, Norm norm, Activation activation, Rows residual) {
+    const Rows output = rows(matrix.outputs);
+    program.linear(output, input, matrix, norm, activation, residual);
+    return output;
+  };
+  Rows hidden = rows(kHidden), angles = rows(kHeadDim);
+  const Matrix embedding = weights.matrix(kVocabulary, kHidden), positions = weights.matrix(kTokens, kHidden);
+  program.embed(hidden, embedding, &positions);
+  program.angles(angles, weights.floats(kHeadDim / 2, 0.3f), 1.1f);
+  for (Index layer = 0; layer < cache.layers; layer++) {
+    const bool other = layer == 1;  // the two layers take different paths
+    const Norm norm = weights.norm(kHidden, other), head_norm = other ? Norm{} : weights.norm(kHeadDim, false);
+    const Rows qkv = linear(hidden, weights.matrix((kQueryHeads + 2 * kKvHeads) * kHeadDim, kHidden), norm, {}, {});
+    const Rows mixed = rows(kQueryHeads * kHeadDim);
+    program.attention({mixed, qkv, angles, &cache, layer, kQueryHeads, other ? 37 : 0, 0.2f, head_norm, head_norm});
+    hidden = linear(mixed, weights.matrix(kHidden, mixed.width), {}, {}, hidden);
+    const Activation activation = other ? Activation::gelu_tanh : Activation::silu;
+    const Rows inner = linear(hidden, weights.matrix(kMlp, kHidden, !other), norm, activation, {});
+    hidden = linear(inner, weights.matrix(kHidden, kMlp), {}, {}, hidden);
+  }
+  return linear(hidden, embedding, weights.norm(kHidden, false), {}, {});
+}
+
+void fingerprint(const Isa& isa, const Case& test, const Schedule& schedule) {
+  Runtime runtime(isa.name, schedule.threads, test.bfloat16);
+  std::vector<int32_t> blocks(ceil_div(kTokens, schedule.block_size));
+  std::iota(blocks.rbegin(), blocks.rend(), 0);
+  const KvCache cache(runtime, blocks.size(), schedule.block_size, 2, kKvHeads, kHeadDim);
+  Program program(runtime);
+  const Rows logits = record_decoder(runtime, program, cache, test.storage);
+
+  uint64_t hash = 0;
+  const auto absorb = [&](float value) { hash = (hash ^ std::bit_cast<uint32_t>(value)) * 0x100000001b3u; };
+  Index position = 0, last_row = 0;
+  for (Index end : schedule.chunk_ends) {
+    std::vector<Chunk> chunks = {{position, {}, blocks}};
+    std::vector<Draw> draws;
+    for (; position < end; position++) {
+      chunks[0].tokens.push_back(position * 37 % kVocabulary);
+      Draw& draw = draws.emplace_back();
+      draw.row = last_row = draws.size() - 1, draw.noise_key = position, draw.mode = LogprobsMode::processed;
+      draw.temperature = 0.8f, draw.top_k = 50, draw.top_p = 0.9, draw.repetition_penalty = 1.3f, draw.history = {1, 2};
+    }
+    program.run(Step(chunks, {}));
+    const auto samples = sample(runtime, logits, draws);
+    for (Index row = 0; row <= last_row; row++) {
+      for (Index token = 0; token < kVocabulary; token++) absorb(logits[row][token]);
+      absorb(samples[row].value().token), absorb(samples[row].value().logprob);
+    }
+  }
+  const bool dot = runtime.precision == Precision::bf16_dot;
+  std::printf("%s%s %s %s %016llx", isa.name, dot ? "+dot" : "", test.name, schedule.name, (unsigned long long)hash);
+  for (Index token = 0; token < kVocabulary; token += 20) std::printf(" %.4f", logits[last_row][token]);
+  std::puts("");
+}
+
+}  // namespace
+
+int main() {
+  const Case cases[] = {{"f32", Storage::f32, false},
+                        {"f16", Storage::f16, false},
+                        {"bf16", Storage::bf16, false},
+                        {"bf16-arithmetic", Storage::bf16, true}};
+  // The second meets every height of tile.
+  const Schedule schedules[] = {{"whole", 1, 16, {kTokens}},
+                                {"pieces", 3, 7, {2, 5, 9, 14, 20, 27, 35, 44, 54, 65, 77, 148, 149, kTokens}}};
+  for (const Isa* isa : supported_isas()) {
+    for (const Case& test : cases) {
+      for (const Schedule& schedule : schedules) fingerprint(*isa, test, schedule);
+    }
+  }
+}

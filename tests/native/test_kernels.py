@@ -1,0 +1,191 @@
+"""Each compiled kernel beside its torch twin, on shapes that fit no vector."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from framework.sampling import SamplingRules, sample
+from framework_native.kernels import instruction_sets
+from framework_native.kernels.cpu import CpuKernels
+from framework_native.kernels.interface import Attention, CacheShape, Rope
+from framework_native.kernels.reference import ReferenceKernels
+from framework_native.scheduling.plan import Chunk, Plan
+
+pytestmark = pytest.mark.parametrize("name", instruction_sets())
+
+ARITHMETIC = st.sampled_from([torch.float32, torch.bfloat16])
+NO_CACHE = CacheShape(1, 1, 1, 2)
+
+
+def noise(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def runner_for(kernels, table, compute, shape=NO_CACHE, blocks=1):
+    """Runs `compute(operations, rows)` on the rows of `table` that each token names."""
+    embedding = kernels.matrix([table])
+    model = SimpleNamespace(
+        forward=lambda operations: operations.select(compute(operations, operations.embed(embedding, None))),
+        logits=lambda operations, hidden: hidden,
+    )
+    return kernels.runner(model, shape, blocks, max_tokens=len(table))
+
+
+def run(runner, chunks):
+    count = sum(len(chunk.tokens) for chunk in chunks)
+    runner.forward(Plan(chunks, list(range(count))))
+    return torch.cat([runner.compute_logits(range(at, min(at + 64, count))).clone() for at in range(0, count, 64)])
+
+
+@given(
+    rows=st.integers(1, 14) | st.integers(90, 210),
+    inputs=st.integers(2, 150),
+    outputs=st.integers(1, 150),
+    stored=st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
+    dtype=ARITHMETIC,
+    activation=st.sampled_from(["none", "silu", "gelu_tanh", "relu"]),
+    norm=st.sampled_from([None, "rms", "layer"]),
+    extras=st.sets(st.sampled_from(["gate", "bias", "residual", "transposed"])),
+)
+def test_products(name, rows, inputs, outputs, stored, dtype, activation, norm, extras):
+    parts = [
+        (noise(outputs, inputs, seed=seed) / math.sqrt(inputs)).to(stored) for seed in range(1 + ("gate" in extras))
+    ]
+    parts = [part.T.contiguous().T for part in parts] if "transposed" in extras else parts
+
+    def result(kernels, *pieces):
+        matrix = kernels.matrix(parts, noise(outputs * len(parts)) if "bias" in extras else None, "gate" in extras)
+        normer = norm and kernels.norm(
+            noise(inputs), noise(inputs, seed=1) if norm == "layer" else None, 0.1, norm == "layer"
+        )
+        other = kernels.matrix([noise(rows, outputs, seed=2)])
+
+        def compute(operations, hidden):
+            residual = operations.embed(other, None) if "residual" in extras else None
+            return operations.linear(hidden, matrix, norm=normer, activation=activation, residual=residual)
+
+        runner = runner_for(kernels, noise(rows, inputs, seed=3).to(stored), compute, CacheShape(rows, 1, 1, 2))
+        return torch.cat([run(runner, [Chunk(0, list(piece), [0])]) for piece in pieces if piece])
+
+    whole = result(CpuKernels(name, dtype, 3), range(rows))
+    # After a norm, a last-bit difference can tip the rounding to bf16.
+    tolerance = 3e-2 if dtype == torch.bfloat16 and norm else 2e-5
+    torch.testing.assert_close(whole, result(ReferenceKernels(dtype), range(rows)), atol=tolerance, rtol=tolerance)
+    assert torch.equal(whole, result(CpuKernels(name, dtype, 1), range(1), range(1, rows)))
+
+
+@settings(max_examples=100)
+@given(
+    length=st.integers(2, 40) | st.integers(120, 400),
+    head_dim=st.sampled_from([2, 10, 16, 64, 80]),
+    kv_heads=st.integers(1, 2),
+    group=st.sampled_from([1, 3, 7, 50]),
+    block_size=st.sampled_from([1, 5, 16, 24, 200]),
+    window=st.sampled_from([None, 1, 7, 128, 150]),
+    dtype=ARITHMETIC,
+    rotate=st.booleans(),
+    cut=st.floats(0, 1),
+)
+def test_attention(name, length, head_dim, kv_heads, group, block_size, window, dtype, rotate, cut):
+    table = noise(length + 1, (group + 2) * kv_heads * head_dim)
+    table[length] = torch.nan
+
+    def result(kernels, block_size, ends):
+        norm = kernels.norm(1 + noise(head_dim) / 10, None, 0.1, False) if rotate else None
+        attention = Attention(
+            layer=1, query_heads=group * kv_heads, scale=head_dim**-0.5, window=window, query_norm=norm, key_norm=norm
+        )
+        rope = Rope(tuple(0.7**index for index in range(head_dim // 2)), 1.1)
+        count = -(-length // block_size)
+        runner = runner_for(
+            kernels,
+            table,
+            lambda operations, qkv: operations.attention(qkv, operations.angles(rope) if rotate else None, attention),
+            CacheShape(block_size, 2, kv_heads, head_dim),
+            count,
+        )
+        blocks = torch.randperm(count, generator=torch.Generator().manual_seed(0)).tolist()
+        run(runner, [Chunk(0, [length] * length, blocks)])  # leaves NaN in every slot
+        pieces = [range(start, end) for start, end in zip([0, *ends], ends, strict=False) if start < end]
+        return torch.cat([run(runner, [Chunk(piece.start, list(piece), blocks)]) for piece in pieces])
+
+    whole = result(CpuKernels(name, dtype, 1), 16, [length])
+    tolerance = 3e-2 if dtype == torch.bfloat16 and rotate else 3e-5
+    torch.testing.assert_close(whole, result(ReferenceKernels(dtype), block_size, [length]), atol=tolerance, rtol=0)
+    ends = [int(cut * (length - 2)), length - 2, length - 1, length]
+    assert torch.equal(whole, result(CpuKernels(name, dtype, 3), block_size, ends))
+
+
+def test_angles_are_exact_far_into_a_context(name):
+    rope = Rope(tuple(10_000.0 ** (-index / 32) for index in range(32)))
+    runner = runner_for(CpuKernels(name, torch.float32, 1), noise(64, 2), lambda operations, _: operations.angles(rope))
+    angles = (torch.arange(4_000_000, 4_000_064).float()[:, None] * torch.tensor(rope.frequencies)).double()
+    expected = torch.cat([angles.cos(), angles.sin()], dim=1).float()
+    torch.testing.assert_close(run(runner, [Chunk(4_000_000, [0] * 64, [])]), expected, atol=1e-7, rtol=0)
+
+
+def test_every_half_precision_embedding_is_widened_exactly(name):
+    table = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).reshape(64, -1)
+    runner = runner_for(CpuKernels(name, torch.float32, 1), table, lambda _, rows: rows)
+    torch.testing.assert_close(
+        run(runner, [Chunk(0, list(range(64)), [])]), table.float(), atol=0, rtol=0, equal_nan=True
+    )
+
+
+RULES = st.builds(
+    SamplingRules,
+    key=st.integers(0, 2**64 - 1),
+    prompt_length=st.just(3),
+    temperature=st.sampled_from([0, 0.5, 1, 4]),
+    top_k=st.sampled_from([0, 1, 5, 5000]),
+    top_p=st.sampled_from([1e-9, 0.3, 0.95, 1]),
+    min_p=st.sampled_from([0, 0.05, 1]),
+    repetition_penalty=st.sampled_from([0.5, 1, 1.5]),
+    presence_penalty=st.sampled_from([0, 1]),
+    frequency_penalty=st.sampled_from([-1, 0, 0.5]),
+    bias=st.sampled_from([[], [(2, 5.0), (6, -3.0)]]),
+    ids_without_token=st.sampled_from([[], [0, 7]]),
+    logprobs_mode=st.sampled_from([None, "raw", "tempered", "processed"]),
+    top_logprobs=st.sampled_from([0, 3, 20]),
+)
+
+
+def sample_compiled(name, logits, draws):
+    runner = runner_for(CpuKernels(name, torch.float32, 2), logits, lambda _, rows: rows)
+    run(runner, [Chunk(0, list(range(len(logits))), [])])
+    return runner.sample(draws)
+
+
+@given(RULES, st.integers(9, 3000), st.booleans())
+def test_the_sampler(name, rules, size, ties):
+    logits = 2 * noise(4, size, seed=size)
+    logits = logits.round() if ties else logits
+    draws = [rules.draw(row, choice, [1, 2, 2, 2, 3, 3]) for row in range(4) for choice in range(2)]
+    for actual, expected in zip(sample_compiled(name, logits, draws), sample(logits, draws), strict=True):
+        assert (actual.id, actual.logprob) == (expected.id, pytest.approx(expected.logprob, abs=1e-5))
+        assert [token for token, _ in actual.top] == [token for token, _ in expected.top]
+        assert dict(actual.top) == pytest.approx(dict(expected.top), abs=1e-5)
+
+
+def test_the_sampler_yields_nothing_for_broken_rows_alone(name):
+    logits = noise(5, 37)
+    logits[0, 36], logits[1, 5], logits[2], logits[3, :30] = torch.nan, torch.inf, -torch.inf, -torch.inf
+    draws = [SamplingRules(top_p=0.9).draw(row, 0, []) for row in range(5)]
+    draws.append(SamplingRules(ids_without_token=range(37)).draw(4, 0, []))
+    for tokens in (sample_compiled(name, logits, draws), sample(logits, draws)):
+        assert [token is None for token in tokens] == [True, True, True, False, False, True]
+
+
+@pytest.mark.parametrize(
+    "chunk", [Chunk(0, [2], [0]), Chunk(0, [0], [1]), Chunk(1, [0], [0]), Chunk(0, [0] * 3, [0] * 3)]
+)
+def test_a_plan_outside_the_buffers_is_refused(name, chunk):
+    attention = Attention(layer=0, query_heads=1, scale=1)
+    kernels = CpuKernels(name, torch.float32, 1)
+    runner = runner_for(kernels, noise(2, 6), lambda operations, qkv: operations.attention(qkv, None, attention))
+    with pytest.raises(ValueError, match=r"embedding|block|rows"):
+        run(runner, [chunk])
