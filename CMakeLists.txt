@@ -30,6 +30,6 @@ find_package(nanobind CONFIG REQUIRED)
 
 set(CSRC backends/framework_native/kernels/csrc)
 add_subdirectory(${CSRC} kernels)
-nanobind_add_module(_cpu NOSTRIP ${CSRC}/module.cpp)
+nanobind_add_module(_cpu ${CSRC}/module.cpp)
 target_link_libraries(_cpu PRIVATE kernels)
 install(TARGETS _cpu LIBRARY DESTINATION framework_native/kernels)

@@ -79,8 +79,10 @@ class Span {
     Index at;
   };
   static constexpr Index kSpareRuns = 7;  // repeats of the last run, to fill a tile and its prefetches
+  static constexpr Index kLineEntries = kCacheLine / sizeof(Entry), kValuesAhead = 12;
+  // Few rows mean a decode step, which waits on memory; wide tiles keep more loads in flight.
   template <int Rows>
-  static constexpr int kVecs = Rows <= kWideTileRows ? 4 : 2;
+  static constexpr int kVecs = Rows <= kTileRows / 2 ? 4 : 2;
 
   const SpanTask& task;
   Run runs[kSpan + kSpareRuns];
@@ -101,10 +103,8 @@ class Span {
     for (const Run* run = runs; run < runs + run_count; run += kVecs<Rows>) {
       Tile<Rows, kVecs<Rows>> tile;
       for (Index d = 0; d < head_dim; d++) {
-        // A decode step reads the cache from memory: ask for the next keys, and for the values behind these.
-        UNROLL for (int v = 0; v < kVecs<Rows>; v += kCacheLine / (kLanes * sizeof(Entry))) {
+        UNROLL for (int v = 0; v < kVecs<Rows>; v += kLineEntries / kLanes) {
           __builtin_prefetch(run[v + kVecs<Rows>].keys + d * block_size);
-          __builtin_prefetch(run[v].keys + (head_dim + d) * block_size, 0, 2);
         }
         tile.step(queries + d, head_dim,
                   [&](int v) INLINE_LAMBDA { return load_entries(run[v].keys + d * block_size); });
@@ -152,6 +152,10 @@ class Span {
       tile.each([&](int row, int v, Vec& sum) INLINE_LAMBDA { sum = load(outputs + row * stride + v * kLanes); });
       for (Index at = range.first; at < range.last; at++) {
         const Entry* value = values[at] + d;
+        if (kVecs<Rows> == 4 && d == 0) {
+          const Entry* ahead = values[least(at + kValuesAhead, range.last - 1)];
+          for (Index entry = 0; entry < task.cache.head_dim; entry += kLineEntries) __builtin_prefetch(ahead + entry);
+        }
         tile.step(weights + at, kScoreStride, [&](int v) INLINE_LAMBDA { return load_entries(value + v * kLanes); });
       }
       tile.each([&](int row, int v, Vec sum) INLINE_LAMBDA { store(outputs + row * stride + v * kLanes, sum); });

@@ -11,7 +11,10 @@ using Vec = __m512;
 
 inline Vec splat(float value) { return _mm512_set1_ps(value); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
-inline void hold_in_register(Vec& value) { asm volatile("" : "+v"(value)); }
+inline Vec in_register(Vec value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
 inline Vec load_f16(const uint16_t* from) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)from)); }
 inline Vec load_bf16(const uint16_t* from) {
   return (Vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)from)), 16);

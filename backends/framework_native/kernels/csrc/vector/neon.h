@@ -11,7 +11,10 @@ using Vec = float32x4_t;
 
 inline Vec splat(float value) { return vdupq_n_f32(value); }
 inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
-inline void hold_in_register(Vec& value) { asm volatile("" : "+w"(value)); }
+inline Vec in_register(Vec value) {
+  asm volatile("" : "+w"(value));
+  return value;
+}
 inline Vec load_f16(const uint16_t* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 inline Vec load_bf16(const uint16_t* from) { return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(from), 16)); }
 

@@ -18,7 +18,12 @@ struct Constant {
 
 template <int Rows, int Vecs>
 struct Tile {
-  Vec sums[Rows][Vecs] = {};
+  Vec sums[Rows][Vecs];
+
+  // One by one: cleared as a block, the sums would be given a home in memory.
+  INLINE Tile() {
+    each([](int, int, Vec& sum) INLINE_LAMBDA { sum = Vec{}; });
+  }
 
   // sums[row][v] = combine(inputs[row * stride], column(v), sums[row][v])
   template <class Column, class Combine>
@@ -27,10 +32,8 @@ struct Tile {
     UNROLL for (int v = 0; v < Vecs; v++) columns[v] = column(v);
     UNROLL for (int row = 0; row < Rows; row++) {
       const Vec input = splat(inputs[row * stride]);
-      UNROLL for (int v = 0; v < Vecs; v++) {
-        sums[row][v] = combine(input, columns[v], sums[row][v]);
-        hold_in_register(sums[row][v]);  // left to reorder the steps, GCC spills sums and loses a third of the speed
-      }
+      // Left free to reorder the steps, GCC spills sums and loses a third of the speed.
+      UNROLL for (int v = 0; v < Vecs; v++) sums[row][v] = in_register(combine(input, columns[v], sums[row][v]));
     }
   }
 
