@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.checkpoint import DEFAULT_MODEL, checkpoint_folder, vocab_size
 from benchmarks.errors import BenchmarkError, NotInstalledError
-from benchmarks.machine import cpu_name, usable_cores
+from benchmarks.machine import cpu_name
 from benchmarks.memory import measure_native_memory
 from benchmarks.peers import DEFAULT_PEERS_DIR, Peers
 from benchmarks.race import Entry, race
@@ -17,6 +17,7 @@ from benchmarks.report import Report, as_json, as_markdown
 from benchmarks.runner import Runner
 from benchmarks.variants import ENGINES, NATIVE, Setup
 from benchmarks.workloads import WORKLOADS, Workload
+from framework.backend import available_cores
 
 
 def engine_option(text: str) -> tuple[str, Any]:
@@ -48,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
     args = parser.parse_args()
     args.options = dict(args.options)
-    args.threads = args.options.get("threads", usable_cores())
+    args.threads = args.options.get("threads", available_cores())
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
     if not isinstance(args.threads, int) or args.threads < 1:

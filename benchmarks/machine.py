@@ -1,6 +1,5 @@
 """Facts about the CPU that belong beside every figure."""
 
-import os
 import platform
 from pathlib import Path
 
@@ -17,11 +16,3 @@ def cpu_name() -> str:
     details += [flag for flag in _TELLING_FLAGS if flag in flags]
     name = fields.get("model name") or platform.processor() or platform.machine()
     return f"{name} ({', '.join(details)})" if details else name
-
-
-def usable_cores() -> int:
-    """Physical cores open to this process: a second thread on a core slows most of these engines down."""
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    siblings = [Path(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") for n in os.sched_getaffinity(0)]
-    return len({path.read_text() if path.exists() else path for path in siblings})

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from benchmarks.checkpoint import DEFAULT_MODEL, checkpoint_folder
 from benchmarks.errors import BenchmarkError
-from benchmarks.machine import usable_cores
 from benchmarks.peers import DEFAULT_PEERS_DIR, LLAMA_CPP_PYTHON_VERSION, PEER_NAMES, Peers
+from framework.backend import available_cores
 
 # llama.cpp's converter runs in the transformers environment too, and needs the last three.
 TRANSFORMERS_PACKAGES = ("torch==2.13.0", "transformers==5.27.1", "sentencepiece", "protobuf", "requests")
@@ -59,7 +59,7 @@ def fetch_llama_cpp(peers: Peers) -> None:
 
 def build_llama_cpp(peers: Peers) -> None:
     run("cmake", "-S", peers.llama_cpp_source, "-B", peers.llama_cpp_build, *LLAMA_CPP_OPTIONS)
-    run("cmake", "--build", peers.llama_cpp_build, f"-j{usable_cores()}", "--target", peers.llama_batched_bench.name)
+    run("cmake", "--build", peers.llama_cpp_build, f"-j{available_cores()}", "--target", peers.llama_batched_bench.name)
 
 
 def convert_to_gguf(peers: Peers, model: str, weight_type: str) -> None:

@@ -1,13 +1,11 @@
 """The settings tried for each engine. Which is fastest depends on the CPU and the workload, so the race decides."""
 
-import importlib.util
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks.checkpoint import checkpoint_folder
-from benchmarks.errors import NotInstalledError
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.peers import Peers
 from benchmarks.runner import Runner
@@ -31,8 +29,6 @@ def native_worker(setup: Setup) -> WorkerProcess:
 
 
 def _native(setup: Setup) -> dict[str, Runner]:
-    if importlib.util.find_spec("framework") is None:
-        raise NotInstalledError("install it with `pip install .`")
     return {", ".join(f"{k}={v}" for k, v in setup.native_options.items()) or "defaults": native_worker(setup)}
 
 
