@@ -2,7 +2,7 @@
 
 from framework.checkpoint import Checkpoint, context_length, given_tokenizer
 from framework.choice import Token
-from framework.errors import one_line
+from framework.errors import engine_error, one_line
 from framework.generation import Generation
 from framework.load_failures import explain_failures
 from framework.machine import available_cores, available_memory, require_memory
@@ -23,6 +23,7 @@ __all__ = [
     "available_cores",
     "available_memory",
     "context_length",
+    "engine_error",
     "explain_failures",
     "given_tokenizer",
     "one_line",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from framework.preparation import PreparedRequest
 from framework.responses import ChoiceLogprobs, FinishReason, TokenLogprob, TopLogprob
 from framework.text_stream import TextStream
-from framework.vocabulary import Vocabulary
+from framework.vocabulary import CONTEXT_TOKENS, Vocabulary
 
 
 class Token(NamedTuple):
@@ -67,8 +67,10 @@ class Choice:
         }
 
     def _piece(self, token_id: int, position: int) -> bytes:
-        previous_id = self.tokens[position - 1].id if position else self._request.prompt_token_ids[-1]
-        return self._vocabulary.piece(token_id, previous_id)
+        before = [token.id for token in self.tokens[max(0, position - CONTEXT_TOKENS) : position]]
+        if self._request.continues_prompt:
+            before = (self._request.prompt_token_ids[-CONTEXT_TOKENS:] + before)[-CONTEXT_TOKENS:]
+        return self._vocabulary.piece(token_id, before)
 
     def _logprob(self, position: int) -> TokenLogprob:
         def entry(token_id: int, logprob: float) -> dict[str, Any]:

@@ -20,6 +20,7 @@ _NOT_APPLIED: Mapping[str, Any] = {
     "eta_cutoff": 0,
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
+    "max_new_tokens": None,
     "min_length": 0,
     "min_new_tokens": 0,
     "no_repeat_ngram_size": 0,
@@ -35,6 +36,8 @@ _NOT_APPLIED: Mapping[str, Any] = {
 def eos_ids(generation_config: Mapping[str, Any], tokenizer: Any) -> frozenset[int]:
     listed = generation_config.get("eos_token_id")
     ids = [*listed] if isinstance(listed, list | tuple) else [listed]
+    if not all(token_id is None or isinstance(token_id, int) for token_id in ids):
+        raise LoadError(f"the checkpoint's eos_token_id must be an id or a list of ids, not {listed!r:.60}")
     return frozenset(token_id for token_id in [*ids, tokenizer.eos_token_id] if token_id is not None)
 
 

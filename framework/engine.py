@@ -145,9 +145,12 @@ class InferEngine(BaseInferEngine):
         self.start(generations)
         return handles
 
-    def _require_usable(self) -> None:
+    def _require_own_process(self) -> None:
         if os.getpid() != self._process:
             raise EngineError("an engine does not survive a fork; load one in this process, or start it with spawn")
+
+    def _require_usable(self) -> None:
+        self._require_own_process()
         if self._closed:
             raise EngineError("the engine is closed")
 
@@ -159,6 +162,8 @@ def _refuse_keywords(keywords: Mapping[str, Any], known: Sequence[str]) -> None:
 
 def _checked_metrics(metrics: Sequence[Metric] | None) -> list[Metric]:
     """Checked first, since a metric that fails later would cost the batch its results."""
-    if metrics is not None and not (isinstance(metrics, Sequence) and all(hasattr(item, "update") for item in metrics)):
+    if metrics is None:
+        return []
+    if not isinstance(metrics, Sequence) or any(isinstance(m, type) or not hasattr(m, "update") for m in metrics):
         raise InvalidRequestError("metrics must be a list of Metric objects, such as [InferStats()]")
-    return list(metrics or ())
+    return list(metrics)

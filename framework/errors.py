@@ -1,6 +1,7 @@
 """The exception tree."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 from typing import Any
 
@@ -57,3 +58,12 @@ def one_line(error: BaseException) -> str:
     if isinstance(error, InferError):
         return text
     return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__
+
+
+def engine_error(what: str, cause: BaseException) -> EngineError:
+    """Keeps the cause's traceback only as text: its frames would hold the model for as long as the error is kept."""
+    error = EngineError(f"{what}: {one_line(cause)}")
+    cause.add_note("".join(traceback.format_exception(cause)).rstrip())
+    cause.__traceback__ = cause.__cause__ = cause.__context__ = None
+    error.__cause__ = cause
+    return error

@@ -4,18 +4,21 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from framework.errors import RequestCancelledError, ResultTimeoutError
 from framework.generation import Generation
 from framework.metrics import Metric
 from framework.responses import ChatCompletionResponse, ChatCompletionStreamResponse
 
+if TYPE_CHECKING:
+    from framework.engine import InferEngine
+
 
 class InferHandle:
     """Await it, call `result`, or iterate it for chunks. Dropping it cancels the request."""
 
-    def __init__(self, generation: Generation, engine: object) -> None:
+    def __init__(self, generation: Generation, engine: "InferEngine") -> None:
         self._generation = generation
         self._engine = engine  # an engine that nothing refers to closes itself
         self._response: ChatCompletionResponse | None = None
@@ -75,6 +78,8 @@ class InferHandle:
 
     @contextlib.contextmanager
     def _watching(self, callback: Any, for_chunk: int | None) -> Iterator[None]:
+        if not self.finished:
+            self._engine._require_own_process()
         try:
             self._generation.watch(callback, for_chunk=for_chunk)
             yield
@@ -110,7 +115,8 @@ class ChunkStream:
 
     def close(self) -> None:
         self._closed = True
-        self._handle.cancel()
+        if not self._handle.finished:
+            self._handle._generation.fail(RequestCancelledError("the request's stream was closed or left early"))
 
     async def aclose(self) -> None:
         self.close()

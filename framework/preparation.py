@@ -32,6 +32,7 @@ class ModelText:
 class PreparedRequest:
     id: str | int | None
     prompt_token_ids: list[int]
+    continues_prompt: bool  # rather than starting a message, whose first word needs no space
     config: RequestConfig  # no field is None
     max_tokens: int
     stream: bool
@@ -83,6 +84,7 @@ class Preparer:
         return PreparedRequest(
             id=request.id,
             prompt_token_ids=prompt,
+            continues_prompt=request.messages is None or request.continue_final_message,
             config=RequestConfig(**fields),
             max_tokens=max_tokens,
             stream=config.stream,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from framework.errors import InvalidRequestError, one_line
+from framework.errors import InvalidRequestError, LoadError, one_line
 from framework.requests import InferRequest, RequestLike
 
 # Text longer than this is measured a slice at a time, since tokenising megabytes at once takes seconds and gigabytes.
@@ -28,8 +28,12 @@ class PromptEncoder:
         self._template: str | None = None
         if chat_template is not None:
             self._template = _read_template(chat_template)
-        elif tokenizer.chat_template:
-            self._template = tokenizer.get_chat_template()
+        elif isinstance(tokenizer.chat_template, dict):
+            self._template = tokenizer.chat_template.get("default")
+            if self._template is None:
+                raise LoadError("the tokenizer has several chat templates and no default; pass one as chat_template")
+        else:
+            self._template = tokenizer.chat_template or None
         # The first call turns off any truncation saved with the tokenizer, which is not safe once threads share it.
         self.encode_text("a")
 

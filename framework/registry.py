@@ -1,5 +1,6 @@
 """The installed backends, and loading an engine from one."""
 
+import difflib
 import logging
 import pkgutil
 from collections.abc import Mapping
@@ -57,11 +58,13 @@ def load_engine(
     own_options = {} if backend_options is None else backend_options
     if not isinstance(own_options, Mapping) or not all(isinstance(each, Mapping) for each in own_options.values()):
         raise InvalidRequestError("backend_options must map each backend's name to a dict of its options")
-    for name in [*own_options, *([] if backend == "auto" else [backend])]:
-        if name not in backends:
-            if problem := dict(installed_plugins().problems).get(name):
-                raise LoadError(f"the {name} plugin failed to load: {problem}")
-            raise InvalidRequestError(unknown_name("backend", name, backends))
+    if backend != "auto" and backend not in backends:
+        if problem := dict(installed_plugins().problems).get(backend):
+            raise LoadError(f"the {backend} plugin failed to load: {problem}")
+        raise InvalidRequestError(unknown_name("backend", str(backend), backends))
+    for name in own_options.keys() - backends.keys():  # a script may have options for backends on other machines
+        if difflib.get_close_matches(str(name), backends):
+            logger.warning("backend_options has an %s", unknown_name("backend", str(name), backends))
 
     def load(name: str) -> "InferEngine":
         # A plugin may subclass BaseInferEngine directly; the annotation serves the usual case.

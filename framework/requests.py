@@ -95,12 +95,10 @@ class RequestConfig(StrictModel):
     stream: bool = False
     return_details: bool = False  # ms-swift's switch for token ids, which responses always have
 
-    @field_validator("stop", "stop_token_ids", "logit_bias", mode="before")
+    @field_validator("stop", mode="before")
     @classmethod
-    def _accept_openai_forms(cls, value: Any, info: Any) -> Any:
-        if value is None:
-            return {} if info.field_name == "logit_bias" else []
-        return [value] if info.field_name == "stop" and isinstance(value, str) else value
+    def _one_stop_as_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:

@@ -13,22 +13,27 @@ class StrictModel(BaseModel):
     field_noun: ClassVar[str] = "field"
 
     def __init__(self, /, **fields: Any) -> None:
+        known = type(self).model_fields  # None means unset, as it does in OpenAI's requests
         try:
-            super().__init__(**fields)
+            super().__init__(
+                **{name: value for name, value in fields.items() if value is not None or name not in known}
+            )
         except ValidationError as error:
             raise self._explain(error) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
+        before = dict(self.__dict__)
         try:
             super().__setattr__(name, value)
         except ValidationError as error:
+            self.__dict__.update(before)  # pydantic checks fields against each other only after it has assigned
             raise self._explain(error) from None
 
     @classmethod
     def snapshot(cls, value: object) -> Self:
         """A checked copy of an instance or a dict, which later changes to the original cannot reach."""
         if isinstance(value, cls):
-            return cls(**{name: field for name, field in value if field is not None})
+            return cls(**dict(value))
         if isinstance(value, Mapping):
             return cls(**{str(name): field for name, field in value.items()})
         raise InvalidRequestError(f"expected {cls.__name__} or dict, not {type(value).__name__}")

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from framework.capabilities import Capabilities
 from framework.engine import InferEngine
-from framework.errors import EngineError, one_line
+from framework.errors import EngineError, engine_error
 from framework.generation import Generation
 from framework.options import EngineOptions
 from framework.preparation import ModelText
@@ -43,7 +43,7 @@ class _StepLoop:
     def __init__(self, stepper: Stepper, name: str) -> None:
         self._stepper: Stepper | None = stepper
         self._live: set[Generation] = set()
-        self._end: tuple[str, BaseException | None] | None = None  # why no more requests are taken
+        self._end: EngineError | None = None  # why no more requests are taken
         self._lock = threading.RLock()
         # Ended generations, or None to wake the thread. SimpleQueue is safe to use from a finaliser.
         self._news: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()
@@ -70,7 +70,7 @@ class _StepLoop:
     def close(self) -> None:
         if os.getpid() != self._process:  # a forked child has no thread, and may have inherited a held lock
             return
-        self._shut("the engine is closed", None)
+        self._shut(EngineError("the engine is closed"))
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -79,7 +79,7 @@ class _StepLoop:
             while self._stepper is not None:
                 self._step(stepper)
         except BaseException as error:
-            self._shut(f"the engine stopped: {one_line(error)}", error)
+            self._shut(engine_error("the engine stopped", error))
 
     def _step(self, stepper: Stepper) -> None:
         with self._lock:
@@ -102,19 +102,19 @@ class _StepLoop:
             self._live.discard(generation)
             stepper.remove(generation)
 
-    def _shut(self, reason: str, cause: BaseException | None) -> None:
+    def _shut(self, end: EngineError) -> None:
         with self._lock:
             self._stepper = None
-            self._end = self._end or (reason, cause)
+            self._end = self._end or end
             live, self._live = self._live, set()
         for generation in live:
             generation.fail(self._end_error())
         self._news.put(None)
 
     def _end_error(self) -> EngineError:
-        assert self._end is not None
-        error = EngineError(self._end[0])
-        error.__cause__ = self._end[1]
+        """A new one for each caller, since raising an error adds to its traceback."""
+        error = EngineError(str(self._end))
+        error.__cause__ = self._end and self._end.__cause__
         return error
 
 

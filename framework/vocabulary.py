@@ -2,9 +2,13 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# How many earlier tokens can bear on what a token adds: a character has at most four bytes.
+CONTEXT_TOKENS = 4
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -38,13 +42,14 @@ class Vocabulary:
         self.ids_without_token = tuple(token_id for token_id in range(size) if token_id not in self._tokens)
         steps = _decoder_steps(tokenizer)
         self._byte_level = steps is not None and "ByteLevel" in steps
+        self._opaque = steps is None  # its tokens may be parts of characters, and only `decode` knows
         self._byte_fallback = steps is None or "ByteFallback" in steps
 
     def has_token(self, token_id: int) -> bool:
         return token_id in self._tokens
 
-    def piece(self, token_id: int, previous_id: int | None) -> bytes:
-        """Needs the token before, since many tokenizers drop a word's space when they decode it alone."""
+    def piece(self, token_id: int, before: Sequence[int]) -> bytes:
+        """Needs the last few tokens before, since many tokenizers drop a word's space when they decode it alone."""
         token = self._tokens.get(token_id)
         if token is None:
             return b""
@@ -54,15 +59,17 @@ class Vocabulary:
             return bytes(_ALPHABET[character] for character in token)
         if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
-        if previous_id is None:
-            return self._decode([token_id]).encode()
         # An id with no token decodes to nothing, and would leave this one looking like the first.
-        context = previous_id if previous_id in self._tokens else token_id
-        return self._decode([context, token_id]).removeprefix(self._decode([context])).encode()
+        context = [earlier if earlier in self._tokens else token_id for earlier in before]
+        old, new = self._decode(context), self._decode([*context, token_id])
+        if self._opaque:  # a character counts for the token that completes it
+            old, new = old.rstrip("\ufffd"), new.rstrip("\ufffd")
+        return new[len(old) :].encode()
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         kept = [token_id for token_id in token_ids if not (skip_special_tokens and token_id in self.special_ids)]
-        return b"".join(map(self.piece, kept, [None, *kept])).decode(errors="replace")
+        pieces = (self.piece(token_id, kept[max(0, at - CONTEXT_TOKENS) : at]) for at, token_id in enumerate(kept))
+        return b"".join(pieces).decode(errors="replace")
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))

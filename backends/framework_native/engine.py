@@ -32,7 +32,7 @@ _DEFAULT_POOL_BYTES = 4 << 30
 
 
 class NativeEngine(SteppingEngine):
-    def __init__(self, model: Any, **given: Any) -> None:
+    def __init__(self, model: Any, /, **given: Any) -> None:
         if not isinstance(model, str | os.PathLike):
             raise UnsupportedError("it loads a hub id or a folder; the transformers backend takes a model in memory")
         options = NativeOptions(**given)

@@ -19,8 +19,8 @@ from framework.backend import (
     given_tokenizer,
 )
 from framework_transformers import CAPABILITIES
-from framework_transformers.causal_model import CausalModel
 from framework_transformers.loading import check_given_model, load_model
+from framework_transformers.probe import fastest_faithful
 from framework_transformers.stepper import TransformersStepper
 
 logger = logging.getLogger("framework.transformers")
@@ -35,7 +35,7 @@ class TransformersOptions(LocalOptions):
 
 
 class TransformersEngine(SteppingEngine):
-    def __init__(self, model: Any, **given: Any) -> None:
+    def __init__(self, model: Any, /, **given: Any) -> None:
         options = TransformersOptions(**given)
         if isinstance(model, str | os.PathLike):
             checkpoint = Checkpoint(model, options)
@@ -50,9 +50,7 @@ class TransformersEngine(SteppingEngine):
             generation_config, tokenizer = model.generation_config.to_diff_dict(), given_tokenizer(options)
 
         with explain_failures(name):
-            causal_model = CausalModel(model)
-        if not causal_model.has_cache:
-            logger.warning("%s keeps no cache that this backend can use, so each step reads the whole text", name)
+            causal_model, vocab_size = fastest_faithful(model)
         context = _context(model.config.get_text_config(), options)
         info = EngineInfo(
             backend="transformers",
@@ -68,7 +66,7 @@ class TransformersEngine(SteppingEngine):
         text = ModelText(
             tokenizer=tokenizer,
             generation_config=generation_config,
-            vocab_size=causal_model.vocab_size,
+            vocab_size=vocab_size,
             context=context,
         )
         stepper = TransformersStepper(causal_model, options.max_num_seqs, options.max_num_batched_tokens)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from framework import EngineError, EngineStats
-from framework.backend import Generation, Token, one_line
+from framework.backend import Generation, Token, engine_error
 from framework.sampling import SamplingRules, no_token_error, sample
 from framework_transformers.causal_model import BatchState, CausalModel
 
@@ -73,9 +73,7 @@ class TransformersStepper:
                 try:
                     results.append((batch, self._run_batch(batch)))
                 except Exception as cause:  # out of memory, say: the other batches and the engine go on
-                    error = EngineError(f"the model failed: {one_line(cause)}")
-                    error.__cause__ = cause
-                    results.append((batch, error))
+                    results.append((batch, engine_error("the model failed", cause)))
         return results
 
     def finish(self, batches: list[Batch], results: list[tuple[Batch, list[Token | None] | EngineError]]) -> None:
@@ -106,7 +104,7 @@ class TransformersStepper:
             lengths = [len(row.tokens) for row in (*rows, queued[0])]
             fits = max(lengths) * len(lengths) <= self._max_prefill_tokens
             # Past this much padding, a pass of its own is cheaper.
-            alike = max(lengths) * len(lengths) <= sum(lengths) * (1.5 if self._model.takes_padding else 1)
+            alike = max(lengths) * len(lengths) <= sum(lengths) * (1.5 if self._model.shortcuts.padding else 1)
             if len(queued[0].choices) > room or (rows and not (fits and alike)):
                 break
             room -= len(queued[0].choices)

@@ -48,6 +48,7 @@ def test_an_invalid_request_is_named_and_the_rest_can_go_on(engine, bad, config,
         ((iter("abc"), iter([SHORT] * 1000)), {}, "ran out"),
         (("Hello",), {}, "list of requests"),
         ((["a"], SHORT, InferStats()), {}, "list of Metric"),
+        ((["a"], SHORT, [InferStats]), {}, "list of Metric"),
         ((["a"],), {"return_exception": True}, "did you mean 'return_exceptions'"),
     ],
 )

@@ -51,6 +51,11 @@ def test_a_missing_tensor_is_not_made_up(copy, backend):
     assert_refused(LoadError, "lack .*1.mlp.up_proj.weight", copy, backend)
 
 
+@pytest.mark.parametrize("written", [{"eos_token_id": "1"}, {"top_p": 7}])
+def test_a_bad_generation_config(tmp_path, backend, written):
+    assert_refused(LoadError, next(iter(written)), tiny.save(tmp_path, generation=written), backend)
+
+
 def test_too_little_memory(folder, backend, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 1000)
     assert_refused(LoadError, "not enough memory for the weights", folder, backend)
@@ -93,7 +98,7 @@ def test_a_failed_download(folder, backend, monkeypatch, name, error, message):
         ({"max_model_len": 513}, "context is 512"),
         ({"revision": "main"}, "is a folder"),
         ({"chat_template": "missing.jinja"}, "neither Jinja nor a readable file"),
-        ({"backend_options": {"natve": {}}}, "did you mean 'native'"),
+        ({"self": 1}, "unknown option 'self'"),
     ],
 )
 def test_a_bad_option(folder, backend, options, message):
@@ -101,7 +106,7 @@ def test_a_bad_option(folder, backend, options, message):
 
 
 def test_auto_takes_native_where_it_can_and_says_when_it_cannot(folder, tmp_path, caplog):
-    own = {"native": {"block_size": 8, "max_model_len": 64}}
+    own = {"native": {"block_size": 8, "max_model_len": 64}, "absent": {"x": 1}, "natve": {}}
     with load_engine(folder, backend_options=own) as engine:
         assert (engine.info.backend, engine.info.max_model_len) == ("native", 64)
     other = tiny.save(tmp_path, tiny.random_model("gpt_neox"))
@@ -109,5 +114,6 @@ def test_auto_takes_native_where_it_can_and_says_when_it_cannot(folder, tmp_path
         assert (engine.info.backend, engine.info.max_model_len) == ("transformers", 512)
         assert one(engine, "Hi", max_tokens=2).choices[0].token_ids
     assert "using the transformers backend" in caplog.text and "gpt_neox" in caplog.text
+    assert "did you mean 'native'" in caplog.text and "absent" not in caplog.text
     assert_refused(UnsupportedError, "gpt_neox", other, "native")
     assert_refused(InvalidRequestError, "block_size.*gpt_neox", other, block_size=8)

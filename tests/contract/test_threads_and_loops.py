@@ -93,14 +93,17 @@ from framework import EngineError, load_engine
 
 engine = load_engine(sys.argv[1], sys.argv[2])
 engine.infer(["Hi"], {"max_tokens": 2})
+inherited = engine.submit("Hi", {"n": 64, "ignore_eos": True})
 if os.fork() == 0:
-    try:
-        engine.infer(["Hi"], {"max_tokens": 2})
-    except EngineError as error:
-        print(error)
+    for call in (inherited.result, lambda: engine.infer(["Hi"])):
+        try:
+            call()
+        except EngineError as error:
+            print(error)
     engine.close()
     del engine
     sys.exit(0)
+inherited.cancel()
 print(os.wait()[1], engine.infer(["Hi"], {"max_tokens": 2, "ignore_eos": True})[0].usage.completion_tokens)
 busy = engine.submit("Hi", {"n": 64, "ignore_eos": True})
 """
@@ -110,6 +113,6 @@ busy = engine.submit("Hi", {"n": 64, "ignore_eos": True})
 def test_a_forked_child_gets_a_clear_error_and_both_exit_cleanly(folder, backend):
     command = [sys.executable, "-c", FORK_THEN_EXIT_WHILE_BUSY, folder, backend]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert "does not survive a fork" in result.stdout
+    assert result.stdout.count("does not survive a fork") == 2
     assert result.stdout.endswith("0 2\n")
     assert (result.returncode, "Traceback" in result.stderr) == (0, False)

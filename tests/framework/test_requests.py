@@ -36,6 +36,10 @@ def test_assignment_is_checked_too():
     assert config.stop == ["END"]
     with pytest.raises(InvalidRequestError, match="did you mean 'max_tokens'"):
         config.max_token = 3
+    config.max_tokens = 5
+    with pytest.raises(InvalidRequestError, match="above max_tokens"):
+        config.min_tokens = 9
+    assert config.min_tokens == 0
 
 
 @pytest.mark.parametrize(
@@ -62,7 +66,7 @@ def test_the_forms_people_pass():
     assert request.messages == [{"role": "user", "content": "ab"}, {"role": "assistant", "content": "c"}]
     for array in (np.array([4, 5]), torch.tensor([4, 5]), (4, 5)):
         assert InferRequest(prompt_token_ids=array).prompt_token_ids == [4, 5]
-    assert RequestConfig(logit_bias={"7": 1}, stop=None).logit_bias == {7: 1.0}
+    assert RequestConfig(logit_bias={"7": 1}, stop=None, n=None) == RequestConfig(logit_bias={7: 1.0})
 
 
 def test_a_batch_error_crosses_processes_with_its_results():

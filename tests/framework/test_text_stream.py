@@ -6,6 +6,7 @@ from checks import one
 from hypothesis import given
 from hypothesis import strategies as st
 from scripted import ScriptedEngine
+from transformers import ByT5Tokenizer
 
 from framework import InferRequest
 from framework.text_stream import TextStream
@@ -92,6 +93,15 @@ def test_the_first_space_and_split_characters_survive(make):
     entries = one(engine, request, logprobs=True).choices[0].logprobs.content
     assert b"".join(bytes(entry.bytes) for entry in entries) == " night 🙂 nights</s>".encode()
     assert engine.detokenize(whole) == "good night 🙂 nights"
+
+
+def test_a_reply_does_not_start_with_the_space_that_marks_a_word():
+    tokenizer = tiny.metaspace_tokenizer()
+    assert texts(ScriptedEngine("good night", tokenizer, chat_template="{{ messages[0].content }}")) == "good night"
+
+
+def test_a_python_tokenizer_of_bytes_keeps_whole_characters():
+    assert texts(ScriptedEngine("café 日本🙂", ByT5Tokenizer())) == "café 日本🙂"
 
 
 @given(st.lists(st.integers(0, tiny.VOCAB - 1), max_size=20))

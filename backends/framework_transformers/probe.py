@@ -1,0 +1,56 @@
+"""Finds which shortcuts a model takes by trying them, since no config or signature reliably says."""
+
+import logging
+from typing import Any
+
+import torch
+
+from framework_transformers.causal_model import CausalModel, Shortcuts
+
+logger = logging.getLogger("framework.transformers")
+
+_FASTEST_FIRST = (
+    Shortcuts(cache=True, positions=True, padding=True),
+    Shortcuts(cache=True, positions=True),
+    Shortcuts(cache=True),
+)
+
+
+@torch.no_grad()
+def fastest_faithful(model: Any) -> tuple[CausalModel, int]:
+    """The model with the best shortcuts that leave its logits as they are, and its number of logits."""
+    plain = CausalModel(model, Shortcuts())
+    vocab_size = plain.prefill([[0, 0]])[0].shape[-1]
+    long, short = ([vocab_size * (3 + step) // 29 for step in steps] for steps in (range(6), range(9, 6, -1)))
+    expected = {tuple(row): plain.prefill([row])[0][0].float() for row in (long, short)}
+    # Of the logits' spread. Rounding alone moves 16-bit logits by a few percent of it, and GPUs may round float32.
+    tolerance = 0.2 if model.dtype.itemsize < 4 else 1e-3 if model.device.type == "cpu" else 0.02
+
+    for shortcuts in _FASTEST_FIRST:
+        candidate = CausalModel(model, shortcuts)
+        row = short if shortcuts.padding else long
+        try:
+            logits = _rehearse(candidate, [long, row])
+        except Exception as error:  # each model fails in its own way
+            logger.debug("%s failed: %s", shortcuts, error)
+            continue
+        wanted = expected[tuple(row)]
+        if logits is not None and (logits.float() - wanted).std() <= tolerance * wanted.std():
+            return candidate, vocab_size
+    logger.warning("this model keeps no cache that gives its own logits, so each step reads the whole text")
+    return plain, vocab_size
+
+
+def _rehearse(model: CausalModel, rows: list[list[int]]) -> torch.Tensor | None:
+    """The second row's logits, after what serving does to a row: a batch, a cached step, and a neighbour leaving."""
+    if model.shortcuts.positions and "position_ids" not in model.arguments:
+        return None
+    _, state = model.prefill([row[:-2] for row in rows])
+    if state.cache is None:
+        return None
+    # Padding would leak into a recurrent state, and longrope picks its factors by the longest row.
+    if model.shortcuts.padding and (model.rope_switch or not state.holds_only_keys_and_values()):
+        return None
+    _, state = model.decode([row[:-1] for row in rows], state)
+    model.select(state, [1])
+    return model.decode(rows[1:], state)[0][0]
