@@ -21,7 +21,8 @@ def fastest_faithful(model: Any) -> tuple[CausalModel, int]:
     """The model with the best shortcuts that leave its logits as they are, and its number of logits."""
     plain = CausalModel(model, Shortcuts())
     vocab_size = plain.prefill([[0, 0]])[0].shape[-1]
-    long, short = ([vocab_size * (3 + step) // 29 for step in steps] for steps in (range(6), range(9, 6, -1)))
+    known_ids = min(vocab_size, model.config.get_text_config().vocab_size)
+    long, short = ([known_ids * (3 + step) // 29 for step in steps] for steps in (range(6), range(9, 6, -1)))
     expected = {tuple(row): plain.prefill([row])[0][0].float() for row in (long, short)}
     # Of the logits' spread. Rounding alone moves 16-bit logits by a few percent of it, and GPUs may round float32.
     tolerance = 0.2 if model.dtype.itemsize < 4 else 1e-3 if model.device.type == "cpu" else 0.02
