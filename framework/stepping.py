@@ -47,6 +47,7 @@ class _StepLoop:
         self._lock = threading.RLock()
         # Ended generations, or None to wake the thread. SimpleQueue is safe to use from a finaliser.
         self._news: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()
+        self._stopped = threading.Event()
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, args=(stepper,), name=name, daemon=True)
         self._thread.start()
@@ -72,6 +73,8 @@ class _StepLoop:
             return
         self._shut(EngineError("the engine is closed"))
         if threading.current_thread() is not self._thread:
+            # Once Ctrl-C has interrupted a join, Python takes the thread for ended, and would exit in mid-step.
+            self._stopped.wait()
             self._thread.join()
 
     def _serve(self, stepper: Stepper) -> None:
@@ -80,6 +83,8 @@ class _StepLoop:
                 self._step(stepper)
         except BaseException as error:
             self._shut(engine_error("the engine stopped", error))
+        finally:
+            self._stopped.set()
 
     def _step(self, stepper: Stepper) -> None:
         with self._lock:

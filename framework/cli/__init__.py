@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import sys
+import warnings
 from typing import Any
 
 import typer
@@ -48,6 +49,7 @@ def build_app() -> typer.Typer:
 
 def main() -> int:
     logging.basicConfig(format="%(message)s")
+    warnings.filterwarnings("ignore", "Not enough free disk space")  # the download then fails, with one line
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a character that the model writes
     try:

@@ -6,6 +6,7 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -85,6 +86,23 @@ def test_a_dropped_engine_finishes_its_handles_and_then_closes(folder, backend):
     gc.collect()
     thread.join(30)
     assert not thread.is_alive()
+
+
+def test_closing_again_after_an_interrupt_still_waits_for_the_step(folder, backend):
+    engine = load_engine(folder, backend)
+    stepper, inside, release = engine._loop._stepper, threading.Event(), threading.Event()
+    run = stepper.run
+    stepper.run = lambda plan: (inside.set(), release.wait(30), run(plan))[-1]
+    _handle = engine.submit("Hi")
+    inside.wait(30)
+    threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    with pytest.raises(KeyboardInterrupt):
+        engine.close()
+    signal.signal(signal.SIGINT, previous)
+    threading.Timer(0.1, release.set).start()
+    engine.close()
+    assert release.is_set()
 
 
 FORK_THEN_EXIT_WHILE_BUSY = """
