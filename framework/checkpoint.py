@@ -11,12 +11,17 @@ from framework.errors import InvalidRequestError, LoadError, one_line
 from framework.load_failures import causes, explain_failures, is_disk_full
 from framework.options import LocalOptions
 
+_SHARD_INDEX = "model.safetensors.index.json"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def _status(error: BaseException) -> int | None:
     statuses = (getattr(getattr(cause, "response", None), "status_code", None) for cause in causes(error))
     return next((status for status in statuses if status is not None), None)
+
+
+def _root_cause(error: BaseException) -> str:
+    return one_line(list(causes(error))[-1])
 
 
 class Checkpoint:
@@ -48,14 +53,19 @@ class Checkpoint:
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import EntryNotFoundError
 
+        if (cached := self._cached(filename)) is not None:
+            return Path(cached) if isinstance(cached, str) else None
         with explain_failures(f"{filename} of {self.name}"):
             try:
                 return Path(hf_hub_download(self.name, filename, revision=self.revision))
             except EntryNotFoundError as error:
-                # A failed download must not pass for a file that the model lacks, or its defaults would be lost.
                 if _status(error) == 404 or _offline():
                     return None
-                raise
+                # A failed download must not pass for a file that the model lacks, or its defaults would be lost.
+                raise LoadError(
+                    f"cannot download {filename} of {self.name} ({_root_cause(error)}); "
+                    "HF_HUB_OFFLINE=1 uses only what is already here"
+                ) from error
 
     def require(self, filename: str) -> Path:
         path = self.find(filename)
@@ -72,9 +82,10 @@ class Checkpoint:
         from safetensors import safe_open
 
         files = []
-        if single := self.find("model.safetensors"):
+        # Asking after the single file would need the network, even with every shard already here.
+        if not isinstance(self._cached(_SHARD_INDEX), str) and (single := self.find("model.safetensors")):
             files = [single]
-        elif index := self.find("model.safetensors.index.json"):
+        elif index := self.find(_SHARD_INDEX):
             files = [self.require(name) for name in sorted(set(self.read_json(index)["weight_map"].values()))]
         for file in files:  # opened only so that a damaged one is named
             with explain_failures(f"{file.name} of {self.name}"):
@@ -104,6 +115,12 @@ class Checkpoint:
                 self.require("tokenizer.json")
             raise
 
+    def _cached(self, filename: str) -> object:
+        """The hub cache's path for the file, its marker for a file known not to exist, or None."""
+        from huggingface_hub import try_to_load_from_cache
+
+        return None if self._folder else try_to_load_from_cache(self.name, filename, revision=self.revision)
+
     def _find_on_hub(self, may_be_id: bool) -> str:
         if not may_be_id or not _HUB_ID.fullmatch(self.name):
             raise LoadError(f"cannot load {self.name!r}: it is neither a folder nor a hub id such as owner/name")
@@ -119,7 +136,7 @@ class Checkpoint:
                 if _status(error) in (401, 403, 404):
                     reason = f"the hub has no such model{at}, or it needs a login (hf auth login)"
                 else:
-                    reason = f"the hub cannot be reached ({one_line(list(causes(error))[-1])})"
+                    reason = f"the hub cannot be reached ({_root_cause(error)})"
                 raise LoadError(f"cannot load {self.name!r}: it is not a folder, and {reason}") from error
 
 

@@ -90,6 +90,25 @@ def test_a_failed_download(folder, backend, monkeypatch, name, error, message):
     assert_refused(LoadError, message, "owner/model", backend)
 
 
+def test_a_cached_sharded_model_needs_no_network(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--owner--model", "a" * 40
+    snapshot = tiny.save(repository / "snapshots" / commit, max_shard_size="50KB")
+    (snapshot / "generation_config.json").unlink()
+    (repository / ".no_exist" / commit).mkdir(parents=True)
+    (repository / ".no_exist" / commit / "generation_config.json").touch()
+
+    def download(repo, filename, revision):
+        if not (snapshot / filename).exists():
+            raise hub_error(None)
+        return snapshot / filename
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("framework.checkpoint.Checkpoint.source", {"pretrained_model_name_or_path": str(snapshot)})
+    with load_engine("owner/model", "native") as engine:
+        assert engine.info.revision == commit
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
