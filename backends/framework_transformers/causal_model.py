@@ -11,8 +11,6 @@ from torch.nn import functional
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # it varies with the model and the release
-
-
 _KEY_VALUE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 
 
