@@ -24,9 +24,8 @@ def chat(setup: Setup, system: Annotated[str | None, typer.Option(help="A system
     opening = [] if system is None else [{"role": "system", "content": system}]
 
     with setup.load() as engine:
-        if isinstance(
-            engine, framework.InferEngine
-        ):  # a model with no chat template fails now, not after the first message
+        # A model with no chat template fails now, not after the first message.
+        if isinstance(engine, framework.InferEngine):
             engine.tokenize([*opening, {"role": "user", "content": "Hello"}])
         if interactive:
             with contextlib.suppress(ImportError):

@@ -81,8 +81,7 @@ def _setup(model: str, backend: str, option: list[str] | None, verbose: bool, **
     for name in {"model", "backend"} & set(options):
         raise InvalidRequestError(f"{name} is not an engine option; use --{name}")
     sampling["logit_bias"] = _pairs("--logit-bias", sampling["logit_bias"])
-    config = framework.RequestConfig(**{name: value for name, value in sampling.items() if value is not None})
-    return Setup(model, backend, options, config)
+    return Setup(model, backend, options, framework.RequestConfig(**sampling))
 
 
 def _parameter(name: str, kind: Any, default: Any, *flags: str, **settings: Any) -> inspect.Parameter:
