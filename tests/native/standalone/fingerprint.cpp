@@ -74,7 +74,7 @@ Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, St
   };
   Rows hidden = rows(kHidden), angles = rows(kHeadDim);
   const Matrix embedding = weights.matrix(kVocabulary, kHidden), positions = weights.matrix(kTokens, kHidden);
-  program.embed(hidden, embedding, &positions);
+  program.embed(hidden, embedding, positions);
   program.angles(angles, weights.floats(kHeadDim / 2, 0.3f), 1.1f);
   for (Index layer = 0; layer < cache.layers; layer++) {
     const bool other = layer == 1;  // the two layers take different paths

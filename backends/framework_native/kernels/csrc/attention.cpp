@@ -40,12 +40,12 @@ class AttentionStep {
         partial_stride(row_stride(head_dim)) {}
 
   void write_cache() {
-    const Index rows = step.rows.size(), batches = ceil_div(rows, kTokensPerWrite);
-    runtime.pool.for_each(rows == 1 ? 1 : batches * cache.heads, [&](Index item, int) {
-      if (rows == 1) {  // too little to share
-        for (Index head = 0; head < cache.heads; head++) write_head(0, head);
-        return;
-      }
+    const Index rows = step.rows.size();
+    if (rows == 1) {  // too little to share
+      for (Index head = 0; head < cache.heads; head++) write_head(0, head);
+      return;
+    }
+    runtime.pool.for_each(ceil_div(rows, kTokensPerWrite) * cache.heads, [&](Index item, int) {
       const Index first = item / cache.heads * kTokensPerWrite;
       for (Index row = first; row < std::min(rows, first + kTokensPerWrite); row++) write_head(row, item % cache.heads);
     });
@@ -56,8 +56,8 @@ class AttentionStep {
     std::vector<Piece> pieces;
     std::vector<const Item*> split;
     Index partials = 0;
+    const bool few = Index(items.size()) < kItemsPerThread * runtime.pool.size() && runtime.pool.size() > 1;
     for (Item& item : items) {
-      const bool few = Index(items.size()) < kItemsPerThread * runtime.pool.size() && runtime.pool.size() > 1;
       if (few && item.tokens == 1 && item.last_span > item.first_span + 1) {
         item.first_partial = partials;
         partials += item.last_span - item.first_span;
@@ -185,12 +185,6 @@ void Attention::check() const {
 }
 
 void Attention::run(Runtime& runtime, const Step& step) const {
-  for (const Chunk& chunk : step.chunks) {
-    const Index end = chunk.first_position + chunk.tokens.size();
-    require(chunk.first_position >= 0 && end <= Index(chunk.blocks.size()) * cache->block_size,
-            "a chunk has too few blocks");
-    for (int32_t block : chunk.blocks) cache->require_block(block);
-  }
   AttentionStep work(*this, runtime, step);
   work.write_cache();
   work.attend();

@@ -18,6 +18,7 @@ struct Attention {
   Norm query_norm, key_norm;
 
   void check() const;
+  // The step must have passed KvCache::require_blocks.
   void run(Runtime& runtime, const Step& step) const;
 };
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "runtime.h"
+#include "step.h"
 
 namespace infer {
 
@@ -26,6 +27,15 @@ class KvCache {
   }
 
   void require_block(Index block) const { require(0 <= block && block < blocks, "a block is outside the cache"); }
+
+  void require_blocks(const Step& step) const {
+    for (const Chunk& chunk : step.chunks) {
+      const Index end = chunk.first_position + chunk.tokens.size();
+      require(chunk.first_position >= 0 && end <= Index(chunk.blocks.size()) * block_size,
+              "a chunk has too few blocks");
+      for (int32_t block : chunk.blocks) require_block(block);
+    }
+  }
 
   void copy_block(Index from, Index to) {
     require_block(from), require_block(to);

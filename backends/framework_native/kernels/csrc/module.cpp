@@ -139,10 +139,7 @@ NB_MODULE(_cpu, module) {
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<Runtime&>(), nb::keep_alive<1, 2>())
-      .def("embed",
-           [](Program& program, Rows output, const Matrix& tokens, std::optional<Matrix> positions) {
-             program.embed(output, tokens, positions ? &*positions : nullptr);
-           })
+      .def("embed", &Program::embed)
       .def("angles", &Program::angles)
       .def("linear",
            [](Program& program, Rows output, Rows input, const Matrix& matrix, std::optional<Norm> norm,

@@ -1,7 +1,6 @@
 #include "program.h"
 
 #include <algorithm>
-#include <optional>
 #include <utility>
 
 #include "cpu.h"
@@ -34,8 +33,7 @@ void Program::run(const Step& step) {
   for (const auto& operation : operations) operation(step);
 }
 
-void Program::embed(Rows output, const Matrix& tokens, const Matrix* by_position) {
-  const std::optional<Matrix> positions = by_position ? std::optional(*by_position) : std::nullopt;
+void Program::embed(Rows output, const Matrix& tokens, const std::optional<Matrix>& positions) {
   require(!output.selected && tokens.inputs == output.width && (!positions || positions->inputs == output.width),
           "an embedding does not fit its output");
   add(output, [=, this](const Step& step, Index rows) {
@@ -96,6 +94,10 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
 
 void Program::attention(const Attention& attention) {
   attention.check();
+  // Layers share their block tables, so those are checked once a step.
+  if (const KvCache* cache = attention.cache; std::exchange(checked_cache, cache) != cache) {
+    add(attention.output, [cache](const Step& step, Index) { cache->require_blocks(step); });
+  }
   add(attention.output, [=, this](const Step& step, Index) { attention.run(runtime, step); });
 }
 

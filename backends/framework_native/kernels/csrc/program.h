@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "attention.h"
 #include "runtime.h"
@@ -14,7 +15,7 @@ class Program {
   explicit Program(Runtime& runtime) : runtime(runtime) {}
 
   // Each token's row of `tokens`, plus its position's row of `positions` if that is given.
-  void embed(Rows output, const Matrix& tokens, const Matrix* positions);
+  void embed(Rows output, const Matrix& tokens, const std::optional<Matrix>& positions);
   // The cosines and sines of each token's position times the frequencies, times `scale`.
   void angles(Rows output, const std::vector<float>& frequencies, float scale);
   // activation(norm(input) x matrix + bias) + residual; `residual` may be empty.
@@ -28,6 +29,7 @@ class Program {
   void add(Rows output, std::function<void(const Step&, Index rows)> operation);
 
   Runtime& runtime;
+  const KvCache* checked_cache = nullptr;
   std::vector<std::function<void(const Step&)>> operations;
 };
 

@@ -23,7 +23,7 @@ struct Rows {
   float* operator[](Index row) const { return data + row * stride; }
 };
 
-// The extra cache line keeps the rows of a tile from competing for the same cache sets.
+// The extra cache line keeps rows from competing for the same cache sets. Attention keeps a row's statistics there.
 constexpr Index row_stride(Index width) { return round_up(width, kRowPadding) + 16; }
 
 class Runtime {

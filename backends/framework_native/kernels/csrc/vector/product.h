@@ -20,8 +20,7 @@ void fill_band(const Band& band, const float* rows, Index stride, Index width, c
   const Index padded = band.padded_inputs;
   const Precision precision = band.precision;
   float* const normed = band.data + band.rows * padded;
-  for (Index first = 0, left = tile_count(band.rows), height; left > 0; left--, first += height) {
-    height = tile_height(band.rows - first, left);
+  split_into_tiles(band.rows, [&](Index height, Index first) INLINE_LAMBDA {
     for (Index row = 0; row < height; row++) {
       const float* from = rows + (first + row) * stride;
       if (norm.weight) normalise(from, width, norm, normed), from = normed;
@@ -39,7 +38,7 @@ void fill_band(const Band& band, const float* rows, Index stride, Index width, c
         }
       }
     }
-  }
+  });
 }
 
 // Asks for weights ahead of their use, at the pace that they are used.

@@ -59,19 +59,22 @@ INLINE void with_height(Index rows, Work work) {
 
 INLINE Index tile_count(Index rows) { return (rows + kTileRows - 1) / kTileRows; }
 
-// Tiles are of nearly equal height, since a short last one would run slowly.
-INLINE Index tile_height(Index rows_left, Index tiles_left) {
-  return uint32_t(rows_left + tiles_left - 1) / uint32_t(tiles_left);
-}
-
-// Calls work(Constant<height>, first_row).
+// Calls work(height, first_row). Tiles are of nearly equal height, since a short last one would run slowly.
 template <class Work>
-INLINE void for_each_tile(Index rows, Work work) {
+INLINE void split_into_tiles(Index rows, Work work) {
   for (Index first = 0, left = tile_count(rows); left > 0; left--) {
-    const Index height = tile_height(rows - first, left);
-    with_height<kTileRows>(height, [&](auto constant) INLINE_LAMBDA { work(constant, first); });
+    const Index height = uint32_t(rows - first + left - 1) / uint32_t(left);
+    work(height, first);
     first += height;
   }
+}
+
+// The same, with the height as a Constant.
+template <class Work>
+INLINE void for_each_tile(Index rows, Work work) {
+  split_into_tiles(rows, [&](Index height, Index first) INLINE_LAMBDA {
+    with_height<kTileRows>(height, [&](auto constant) INLINE_LAMBDA { work(constant, first); });
+  });
 }
 
 }  // namespace

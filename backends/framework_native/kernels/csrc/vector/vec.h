@@ -49,7 +49,7 @@ INLINE Word round_to_bf16(Word bits) {
   return (bits & 0x7fffffffu) > 0x7f800000u ? (bits | 0x00400000u) & 0xffff0000u : rounded;
 }
 
-// Within 2 ulp. Returns 0 below -60, which keeps slow denormals out of the sums that follow.
+// Returns 0 below -60, which keeps slow denormals out of the sums that follow.
 INLINE Vec exp(Vec x) {
   const Vec clamped = smaller(splat(88.0f), larger(splat(-60.0f), x));
   const Vec shifter = splat(12582912.0f);  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
