@@ -1,8 +1,11 @@
 """Which options a backend honours."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+if TYPE_CHECKING:
+    from framework.requests import RequestConfig
 
 # The config fields that need a backend's help, each with the value that asks nothing of it.
 # Lengths, stops, text and streaming are handled above the backends.
@@ -24,6 +27,21 @@ NEUTRAL_VALUES: Mapping[str, Any] = {
     "logprobs_mode": "raw",
 }
 
+# What a backend can offer besides sampling. It has one only if it names it.
+FEATURES = ("prompt_logprobs", "images", "extra_body")
+
+Condition: TypeAlias = "Callable[[RequestConfig], object]"
+
+
+@dataclass(frozen=True)
+class Caveat:
+    """The configs for which an option is only near its meaning, or is refused."""
+
+    option: str
+    applies: Condition = field(compare=False, repr=False)
+    reason: str
+    refused: bool = False
+
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
@@ -31,8 +49,17 @@ class Capabilities:
 
     exact: frozenset[str] = frozenset()
     inexact: Mapping[str, str] = field(default_factory=dict)
+    caveats: tuple[Caveat, ...] = ()
 
     @classmethod
     def everything(cls) -> Self:
-        """Every field in this release. A backend that is released apart from the framework should name its own."""
+        """Every sampling field in this release. A backend released apart from the framework should name its own."""
         return cls(exact=frozenset(NEUTRAL_VALUES))
+
+    def inexact_when(self, option: str, condition: Condition, reason: str) -> Self:
+        """These capabilities, but with `option` only near its meaning for a config that meets `condition`."""
+        return replace(self, caveats=(*self.caveats, Caveat(option, condition, reason)))
+
+    def refused_when(self, option: str, condition: Condition, reason: str) -> Self:
+        """These capabilities, but refusing a config that meets `condition`."""
+        return replace(self, caveats=(*self.caveats, Caveat(option, condition, reason, refused=True)))

@@ -1,6 +1,7 @@
 """`infer`, `infer_async` and the rest, written once for every backend."""
 
 import asyncio
+import dataclasses
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
@@ -14,18 +15,24 @@ from framework.generation import Generation
 from framework.handle import ChunkStream, InferHandle
 from framework.metrics import Metric
 from framework.options import EngineOptions
-from framework.preparation import ModelText, PreparedRequest, Preparer
+from framework.preparation import ModelText, PreparedRequest, Preparer, TextPreparer, TokenPreparer
 from framework.reports import EngineInfo, EngineStats
 from framework.requests import ConfigLike, InferRequest, RequestLike
+from framework.seeds import RepeatSeeds
+from framework.support import Support
 
 
 class InferEngine(BaseInferEngine):
     """A backend subclasses this and supplies `start`. Any number of threads and event loops may share one engine."""
 
-    def __init__(self, info: EngineInfo, capabilities: Capabilities, text: ModelText, options: EngineOptions) -> None:
+    def __init__(
+        self, info: EngineInfo, capabilities: Capabilities, text: ModelText | None, options: EngineOptions
+    ) -> None:
+        """With no `text`, the backend gets prompts as they were written, and answers with `emit_text`."""
         self.info = info
         self.capabilities = capabilities
-        self._preparer = Preparer(text, options, info.backend, capabilities)
+        support = Support(info.backend, capabilities, refuse_inexact=options.on_inexact == "error")
+        self._preparer: Preparer = TokenPreparer(text, options, support) if text else TextPreparer(options, support)
         self._process = os.getpid()
         self._closed = False
 
@@ -35,6 +42,9 @@ class InferEngine(BaseInferEngine):
 
         Each must get `emit` until it says to stop, or `fail`. One that becomes `done` by itself was cancelled.
         """
+
+    def check_request(self, request: PreparedRequest) -> None:
+        """For backends: raises InvalidRequestError or UnsupportedError to refuse a request before any work."""
 
     @abstractmethod
     def stats(self) -> EngineStats: ...
@@ -49,7 +59,7 @@ class InferEngine(BaseInferEngine):
     def submit(self, infer_request: RequestLike, request_config: ConfigLike = None) -> InferHandle:
         """Checks and starts one request, without waiting for it."""
         self._require_usable()
-        return self._launch([self._preparer.prepare(infer_request, request_config)])[0]
+        return self._launch([dataclasses.replace(self._prepare(infer_request, request_config), live=True)])[0]
 
     def infer(
         self,
@@ -69,7 +79,7 @@ class InferEngine(BaseInferEngine):
         prepared: dict[int, PreparedRequest] = {}
         for index, arguments in enumerate(pair_with_configs(infer_requests, request_config)):
             try:
-                prepared[index] = self._preparer.prepare(*arguments)
+                prepared[index] = self._prepare(*arguments)
             except (InvalidRequestError, UnsupportedError) as error:
                 if not return_exceptions:
                     raise type(error)(f"request {index}: {error}") from error.__cause__
@@ -91,7 +101,7 @@ class InferEngine(BaseInferEngine):
     async def infer_async(self, infer_request: RequestLike, request_config: ConfigLike = None, **kwargs: Any) -> Any:
         _refuse_keywords(kwargs, known=("request_config",))
         self._require_usable()
-        prepared = await asyncio.to_thread(self._preparer.prepare, infer_request, request_config)
+        prepared = await asyncio.to_thread(self._prepare, infer_request, request_config)
         (handle,) = self._launch([prepared])
         return ChunkStream(handle) if prepared.stream else await handle
 
@@ -122,17 +132,28 @@ class InferEngine(BaseInferEngine):
 
     def tokenize(self, value: RequestLike) -> list[int]:
         """The ids of a bare text, with no special token added; or of a request, as the model would get them."""
-        encoder = self._preparer.encoder
-        return encoder.encode_text(value) if isinstance(value, str) else encoder.encode(encoder.to_request(value))
+        encoder = self._token_preparer().encoder
+        return encoder.encode_text(value) if isinstance(value, str) else encoder.encode(encoder.to_request(value))[0]
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         checked = InferRequest(prompt_token_ids=token_ids).prompt_token_ids or []
-        self._preparer.check_ids("token_ids", checked)
-        return self._preparer.vocabulary.decode(checked, skip_special_tokens)
+        preparer = self._token_preparer()
+        preparer.check_ids("token_ids", checked)
+        return preparer.vocabulary.decode(checked, skip_special_tokens)
+
+    def _token_preparer(self) -> TokenPreparer:
+        if not isinstance(self._preparer, TokenPreparer):
+            raise UnsupportedError("this engine has no tokenizer; load it with tokenizer=")
+        return self._preparer
+
+    def _prepare(self, request: RequestLike, config: ConfigLike, repeats: RepeatSeeds | None = None) -> PreparedRequest:
+        prepared = self._preparer.prepare(request, config, repeats)
+        self.check_request(prepared)
+        return prepared
 
     def _launch_unless_invalid(self, *arguments: Any) -> InferHandle | InferError:
         try:
-            prepared = self._preparer.prepare(*arguments)
+            prepared = self._prepare(*arguments)
             if prepared.stream:
                 raise InvalidRequestError("infer_iter yields whole responses; for stream=True use infer or submit")
         except (InvalidRequestError, UnsupportedError) as error:
@@ -140,7 +161,8 @@ class InferEngine(BaseInferEngine):
         return self._launch([prepared])[0]
 
     def _launch(self, requests: Sequence[PreparedRequest]) -> list[InferHandle]:
-        generations = [Generation(request, self._preparer.vocabulary, self.info.model) for request in requests]
+        vocabulary = self._preparer.vocabulary if isinstance(self._preparer, TokenPreparer) else None
+        generations = [Generation(request, vocabulary, self.info.model) for request in requests]
         handles = [InferHandle(generation, self) for generation in generations]
         self.start(generations)
         return handles

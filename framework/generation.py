@@ -2,25 +2,35 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from framework import responses
-from framework.choice import Choice, Token
+from framework.choice import Choice, TextChoice, Token, TokenChoice, logprob_entry
 from framework.errors import InferError
 from framework.preparation import PreparedRequest
-from framework.vocabulary import Vocabulary
+from framework.vocabulary import CONTEXT_TOKENS, Vocabulary
 
 
 class Generation:
-    """A backend uses `request`, `emit`, `fail`, `cached_tokens`, `done` and `watch`."""
+    """A backend uses `request`, `emit`, `fail`, `cached_tokens`, `done` and `watch`.
 
-    def __init__(self, request: PreparedRequest, vocabulary: Vocabulary, model: str) -> None:
+    One that speaks to a server also has `emit_text`, `finish`, `restart` and `score_prompt`. It sets the attributes
+    before the call that ends the last choice.
+    """
+
+    def __init__(self, request: PreparedRequest, vocabulary: Vocabulary | None, model: str) -> None:
         self.request = request
         self.cached_tokens = 0
+        self.prompt_tokens = len(request.prompt_token_ids)
+        self.inexact = list(request.inexact)
+        self.extra: dict[str, Any] = {}  # a server's own fields, kept on the response
+        self.arrives_whole = False  # so the time between tokens is not known
         self.done = False
         self.error: InferError | None = None
-        self._choices = [Choice(index, request, vocabulary) for index in range(request.config.n)]
+        self._vocabulary = vocabulary
+        self._prompt_logprobs: list[responses.TokenLogprob | None] | None = None
+        self._choices = [self._new_choice(index) for index in range(request.config.n)]
         self._unfinished = len(self._choices)
         self._events: list[tuple[Choice, int, bool]] = []  # choice, position, whether it ends there
         self._header: dict[str, Any] = {
@@ -38,12 +48,73 @@ class Generation:
     def emit(self, index: int, token: Token) -> bool:
         """Adds a token to a choice, and says whether that choice wants another."""
         choice = self._choices[index]
+        if not isinstance(choice, TokenChoice):
+            raise TypeError("this request is answered in text; use emit_text")
+        return self._extend(choice, choice.add, token)
+
+    def emit_text(
+        self,
+        index: int,
+        text: str,
+        logprobs: Sequence[responses.TokenLogprob] = (),
+        fields: Mapping[str, Any] | None = None,
+    ) -> bool:
+        """Adds text, and any other `fields` of the message. False means that it wants no more, and awaits `finish`."""
+        choice = self._choices[index]
+        if not isinstance(choice, TextChoice):
+            raise TypeError("this request is answered in ids; use emit")
+        return not choice.stopped and self._extend(choice, choice.add, text, logprobs, fields) and not choice.stopped
+
+    def finish(
+        self,
+        index: int,
+        reason: responses.FinishReason,
+        stop_reason: str | int | None = None,
+        token_count: int | None = None,
+    ) -> None:
+        """Ends a choice that the request's own rules have not ended. `token_count` is for one written in text."""
+        choice = self._choices[index]
+        self._extend(choice, choice.finish, reason, stop_reason, token_count)
+
+    def restart(self, index: int) -> bool:
+        """Forgets what a choice has so far, unless the caller may have seen some of it."""
+        with self._lock:
+            choice = self._choices[index]
+            if not choice.texts:
+                return True
+            if self.request.live or choice.finish_reason:
+                return False
+            self._events = [event for event in self._events if event[0] is not choice]
+            self._choices[index] = self._new_choice(index)
+            return True
+
+    def score_prompt(self, tokens: Sequence[Token]) -> None:
+        """Takes the logprobs of the prompt's last tokens."""
+        if (vocabulary := self._vocabulary) is None:
+            raise TypeError("scoring a prompt needs a tokenizer")
+        prompt = self.request.prompt_token_ids
+        start = len(prompt) - len(tokens)
+        scored = [
+            logprob_entry(vocabulary, token, prompt[max(0, position - CONTEXT_TOKENS) : position])
+            for position, token in enumerate(tokens, start)
+        ]
+        self._prompt_logprobs = [*[None] * start, *scored]
+
+    def has_ended(self, index: int) -> bool:
+        return self.done or self._choices[index].finish_reason is not None
+
+    def _new_choice(self, index: int) -> Choice:
+        if self._vocabulary is None or not self.request.answers_in_ids:
+            return TextChoice(index, self.request)
+        return TokenChoice(index, self.request, self._vocabulary)
+
+    def _extend(self, choice: Choice, step: Callable[..., None], *arguments: Any) -> bool:
         with self._lock:
             if self.done or choice.finish_reason:
                 return False
-            choice.add(token)
+            step(*arguments)
             ends = choice.finish_reason is not None
-            self._events.append((choice, len(choice.tokens) - 1, ends))
+            self._events.append((choice, len(choice.texts) - 1, ends))
             self._unfinished -= ends
             self.done = self.done or self._unfinished == 0
         self._notify()
@@ -88,12 +159,13 @@ class Generation:
         with self._lock:
             choice, position, ends = self._events[number]
             is_last = self._unfinished == 0 and number == len(self._events) - 1
-        delta = responses.DeltaMessage(role=None if position else "assistant", content=choice.texts[position])
+        delta = responses.DeltaMessage(role=None if position else "assistant", **choice.delta(position))
         fields = choice.describe(position, position + 1, ends=ends)
         return responses.ChatCompletionStreamResponse(
             **self._header,
             choices=[responses.ChatCompletionResponseStreamChoice(delta=delta, **fields)],
             usage=self._usage() if is_last else None,
+            prompt_logprobs=self._prompt_logprobs if is_last else None,
         )
 
     def response(self) -> responses.ChatCompletionResponse:
@@ -102,23 +174,26 @@ class Generation:
             raise self.error
         choices = [
             responses.ChatCompletionResponseChoice(
-                message=responses.ChatMessage(content="".join(choice.texts)),
-                **choice.describe(0, len(choice.tokens), ends=True),
+                message=responses.ChatMessage(**choice.message()),
+                **choice.describe(0, len(choice.texts), ends=True),
             )
             for choice in self._choices
         ]
+        own = responses.ChatCompletionResponse.model_fields
         return responses.ChatCompletionResponse(
             **self._header,
+            **{name: value for name, value in self.extra.items() if name not in own},
             choices=choices,
             usage=self._usage(),
-            prompt_token_ids=self.request.prompt_token_ids,
+            prompt_token_ids=self.request.prompt_token_ids or None,
+            prompt_logprobs=self._prompt_logprobs,
             config=self.request.config,
-            inexact=list(self.request.inexact),
+            inexact=list(dict.fromkeys(self.inexact)),
             timings=self._timings(),
         )
 
     def _usage(self) -> responses.UsageInfo:
-        prompt, completion = len(self.request.prompt_token_ids), len(self._events)
+        prompt, completion = self.prompt_tokens, sum(choice.token_count for choice in self._choices)
         return responses.UsageInfo(
             prompt_tokens=prompt,
             completion_tokens=completion,
@@ -127,7 +202,7 @@ class Generation:
         )
 
     def _timings(self) -> responses.Timings:
-        gaps = len(self._events) - len(self._choices)
+        gaps = 0 if self.arrives_whole else sum(max(choice.token_count - 1, 0) for choice in self._choices)
         writing = sum(choice.last_token_time - choice.first_token_time for choice in self._choices)
         return responses.Timings(
             time_to_first_token=min(choice.first_token_time for choice in self._choices) - self._start_time,

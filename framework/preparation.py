@@ -1,20 +1,21 @@
 """Everything that is settled about a request before any backend sees it."""
 
-import logging
+import json
+import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-from framework import defaults, registry
-from framework.capabilities import NEUTRAL_VALUES, Capabilities
+from framework import defaults
 from framework.errors import InvalidRequestError, UnsupportedError
 from framework.options import EngineOptions
-from framework.prompts import PromptEncoder
-from framework.requests import ConfigLike, RequestConfig, RequestLike
+from framework.prompts import PromptEncoder, require_unicode, to_request
+from framework.requests import ConfigLike, InferRequest, RequestConfig, RequestLike
 from framework.seeds import RepeatSeeds, fresh_seed
+from framework.support import Support
 from framework.vocabulary import Vocabulary
 
-logger = logging.getLogger(__name__)
+MAX_UNTOKENISED_CHARACTERS = 32 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,31 +27,95 @@ class ModelText:
     vocab_size: int  # the number of logits
     context: int  # the most tokens in a prompt and its output together
     context_option: str = "max_model_len"  # the option that set `context`, named in errors and stop reasons
+    answers_in_ids: bool = True  # false for a server that takes ids but answers only in text
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class PreparedRequest:
     id: str | int | None
-    prompt_token_ids: list[int]
+    prompt_token_ids: list[int]  # empty where there is no tokenizer
     continues_prompt: bool  # rather than starting a message, whose first word needs no space
-    config: RequestConfig  # no field is None
+    config: RequestConfig  # a sampling field is None only where it is left to a server
     max_tokens: int
     stream: bool
     stop_ids: frozenset[int]  # the request's own, and the EOS ids unless it ignores them
     ids_without_token: tuple[int, ...]
     length_reason: str | None  # the option to blame, if `max_tokens` is all that the context has room for
     inexact: tuple[str, ...]
+    source: InferRequest = field(default_factory=lambda: InferRequest(prompt_token_ids=[]))  # as it was written
+    prompt_text: str | None = None  # what `prompt_token_ids` were made from
+    live: bool = False  # whether the caller can see tokens as they come
+    answers_in_ids: bool = True
 
 
-class Preparer:
-    def __init__(self, text: ModelText, options: EngineOptions, backend: str, capabilities: Capabilities) -> None:
+class Preparer(Protocol):
+    def prepare(self, value: RequestLike, given: ConfigLike, repeats: RepeatSeeds | None = None) -> PreparedRequest: ...
+
+
+def _with_defaults(config: RequestConfig, unset: Mapping[str, Any]) -> RequestConfig:
+    fields = {**unset, **{name: value for name, value in config if value is not None}}
+    if "top_k" in fields:
+        fields["top_k"] = max(fields["top_k"], 0)
+    fields.update(top_logprobs=config.top_logprobs or 0, logprobs=config.logprobs or bool(config.top_logprobs))
+    # Not streaming, so that passing a response's config back returns a response.
+    return config.model_copy(update=fields | {"stream": False})
+
+
+class TextPreparer:
+    """For a server that keeps the tokenizer, the template and the defaults to itself."""
+
+    def __init__(self, options: EngineOptions, support: Support) -> None:
+        if options.chat_template is not None:
+            raise InvalidRequestError("chat_template needs a tokenizer; load the engine with tokenizer=")
+        self._support = support
+        self._defaults = defaults.sampling_defaults({}) if options.generation_config == "neutral" else {}
+
+    def prepare(self, value: RequestLike, given: ConfigLike, repeats: RepeatSeeds | None = None) -> PreparedRequest:
+        request = to_request(value, chat=True)
+        asked = RequestConfig.snapshot({} if given is None else given)
+        config = _with_defaults(asked, self._defaults)
+        if request.prompt_token_ids is not None:
+            raise UnsupportedError("prompt_token_ids need a tokenizer; load the engine with tokenizer=")
+        inexact = self._support.check(request, config)
+        text = _checked_text(request)
+        if config.seed is not None and repeats is not None:
+            config.seed = repeats.next(config.seed, text.encode())
+        return PreparedRequest(
+            id=request.id,
+            prompt_token_ids=[],
+            continues_prompt=request.messages is None or request.continue_final_message,
+            config=config,
+            max_tokens=config.max_tokens or sys.maxsize,
+            stream=asked.stream,
+            stop_ids=frozenset(),
+            ids_without_token=(),
+            length_reason=None,
+            inexact=inexact,
+            source=request,
+            live=asked.stream,
+            answers_in_ids=False,
+        )
+
+
+def _checked_text(request: InferRequest) -> str:
+    try:
+        text = json.dumps(request.messages, ensure_ascii=False) if request.messages else request.prompt
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"the messages cannot be sent as JSON: {error}") from None
+    if not text:
+        raise InvalidRequestError("the prompt is empty")
+    if len(text) > MAX_UNTOKENISED_CHARACTERS:
+        raise InvalidRequestError(f"the prompt has {len(text)} characters; the limit is {MAX_UNTOKENISED_CHARACTERS}")
+    require_unicode(text)
+    return text
+
+
+class TokenPreparer:
+    def __init__(self, text: ModelText, options: EngineOptions, support: Support) -> None:
         self.encoder = PromptEncoder(text.tokenizer, options.chat_template)
         self.vocabulary = Vocabulary(text.tokenizer, text.vocab_size)
         self._text = text
-        self._backend = backend
-        self._capabilities = capabilities
-        self._refuse_inexact = options.on_inexact == "error"
-        self._warned: set[str] = set()
+        self._support = support
         eos_ids = defaults.eos_ids(text.generation_config, text.tokenizer)
         self._eos_ids = frozenset(token_id for token_id in eos_ids if 0 <= token_id < text.vocab_size)
         self._defaults = defaults.sampling_defaults(
@@ -59,39 +124,43 @@ class Preparer:
 
     def prepare(self, value: RequestLike, given: ConfigLike, repeats: RepeatSeeds | None = None) -> PreparedRequest:
         request = self.encoder.to_request(value)
-        config = RequestConfig.snapshot({} if given is None else given)
-        fields = self._defaults | {name: field for name, field in config if field is not None}
-        fields["top_k"] = max(fields["top_k"], 0)
-        fields["top_logprobs"] = config.top_logprobs or 0
-        fields["logprobs"] = config.logprobs or bool(config.top_logprobs)
-        inexact = self._check_support(fields)
+        asked = RequestConfig.snapshot({} if given is None else given)
+        config = _with_defaults(asked, self._defaults)
+        inexact = self._support.check(request, config)
 
-        prompt = self.encoder.encode(request, self._text.context)
+        prompt, prompt_text = self.encoder.encode(request, self._text.context)
         room = self._room_after(prompt)
         self.check_ids("the prompt", prompt)
         self.check_ids("stop_token_ids", config.stop_token_ids)
         self.check_ids("logit_bias", config.logit_bias)
         if tokenless := [token_id for token_id in config.logit_bias if not self.vocabulary.has_token(token_id)]:
             raise InvalidRequestError(f"logit_bias holds id {tokenless[0]}, which has no token and is never sampled")
+        if config.prompt_logprobs_start >= len(prompt):
+            raise InvalidRequestError(
+                f"prompt_logprobs_start is {config.prompt_logprobs_start}, but the prompt has {len(prompt)} tokens"
+            )
 
-        max_tokens = min(config.max_tokens or room, room)
-        if config.seed is None:
-            fields["seed"] = fresh_seed()
+        max_tokens, seed = min(config.max_tokens or room, room), config.seed
+        if seed is None:
+            seed = fresh_seed() if self._support.takes_seed(config) else None
         elif repeats is not None:
-            fields["seed"] = repeats.next(config.seed, prompt)
-        # Not streaming, so that passing a response's config back returns a response.
-        fields.update(max_tokens=max_tokens, min_tokens=min(config.min_tokens, max_tokens), stream=False)
+            seed = repeats.next(seed, prompt)
+        settled = {"seed": seed, "max_tokens": max_tokens, "min_tokens": min(config.min_tokens, max_tokens)}
         return PreparedRequest(
             id=request.id,
             prompt_token_ids=prompt,
             continues_prompt=request.messages is None or request.continue_final_message,
-            config=RequestConfig(**fields),
+            config=config.model_copy(update=settled),
             max_tokens=max_tokens,
-            stream=config.stream,
+            stream=asked.stream,
             stop_ids=frozenset(config.stop_token_ids) | (frozenset() if config.ignore_eos else self._eos_ids),
             ids_without_token=self.vocabulary.ids_without_token,
             length_reason=self._text.context_option if max_tokens == room else None,
             inexact=inexact,
+            source=request,
+            prompt_text=prompt_text,
+            live=asked.stream,
+            answers_in_ids=self._text.answers_in_ids,
         )
 
     def check_ids(self, where: str, token_ids: Iterable[int]) -> None:
@@ -109,19 +178,3 @@ class Preparer:
                 f"{self._text.context} (set by {self._text.context_option})"
             )
         return self._text.context - len(prompt)
-
-    def _check_support(self, fields: Mapping[str, Any]) -> tuple[str, ...]:
-        """Returns the options in use that the backend only comes near."""
-        exact, near = self._capabilities.exact, self._capabilities.inexact
-        wanting = [
-            name for name, neutral in NEUTRAL_VALUES.items() if fields.get(name) != neutral and name not in exact
-        ]
-        for name in wanting:
-            if name not in near or self._refuse_inexact:
-                why = f" as written ({near[name]})" if name in near else ""
-                able = ", ".join(registry.backends_honouring(name)) or "none installed"
-                raise UnsupportedError(f"the {self._backend} backend cannot do {name}{why}; backends that can: {able}")
-            if name not in self._warned:
-                self._warned.add(name)
-                logger.warning("%s is inexact on the %s backend: %s", name, self._backend, near[name])
-        return tuple(wanting)

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from framework.errors import InvalidRequestError, LoadError, one_line
+from framework.images import with_image_parts
 from framework.requests import InferRequest, RequestLike
 
 # Text longer than this is measured a slice at a time, since tokenising megabytes at once takes seconds and gigabytes.
 _SLICE_LENGTH = 32_768
+_IMAGE_PART = {"type": "image"}  # what chat templates turn into a model's placeholder
 
 
 def _read_template(template: str) -> str:
@@ -20,6 +22,19 @@ def _read_template(template: str) -> str:
         return Path(template).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise InvalidRequestError(f"chat_template is neither Jinja nor a readable file ({one_line(error)})") from None
+
+
+def to_request(value: RequestLike, *, chat: bool) -> InferRequest:
+    """`chat` says whether a bare string is a user's message, rather than raw text."""
+    if isinstance(value, str):
+        if not value:
+            raise InvalidRequestError("the prompt is empty")
+        return InferRequest([{"role": "user", "content": value}]) if chat else InferRequest(prompt=value)
+    if isinstance(value, list | tuple):
+        return InferRequest(value)
+    if isinstance(value, Mapping) and "role" in value:
+        raise InvalidRequestError("this is a message, not a request; a conversation is a list of messages")
+    return InferRequest.snapshot(value)
 
 
 class PromptEncoder:
@@ -38,34 +53,28 @@ class PromptEncoder:
         self.encode_text("a")
 
     def to_request(self, value: RequestLike) -> InferRequest:
-        if isinstance(value, str):
-            if not value:
-                raise InvalidRequestError("the prompt is empty")
-            return InferRequest([{"role": "user", "content": value}]) if self._template else InferRequest(prompt=value)
-        if isinstance(value, list | tuple):
-            return InferRequest(value)
-        if isinstance(value, Mapping) and "role" in value:
-            raise InvalidRequestError("this is a message, not a request; a conversation is a list of messages")
-        return InferRequest.snapshot(value)
+        return to_request(value, chat=self._template is not None)
 
-    def encode(self, request: InferRequest, context: int | None = None) -> list[int]:
-        """Given a `context`, text that is far beyond it is refused without tokenising it all."""
+    def encode(self, request: InferRequest, context: int | None = None) -> tuple[list[int], str | None]:
+        """The ids, and the text they came from. Text far beyond `context` is refused without tokenising it all."""
         if request.prompt_token_ids is not None:
-            return request.prompt_token_ids
+            return request.prompt_token_ids, None
         text = request.prompt if request.prompt is not None else self._apply_template(request, tokenize=False)
         if context is not None:
             self._refuse_hopeless(text, context)
         if request.prompt is None:
-            _require_unicode(text)
-            return list(self._apply_template(request, tokenize=True, tokenizer_kwargs={"verbose": False}))
+            require_unicode(text)
+            if request.images and repr(_IMAGE_PART) in text:
+                raise InvalidRequestError("the chat template has no place for images")
+            return list(self._apply_template(request, tokenize=True, tokenizer_kwargs={"verbose": False})), text
         ids = self.encode_text(text, add_special_tokens=True)
         bos = self._tokenizer.bos_token_id
         if ids[:2] == [bos, bos] and self.encode_text("a", add_special_tokens=True)[:1] == [bos]:
-            return ids[1:]  # the text began with the BOS that the tokenizer adds
-        return ids
+            return ids[1:], text  # the text began with the BOS that the tokenizer adds
+        return ids, text
 
     def encode_text(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        _require_unicode(text)
+        require_unicode(text)
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def _refuse_hopeless(self, text: str, context: int) -> None:
@@ -89,7 +98,7 @@ class PromptEncoder:
                 raise InvalidRequestError(f"chat_template_kwargs sets {name!r}, which the chat template does not use")
         try:
             return self._tokenizer.apply_chat_template(
-                request.messages,
+                with_image_parts(request.messages or [], [_IMAGE_PART] * len(request.images)),
                 chat_template=self._template,
                 add_generation_prompt=not request.continue_final_message,
                 continue_final_message=request.continue_final_message,
@@ -101,7 +110,7 @@ class PromptEncoder:
             raise InvalidRequestError(f"the chat template refused the messages: {one_line(error)}") from error
 
 
-def _require_unicode(text: str) -> None:
+def require_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -58,6 +58,9 @@ def load_engine(
     own_options = {} if backend_options is None else backend_options
     if not isinstance(own_options, Mapping) or not all(isinstance(each, Mapping) for each in own_options.values()):
         raise InvalidRequestError("backend_options must map each backend's name to a dict of its options")
+    if backend == "auto" and options.get("base_url") is not None:
+        logger.info("using the openai backend")
+        backend = "openai"
     if backend != "auto" and backend not in backends:
         if problem := dict(installed_plugins().problems).get(backend):
             raise LoadError(f"the {backend} plugin failed to load: {problem}")

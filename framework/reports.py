@@ -18,7 +18,7 @@ class EngineInfo(_Report):
     dtype: str | None = None
     kernels: str | None = None
     threads: int | None = None
-    max_model_len: int
+    max_model_len: int  # 0 where a server does not say
     batch_invariant: bool = False
 
 

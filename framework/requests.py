@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, JsonValue, field_validator, model_validator
 
+from framework.images import MAX_IMAGES, as_data_url
 from framework.schema import StrictModel
 
 MAX_CHOICES = 1024
@@ -51,6 +52,7 @@ class InferRequest(StrictModel):
     messages: list[Annotated[dict[str, Any], BeforeValidator(_message)]] | None = Field(default=None, min_length=1)
     prompt: str | None = None
     prompt_token_ids: TokenIds | None = None
+    images: list[Annotated[str, BeforeValidator(as_data_url)]] = Field(default_factory=list, max_length=MAX_IMAGES)
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     id: str | int | None = None
@@ -64,6 +66,8 @@ class InferRequest(StrictModel):
             raise ValueError("give exactly one of messages, prompt and prompt_token_ids")
         if self.messages is None and (self.continue_final_message or self.chat_template_kwargs):
             raise ValueError("continue_final_message and chat_template_kwargs apply only to messages")
+        if self.images and self.messages and all(message["role"] != "user" for message in self.messages):
+            raise ValueError("images go with the last user message, and there is none")
         return self
 
 
@@ -92,6 +96,9 @@ class RequestConfig(StrictModel):
     logprobs: bool = False
     top_logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
     logprobs_mode: LogprobsMode = "raw"
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
+    prompt_logprobs_start: int = Field(default=0, ge=0)
+    extra_body: dict[str, JsonValue] = Field(default_factory=dict)
     stream: bool = False
     return_details: bool = False  # ms-swift's switch for token ids, which responses always have
 
@@ -104,6 +111,8 @@ class RequestConfig(StrictModel):
     def _lengths_agree(self) -> Self:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
+        if self.prompt_logprobs_start and self.prompt_logprobs is None:
+            raise ValueError("prompt_logprobs_start applies only with prompt_logprobs")
         return self
 
 

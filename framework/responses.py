@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from framework.requests import RequestConfig
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "content_filter"]
 
 
 def new_response_id() -> str:
@@ -36,7 +36,7 @@ class _Keyed(_Response):
 
 class TopLogprob(_Keyed):
     token: str
-    token_id: int
+    token_id: int | None  # None from a server that tells no ids
     bytes: list[int]
     logprob: float
 
@@ -74,13 +74,13 @@ class Timings(_Response):
     """Seconds, counted from when the request reached the backend."""
 
     time_to_first_token: float
-    time_between_tokens: float | None  # the mean; None where no choice has two tokens
+    time_between_tokens: float | None  # the mean; None where no choice has two tokens, or they came all at once
     total_time: float
 
 
 class _Choice(_Response):
     index: int = 0
-    token_ids: list[int] = Field(default_factory=list)
+    token_ids: list[int] | None = Field(default_factory=list)  # None from a server that tells no ids
     logprobs: ChoiceLogprobs | None = None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
@@ -99,6 +99,7 @@ class _Completion(_Response):
     created: int = Field(default_factory=lambda: int(time.time()))
     model: str
     request_id: str | int | None = None
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # in a stream, on the last chunk
 
 
 class ChatCompletionResponse(_Completion):

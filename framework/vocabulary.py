@@ -1,5 +1,6 @@
 """The bytes that each token adds to a text."""
 
+import functools
 import json
 import re
 from collections.abc import Sequence
@@ -65,6 +66,13 @@ class Vocabulary:
         if self._opaque:  # a character counts for the token that completes it
             old, new = old.rstrip("\ufffd"), new.rstrip("\ufffd")
         return new[len(old) :].encode()
+
+    @functools.cached_property
+    def fragments(self) -> dict[bytes, int]:
+        """The tokens that hold part of a character, by their bytes."""
+        ids = [key for key, token in self._tokens.items() if self._byte_level or _BYTE_TOKEN.fullmatch(token)]
+        pieces = {self.piece(token_id, ()): token_id for token_id in ids}
+        return {piece: key for piece, key in pieces.items() if piece.decode(errors="ignore").encode() != piece}
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         kept = [token_id for token_id in token_ids if not (skip_special_tokens and token_id in self.special_ids)]

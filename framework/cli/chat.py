@@ -9,7 +9,7 @@ import typer
 import framework
 from framework.cli.answer import stream_answer
 from framework.cli.flags import Setup, with_shared_flags
-from framework.errors import InvalidRequestError
+from framework.errors import InvalidRequestError, UnsupportedError
 
 
 @with_shared_flags
@@ -18,7 +18,8 @@ def chat(setup: Setup, system: Annotated[str | None, typer.Option(help="A system
 
     /reset starts again, /exit or Ctrl-D leaves, and Ctrl-C drops the answer being written.
     """
-    if setup.config.n > 1 or setup.config.logprobs or setup.config.top_logprobs:
+    config = setup.config
+    if config.n > 1 or config.logprobs or config.top_logprobs or config.prompt_logprobs is not None:
         raise InvalidRequestError("chat shows one answer and no logprobs; use run for --n and --logprobs")
     interactive = sys.stdin.isatty()
     opening = [] if system is None else [{"role": "system", "content": system}]
@@ -26,7 +27,8 @@ def chat(setup: Setup, system: Annotated[str | None, typer.Option(help="A system
     with setup.load() as engine:
         # A model with no chat template fails now, not after the first message.
         if isinstance(engine, framework.InferEngine):
-            engine.tokenize([*opening, {"role": "user", "content": "Hello"}])
+            with contextlib.suppress(UnsupportedError):  # a server keeps the template
+                engine.tokenize([*opening, {"role": "user", "content": "Hello"}])
         if interactive:
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401 (gives input() editing and history)
@@ -38,7 +40,7 @@ def chat(setup: Setup, system: Annotated[str | None, typer.Option(help="A system
             elif line:
                 asked = [*messages, {"role": "user", "content": line}]
                 try:
-                    answer = stream_answer(engine, framework.InferRequest(asked), setup.config)
+                    answer = stream_answer(engine, framework.InferRequest(asked), config)
                 except (KeyboardInterrupt, InvalidRequestError) as error:
                     if not interactive:
                         raise

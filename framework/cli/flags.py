@@ -38,8 +38,17 @@ SAMPLING_FLAGS: dict[str, tuple[Any, str]] = {
     "logprobs": (bool, "Report each token's logprob."),
     "top_logprobs": (int, "Also report this many of the likeliest tokens."),
     "logprobs_mode": (str, "Which distribution logprobs come from."),
+    "prompt_logprobs": (int, "Report the prompt's logprobs, with this many of the likeliest tokens."),
+    "prompt_logprobs_start": (int, "The first prompt position to report."),
+    "extra_body": (list[str], "A field sent to the server as given."),
 }
-_METAVARS = {"stop": "TEXT", "stop_token_ids": "ID", "logit_bias": "ID=BIAS", "logprobs_mode": "raw|tempered|processed"}
+_METAVARS = {
+    "stop": "TEXT",
+    "stop_token_ids": "ID",
+    "logit_bias": "ID=BIAS",
+    "logprobs_mode": "raw|tempered|processed",
+    "extra_body": "NAME=VALUE",
+}
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,8 @@ def _setup(model: str, backend: str, option: list[str] | None, verbose: bool, **
     options = {name.replace("-", "_"): value for name, value in _pairs("-o", option).items()}
     for name in {"model", "backend"} & set(options):
         raise InvalidRequestError(f"{name} is not an engine option; use --{name}")
-    sampling["logit_bias"] = _pairs("--logit-bias", sampling["logit_bias"])
+    sampling["logit_bias"] = _pairs("--logit-bias", sampling.get("logit_bias"))
+    sampling["extra_body"] = _pairs("--extra-body", sampling.get("extra_body"))
     return Setup(model, backend, options, framework.RequestConfig(**sampling))
 
 
@@ -99,6 +109,15 @@ def _sampling_parameter(name: str, kind: Any, text: str) -> inspect.Parameter:
 
 def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces a command's first parameter, a Setup, with the flags that make one."""
+    return _with_flags(command, [_sampling_parameter(name, *flag) for name, flag in SAMPLING_FLAGS.items()])
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The same, for a command that chooses how to sample by itself."""
+    return _with_flags(command, [])
+
+
+def _with_flags(command: Callable[..., None], sampling: list[inspect.Parameter]) -> Callable[..., None]:
     shared = [
         _parameter("model", str, DEFAULT_MODEL, "--model", "-m", help="A hub id or a folder."),
         _parameter("backend", str, "auto", "--backend", help="See the backends command."),
@@ -106,7 +125,7 @@ def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
             "option", list[str] | None, None, "--option", "-o", metavar="NAME=VALUE", help="Engine option. Repeatable."
         ),
         _parameter("verbose", bool, False, "--verbose", "-v", help="Log what runs."),
-        *(_sampling_parameter(name, *flag) for name, flag in SAMPLING_FLAGS.items()),
+        *sampling,
     ]
 
     @functools.wraps(command)

@@ -24,7 +24,7 @@ def run(
 ) -> None:
     """Answer one prompt, streaming to stdout."""
     config = setup.config
-    if (config.logprobs or config.top_logprobs) and not as_json:
+    if (config.logprobs or config.top_logprobs or config.prompt_logprobs is not None) and not as_json:
         raise InvalidRequestError("logprobs are printed only with --json")
     if raw and system is not None:
         raise InvalidRequestError("--system needs the chat template, which --raw turns off")

@@ -73,7 +73,7 @@ def test_unset_fields_are_neutral_and_fill_the_context(engine):
     config, choice = response.config, response.choices[0]
     assert (config.temperature, config.top_k, config.top_p, config.repetition_penalty) == (1, 0, 1, 1)
     assert (config.max_tokens, choice.finish_reason, choice.stop_reason) == (3, "length", "max_model_len")
-    assert None not in config.model_dump().values()
+    assert None not in config.model_dump(exclude={"prompt_logprobs"}).values()
 
 
 def test_there_is_no_hidden_top_k(engine):

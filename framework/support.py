@@ -1,0 +1,62 @@
+"""Holds each request against what its backend can do: honoured, flagged as near, or refused."""
+
+import logging
+
+from framework import registry
+from framework.capabilities import NEUTRAL_VALUES, Capabilities
+from framework.errors import UnsupportedError
+from framework.requests import InferRequest, RequestConfig
+
+logger = logging.getLogger(__name__)
+
+
+def _options_in_use(request: InferRequest, config: RequestConfig) -> list[str]:
+    sampling = [name for name, neutral in NEUTRAL_VALUES.items() if getattr(config, name) not in (None, neutral)]
+    features = {
+        "prompt_logprobs": config.prompt_logprobs is not None,
+        "images": bool(request.images),
+        "extra_body": bool(config.extra_body),
+    }
+    return sampling + [name for name, used in features.items() if used]
+
+
+class Support:
+    def __init__(self, backend: str, capabilities: Capabilities, *, refuse_inexact: bool) -> None:
+        self._backend = backend
+        self._capabilities = capabilities
+        self._refuse_inexact = refuse_inexact
+        self._warned: set[tuple[str, str]] = set()
+
+    def check(self, request: InferRequest, config: RequestConfig) -> tuple[str, ...]:
+        """Returns the options in use that the backend only comes near."""
+        near: dict[str, str] = {}
+        for name in _options_in_use(request, config):
+            if name in self._capabilities.exact:
+                continue
+            if name not in self._capabilities.inexact:
+                raise self._refusal(name)
+            near[name] = self._capabilities.inexact[name]
+        for caveat in self._capabilities.caveats:
+            if caveat.applies(config):
+                if caveat.refused:
+                    raise self._refusal(caveat.option, caveat.reason)
+                near[caveat.option] = caveat.reason
+        for name, reason in near.items():
+            if self._refuse_inexact:
+                raise self._refusal(name, reason)
+            if (name, reason) not in self._warned:
+                self._warned.add((name, reason))
+                logger.warning("%s is inexact on the %s backend: %s", name, self._backend, reason)
+        return tuple(near)
+
+    def takes_seed(self, config: RequestConfig) -> bool:
+        """False where a seed would be refused for this config, so that none is drawn and reported."""
+        refusals = [caveat for caveat in self._capabilities.caveats if caveat.option == "seed" and caveat.refused]
+        return not any(caveat.applies(config.model_copy(update={"seed": 0})) for caveat in refusals)
+
+    def _refusal(self, name: str, reason: str | None = None) -> UnsupportedError:
+        able = ", ".join(each for each in registry.backends_honouring(name) if each != self._backend)
+        why = f" as written ({reason})" if reason else ""
+        return UnsupportedError(
+            f"the {self._backend} backend cannot do {name}{why}; backends that can: {able or 'none installed'}"
+        )
