@@ -1,0 +1,51 @@
+"""`framework-infer check`"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from framework.cli.flags import Setup, with_engine_flags
+
+
+@with_engine_flags
+def check(
+    setup: Setup,
+    only: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run this check. Repeatable.")] = None,
+    skip: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Leave this check out. Repeatable.")] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(help="How far rounding may move a logprob. Unset follows the dtype.")
+    ] = None,
+    timeout: Annotated[float, typer.Option(help="Seconds that each check may take.")] = 300,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_list: Annotated[bool, typer.Option("--list", help="List the checks, and run none.")] = False,
+) -> None:
+    """Test that a backend or a live server keeps the contract.
+
+    Exits with 1 if a check fails.
+    """
+    from framework.display import table
+    from framework.rounding import tolerance_for
+    from framework.testing import check_engine, list_checks
+    from framework.testing.runner import require_timeout, select
+
+    names = select(only or (), skip or ())
+    if as_list:
+        print(table([[name, list_checks()[name]] for name in names]))
+        return
+    require_timeout(timeout)
+    if tolerance is not None:
+        tolerance_for(tolerance)
+
+    progress = sys.stderr if as_json else sys.stdout
+    with setup.load() as engine:
+        report = check_engine(
+            engine,
+            only=names,
+            tolerance=tolerance,
+            timeout=timeout,
+            on_result=lambda result: print(result, file=progress, flush=True),
+        )
+        print(report.model_dump_json(indent=2) if as_json else f"\n{report.summary()}", flush=True)
+    if not report.ok:
+        raise typer.Exit(1)
