@@ -13,6 +13,7 @@ __all__ = [
     "ChatCompletionResponseStreamChoice",
     "ChatCompletionStreamResponse",
     "ChatMessage",
+    "Comparison",
     "DeltaMessage",
     "EngineError",
     "EngineInfo",
@@ -30,6 +31,7 @@ __all__ = [
     "ResultTimeoutError",
     "UnsupportedError",
     "UsageInfo",
+    "compare",
     "hookimpl",
     "list_backends",
     "load_engine",
@@ -48,11 +50,13 @@ _MODULES = (
     "base",
     "handle",
     "engine",
+    "comparison",
 )
 
 if TYPE_CHECKING:
     from framework.base import BaseInferEngine
     from framework.capabilities import Capabilities
+    from framework.comparison import Comparison, compare
     from framework.engine import InferEngine
     from framework.errors import (
         BatchError,

@@ -64,7 +64,7 @@ class Setup:
         return framework.load_engine(self.model, self.backend, **self.options)
 
 
-def _pairs(flag: str, entries: list[str] | None) -> dict[str, Any]:
+def parse_pairs(flag: str, entries: list[str] | None) -> dict[str, Any]:
     pairs = {}
     for entry in entries or ():
         name, equals, text = entry.partition("=")
@@ -86,11 +86,11 @@ def _value(text: str) -> Any:
 def _setup(model: str, backend: str, option: list[str] | None, verbose: bool, **sampling: Any) -> Setup:
     if verbose:
         logging.getLogger("framework").setLevel(logging.INFO)
-    options = {name.replace("-", "_"): value for name, value in _pairs("-o", option).items()}
+    options = {name.replace("-", "_"): value for name, value in parse_pairs("-o", option).items()}
     for name in {"model", "backend"} & set(options):
         raise InvalidRequestError(f"{name} is not an engine option; use --{name}")
-    sampling["logit_bias"] = _pairs("--logit-bias", sampling.get("logit_bias"))
-    sampling["extra_body"] = _pairs("--extra-body", sampling.get("extra_body"))
+    sampling["logit_bias"] = parse_pairs("--logit-bias", sampling.get("logit_bias"))
+    sampling["extra_body"] = parse_pairs("--extra-body", sampling.get("extra_body"))
     return Setup(model, backend, options, framework.RequestConfig(**sampling))
 
 

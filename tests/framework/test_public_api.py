@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import framework
+from framework import testing
 
 
 def modules_after(code):
@@ -21,6 +22,7 @@ def test_the_public_names():
         *("ChatCompletionResponseChoice", "ChatCompletionResponseStreamChoice", "ChatMessage", "DeltaMessage"),
         *("InferError", "InvalidRequestError", "UnsupportedError", "EngineError", "LoadError", "BatchError"),
         *("RequestCancelledError", "ResultTimeoutError", "Metric", "InferStats", "Backend", "Capabilities", "hookimpl"),
+        *("compare", "Comparison"),
     }
     assert all(hasattr(framework, name) for name in framework.__all__)
     assert not hasattr(framework, "load_model")
@@ -38,7 +40,14 @@ def test_no_public_name_imports_torch():
     assert not modules & {"torch", "transformers", "numpy"}
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["backends"]])
+def test_the_kit_has_five_names_and_needs_neither_pytest_nor_torch():
+    assert set(testing.__all__) == {"check_engine", "list_checks", "ConformanceSuite", "CheckReport", "CheckResult"}
+    assert not modules_after("from framework.testing import *") & {"pytest", "torch", "transformers", "numpy"}
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["run", "--help"], ["compare", "--help"], ["check", "--help"], ["backends"]]
+)
 def test_help_imports_nothing_slow(arguments):
     modules = modules_after(f"from framework.cli import main\nsys.argv[1:] = {arguments}\nassert main() == 0")
     assert not modules & {"torch", "transformers", "numpy", "rich", "asyncio", "framework.engine"}

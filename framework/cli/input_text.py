@@ -1,0 +1,22 @@
+"""Text from a file or a pipe, whichever system saved it."""
+
+import codecs
+from typing import BinaryIO
+
+from framework.errors import InvalidRequestError
+
+_MAX_BYTES = 64 << 20
+
+
+def read_text(stream: BinaryIO, name: str) -> str:
+    data = stream.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise InvalidRequestError(f"{name} holds more than {_MAX_BYTES >> 20} MiB")
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidRequestError(f"{name} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from None
+    if "\0" in text:
+        raise InvalidRequestError(f"{name} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8")
+    # Which system saved a file, and whether it ends in a newline, must not change the answer.
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
