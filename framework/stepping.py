@@ -20,7 +20,10 @@ Result = TypeVar("Result")
 
 
 class Stepper(Protocol):
-    """A step is `schedule`, `run`, `finish`. Every method but `run` is called under one lock and must be quick."""
+    """A step is `schedule`, `run`, `finish`. Every method but `run` is called under one lock and must be quick.
+
+    It may also have `close`, which is called after the last step, however the engine ended.
+    """
 
     def add(self, generation: Generation) -> None: ...
 
@@ -84,7 +87,10 @@ class _StepLoop:
         except BaseException as error:
             self._shut(engine_error("the engine stopped", error))
         finally:
-            self._stopped.set()
+            try:
+                getattr(stepper, "close", lambda: None)()
+            finally:
+                self._stopped.set()
 
     def _step(self, stepper: Stepper) -> None:
         with self._lock:

@@ -1,5 +1,6 @@
 import faulthandler
 
+import gpu_environment  # noqa: F401 (before torch and Triton are imported)
 import pytest
 import tiny
 import transformers

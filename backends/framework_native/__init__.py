@@ -13,7 +13,7 @@ def register_backends(register: Callable[[Backend], None]) -> None:
         Backend(
             name="native",
             engine="framework_native.engine:NativeEngine",
-            summary="Llama, Mistral, Qwen2, Qwen3 and GPT-2 on CPU vector kernels; repeats to the last bit",
+            summary="Llama, Mistral, Qwen2, Qwen3 and GPT-2 on CPUs and NVIDIA GPUs; repeats to the last bit",
             capabilities=CAPABILITIES,
             auto_priority=100,
         )

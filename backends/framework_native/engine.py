@@ -5,30 +5,22 @@ import os
 from importlib.metadata import version
 from typing import Any
 
-from framework import EngineInfo, UnsupportedError
-from framework.backend import (
-    Checkpoint,
-    ModelText,
-    SteppingEngine,
-    available_memory,
-    context_length,
-    explain_failures,
-    require_memory,
-)
+from framework import EngineInfo, InvalidRequestError, UnsupportedError
+from framework.backend import Checkpoint, ModelText, SteppingEngine, context_length, explain_failures
 from framework_native import CAPABILITIES
-from framework_native.kernels import choose_kernels
-from framework_native.kernels.interface import CacheShape
-from framework_native.models.decoder import Decoder
+from framework_native.blueprint import Blueprint, Loaded
+from framework_native.kernels.interface import Runner
+from framework_native.loading import load_rank
 from framework_native.models.families import describe
 from framework_native.models.weights import WeightFiles
 from framework_native.options import NativeOptions
+from framework_native.parallel.ranks import start_ranks
+from framework_native.placement import choose_gpu
 from framework_native.scheduling.block_pool import BlockPool
 from framework_native.scheduling.scheduler import Scheduler
 from framework_native.stepper import Choices, NativeStepper
 
 logger = logging.getLogger("framework.native")
-
-_DEFAULT_POOL_BYTES = 4 << 30
 
 
 class NativeEngine(SteppingEngine):
@@ -36,67 +28,79 @@ class NativeEngine(SteppingEngine):
         if not isinstance(model, str | os.PathLike):
             raise UnsupportedError("it loads a hub id or a folder; the transformers backend takes a model in memory")
         options = NativeOptions(**given)
-        if options.device not in ("auto", "cpu"):
-            raise UnsupportedError(f"it runs on the CPU; the transformers backend can use device={options.device}")
+        gpu = choose_gpu(options)
         checkpoint = Checkpoint(model, options)
 
         with explain_failures(checkpoint.name):
             architecture = describe(checkpoint, options)
+            if (ranks := options.tensor_parallel_size) > architecture.query_heads:
+                heads = architecture.query_heads
+                raise InvalidRequestError(f"tensor_parallel_size is {ranks}, but the model has {heads} attention heads")
             context = context_length(options, architecture.context)
-            tokenizer = checkpoint.tokenizer()
-            weights = WeightFiles(checkpoint, architecture.names.prefix)
-            kernels = choose_kernels(options, weights.matrix_dtypes)
+            tokenizer, generation_config = checkpoint.tokenizer(), checkpoint.generation_config()
+            blueprint = Blueprint(
+                name=checkpoint.name,
+                architecture=architecture,
+                weights=WeightFiles(checkpoint, architecture.names.prefix),
+                options=options.model_copy(update={"tokenizer": None}),  # ranks need none, and it may not pickle
+                context=context,
+                gpu=gpu,
+            )
+            runner, loaded = load_rank(blueprint) if ranks == 1 else start_ranks(blueprint)
 
-            weight_bytes = weights.size(kernels.stored_dtype)
-            require_memory(weight_bytes, f"the weights of {checkpoint.name}", "choose a smaller model")
-            shape = CacheShape(options.block_size, architecture.layers, architecture.kv_heads, architecture.head_dim)
-            block_bytes = shape.block_bytes(kernels.dtype)
-            blocks = _pool_blocks(options, context, block_bytes, weight_bytes)
-
-            decoder = Decoder(architecture, weights, kernels)
-            runner = kernels.runner(decoder, shape, blocks, options.max_num_batched_tokens)
-
-        context_option = "max_model_len"
-        if blocks * options.block_size < context:
-            context, context_option = blocks * options.block_size, "num_blocks"
-            level = logging.INFO if options.num_blocks else logging.WARNING
-            logger.log(level, "the KV pool of %d blocks limits the context to %d tokens", blocks, context)
-        scheduler = Scheduler[Choices](
-            BlockPool(blocks),
-            options.block_size,
-            options.max_num_seqs,
-            options.max_num_batched_tokens,
-            options.enable_prefix_caching,
-        )
-        info = EngineInfo(
-            backend="native",
-            version=version("framework-infer"),
-            model=checkpoint.name,
-            revision=checkpoint.revision,
-            device="cpu",
-            dtype=str(kernels.dtype).removeprefix("torch."),
-            kernels=kernels.name,
-            threads=kernels.threads,
-            max_model_len=context,
-            batch_invariant=kernels.batch_invariant,
-        )
-        text = ModelText(
-            tokenizer=tokenizer,
-            generation_config=checkpoint.generation_config(),
-            vocab_size=architecture.vocab_size,
-            context=context,
-            context_option=context_option,
-        )
-        super().__init__(NativeStepper(scheduler, runner, weight_bytes, block_bytes), info, CAPABILITIES, text, options)
-        logger.info("%s: %s on %s kernels, %d threads", info.model, info.dtype, info.kernels, info.threads)
+        try:
+            for warning in loaded.warnings:
+                logger.warning("%s", warning)
+            context, context_option = _context_within_pool(blueprint, loaded.blocks)
+            text = ModelText(
+                tokenizer=tokenizer,
+                generation_config=generation_config,
+                vocab_size=architecture.vocab_size,
+                context=context,
+                context_option=context_option,
+            )
+            info = _info(blueprint, loaded, checkpoint.revision, context)
+            super().__init__(_stepper(blueprint, loaded, runner), info, CAPABILITIES, text, options)
+        except BaseException:
+            runner.close()
+            raise
+        logger.info("%s: %s on %s, with %s kernels", info.model, info.dtype, info.device, info.kernels)
 
 
-def _pool_blocks(options: NativeOptions, context: int, block_bytes: int, weight_bytes: int) -> int:
-    """By default 4 GiB or one full context, whichever is more, within half the memory that the weights leave."""
-    blocks = options.num_blocks
-    if blocks is None:
-        one_context = -(-context // options.block_size)
-        wanted = max(_DEFAULT_POOL_BYTES // block_bytes, one_context)
-        blocks = max(1, min(wanted, (available_memory() - weight_bytes) // 2 // block_bytes))
-    require_memory(weight_bytes + blocks * block_bytes, f"the weights and {blocks} KV blocks", "lower num_blocks")
-    return blocks
+def _context_within_pool(blueprint: Blueprint, blocks: int) -> tuple[int, str]:
+    """The longest text that can run, and the option that sets it."""
+    held = blocks * blueprint.block_size
+    if held >= blueprint.context:
+        return blueprint.context, "max_model_len"
+    level = logging.INFO if blueprint.options.num_blocks else logging.WARNING
+    logger.log(level, "the KV pool of %d blocks limits the context to %d tokens", blocks, held)
+    return held, "num_blocks"
+
+
+def _stepper(blueprint: Blueprint, loaded: Loaded, runner: Runner) -> NativeStepper:
+    options = blueprint.options
+    scheduler = Scheduler[Choices](
+        BlockPool(loaded.blocks),
+        blueprint.block_size,
+        options.max_num_seqs,
+        blueprint.max_tokens,
+        options.enable_prefix_caching,
+    )
+    return NativeStepper(scheduler, runner, loaded.weight_bytes, loaded.block_bytes)
+
+
+def _info(blueprint: Blueprint, loaded: Loaded, revision: str | None, context: int) -> EngineInfo:
+    more: dict[str, Any] = {"tensor_parallel_size": blueprint.options.tensor_parallel_size, **loaded.details}
+    return EngineInfo(
+        backend="native",
+        version=version("framework-infer"),
+        model=blueprint.name,
+        revision=revision,
+        device="cpu" if blueprint.gpu is None else f"cuda:{blueprint.gpu}",
+        dtype=str(loaded.dtype).removeprefix("torch."),
+        kernels=loaded.kernels,
+        threads=loaded.threads,
+        max_model_len=context,
+        batch_invariant=loaded.batch_invariant,
+        **more,
+    )

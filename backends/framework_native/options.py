@@ -8,10 +8,14 @@ from framework.backend import LocalOptions
 
 
 class NativeOptions(LocalOptions):
-    block_size: int = Field(default=16, ge=1, le=4096)
+    block_size: int | None = Field(default=None, ge=1, le=4096)
     num_blocks: int | None = Field(default=None, ge=1, lt=2**31)
     max_num_seqs: int = Field(default=256, ge=1, le=65_536)
-    max_num_batched_tokens: int = Field(default=512, ge=1, le=65_536)
+    max_num_batched_tokens: int | None = Field(default=None, ge=1, le=65_536)
     enable_prefix_caching: bool = True
     threads: int | None = Field(default=None, ge=1, le=1024)
-    kernels: Literal["auto", "reference", "avx2", "avx512", "neon"] = "auto"
+    kernels: Literal["auto", "reference", "avx2", "avx512", "neon", "xformers", "triton"] = "auto"
+    batch_invariant: bool = False
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
+    enforce_eager: bool = False
+    tensor_parallel_size: int = Field(default=1, ge=1, le=64)

@@ -1,13 +1,19 @@
-"""One step of the native engine: schedule, run the model and sample, then hand the tokens over."""
+"""One step of the native engine: schedule, run the model and sample, then hand the tokens over.
 
+A runner that runs ahead is given each step before the last one's tokens are read, so it never waits for Python.
+Meanwhile each sequence ends in a placeholder for its unread token, which the runner fills in on its own side.
+"""
+
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from framework import EngineStats
+from framework import EngineError, EngineStats
 from framework.backend import Generation, Token
 from framework.sampling import SamplingRules, no_token_error
-from framework_native.kernels.interface import LOGIT_ROWS, Runner
+from framework_native.kernels.interface import ReadTokens, Runner, StepError
+from framework_native.scheduling.plan import placeholder
 from framework_native.scheduling.scheduler import Scheduler, Step
 from framework_native.scheduling.sequence import TokenSequence
 
@@ -24,6 +30,19 @@ class Choices:
 _Sequence: TypeAlias = TokenSequence[Choices]
 
 
+class _Taker(NamedTuple):
+    """Who gets one draw's token."""
+
+    generation: Generation
+    choice: int
+    sequence: _Sequence | None  # None where the token is known to be the choice's last
+
+
+class _Outcome(NamedTuple):
+    tokens: list[Token | None]  # of this step, or of the one before where the runner runs ahead
+    failure: str | None
+
+
 class NativeStepper:
     def __init__(self, scheduler: Scheduler[Choices], runner: Runner, weight_bytes: int, block_bytes: int) -> None:
         self._scheduler = scheduler
@@ -31,11 +50,14 @@ class NativeStepper:
         self._weight_bytes = weight_bytes
         self._block_bytes = block_bytes
         self._sequences: dict[Generation, list[_Sequence]] = {}
+        self._unread: ReadTokens = list
+        self._takers: list[_Taker | None] = []  # None where the choice had ended before its draw
 
     def add(self, generation: Generation) -> None:
         request = generation.request
         choices = Choices(generation, SamplingRules.of(request), range(request.config.n))
-        sequence = TokenSequence(choices, list(request.prompt_token_ids))
+        # An array, so that a penalty's history reaches a GPU without a conversion for each token.
+        sequence = TokenSequence(choices, array("i", request.prompt_token_ids))
         self._sequences[generation] = [sequence]
         self._scheduler.add(sequence)
 
@@ -44,32 +66,39 @@ class NativeStepper:
             self._scheduler.remove(sequence)
 
     def schedule(self) -> Step[Choices] | None:
-        return self._scheduler.schedule()
+        """An empty step only reads the tokens of the one before."""
+        return self._scheduler.schedule() or (Step() if self._takers else None)
 
-    def run(self, step: Step[Choices]) -> list[Token | None]:
-        """A token for each choice of each sampled sequence."""
-        self._runner.forward(step.plan)
-        tokens: list[Token | None] = []
-        for first in range(0, len(step.sampled), LOGIT_ROWS):
-            sequences = step.sampled[first : first + LOGIT_ROWS]
-            self._runner.compute_logits(range(first, first + len(sequences)))
-            tokens += self._runner.sample(
-                [
-                    sequence.owner.rules.draw(row, index, sequence.tokens)
-                    for row, sequence in enumerate(sequences)
-                    for index in sequence.owner.indices
-                ]
-            )
-        return tokens
+    def run(self, step: Step[Choices]) -> _Outcome:
+        draws = [
+            sequence.owner.rules.draw(row, index, sequence.tokens)
+            for row, sequence in enumerate(step.sampled)
+            for index in sequence.owner.indices
+        ]
+        read: ReadTokens = list
+        failure = None
+        try:
+            if step.sequences:
+                read = self._runner.start(step.plan, draws)
+        except StepError as error:
+            failure = str(error)
+        if self._runner.runs_ahead:
+            read, self._unread = self._unread, read
+        return _Outcome(read(), failure)
 
-    def finish(self, step: Step[Choices], tokens: list[Token | None]) -> None:
+    def finish(self, step: Step[Choices], outcome: _Outcome) -> None:
+        if self._runner.runs_ahead:
+            self._deliver(outcome.tokens)
+        if outcome.failure is not None:
+            for generation in dict.fromkeys(sequence.owner.generation for sequence in step.sequences):
+                generation.fail(EngineError(outcome.failure))
+                self.remove(generation)
+            return
         self._scheduler.commit(step)
-        remaining = iter(tokens)
         for sequence in step.sampled:
-            self._advance(sequence, [next(remaining) for _ in sequence.owner.indices])
-        for sequence in step.sampled:
-            if sequence.owner.generation.done:
-                self.remove(sequence.owner.generation)
+            self._await_tokens(sequence)
+        if not self._runner.runs_ahead:
+            self._deliver(outcome.tokens)
 
     def stats(self) -> EngineStats:
         pool = self._scheduler.pool
@@ -87,22 +116,52 @@ class NativeStepper:
     def flush_cache(self) -> None:
         self._scheduler.pool.forget_all()
 
-    def _advance(self, sequence: _Sequence, tokens: list[Token | None]) -> None:
+    def close(self) -> None:
+        self._unread = list
+        self._runner.close()
+
+    def _await_tokens(self, sequence: _Sequence) -> None:
+        """Notes who takes each of the sequence's draws, and forks it where there are several."""
         choices, generation = sequence.owner, sequence.owner.generation
+        if not sequence.blocks:  # the token just read ended it
+            self._takers += [None] * len(choices.indices)
+            return
         generation.cached_tokens = sequence.cached_tokens or 0
-        going_on: list[tuple[int, int]] = []
-        for index, token in zip(choices.indices, tokens, strict=True):
+        is_last = len(sequence.tokens) + 1 == choices.rules.prompt_length + generation.request.max_tokens
+        heirs: list[_Sequence | None] = [sequence]
+        if is_last:
+            heirs = [None] * len(choices.indices)
+            self._drop(sequence)
+        elif len(choices.indices) > 1:
+            forks = [  # each goes right behind its parent
+                self._scheduler.fork(sequence, Choices(generation, choices.rules, [index]))
+                for index in reversed(choices.indices)
+            ]
+            self._sequences[generation] += forks
+            heirs = [*reversed(forks)]
+            self._drop(sequence)
+        for index, heir in zip(choices.indices, heirs, strict=True):
+            if heir is not None:
+                heir.tokens.append(placeholder(len(self._takers)))
+            self._takers.append(_Taker(generation, index, heir))
+
+    def _deliver(self, tokens: list[Token | None]) -> None:
+        takers, self._takers = self._takers, []
+        for taker, token in zip(takers, tokens, strict=True):
+            if taker is None:
+                continue
+            generation, index, sequence = taker
             if token is None:
                 generation.fail(no_token_error())
-            elif generation.emit(index, token):
-                going_on.append((index, token.id))
+            elif generation.emit(index, token) and sequence is not None:
+                sequence.tokens[-1] = token.id
+            elif sequence is not None:
+                self._drop(sequence)
+            if generation.done:
+                self.remove(generation)
 
-        if going_on and len(choices.indices) == 1:
-            sequence.tokens.append(going_on[0][1])
-            return
-        for index, token_id in reversed(going_on):  # each fork goes right behind its parent
-            child = self._scheduler.fork(sequence, Choices(generation, choices.rules, [index]))
-            child.tokens.append(token_id)
-            self._sequences[generation].append(child)
-        self._sequences[generation].remove(sequence)
-        self._scheduler.remove(sequence)
+    def _drop(self, sequence: _Sequence) -> None:
+        siblings = self._sequences.get(sequence.owner.generation, [])
+        if sequence in siblings:
+            siblings.remove(sequence)
+            self._scheduler.remove(sequence)

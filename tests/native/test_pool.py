@@ -9,8 +9,7 @@ import torch
 from checks import bits, ids, one
 
 from framework import InvalidRequestError, LoadError, UnsupportedError, load_engine
-from framework_native import engine as native_engine
-from framework_native import kernels
+from framework_native import kernels, loading
 from framework_native.options import NativeOptions
 
 CONFIG = {"temperature": 0, "max_tokens": 4, "logprobs": True, "ignore_eos": True}
@@ -62,7 +61,7 @@ def test_the_default_pool_is_committed_only_as_it_is_used(folder):
 def test_the_default_pool_stays_within_half_the_memory(folder, monkeypatch, caplog):
     with load_engine(folder, "native") as engine:
         weight_bytes = engine.stats().weight_bytes
-    monkeypatch.setattr(native_engine, "available_memory", lambda: weight_bytes + 20 * 6144)
+    monkeypatch.setattr(loading, "available_memory", lambda: weight_bytes + 20 * 6144)
     with load_engine(folder, "native") as engine:
         assert (engine.stats().total_blocks, engine.info.max_model_len) == (10, 160)
     assert "limits the context to 160" in caplog.text

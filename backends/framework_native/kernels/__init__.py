@@ -1,4 +1,4 @@
-"""Choosing the kernels and arithmetic that suit this machine."""
+"""Choosing the kernels and arithmetic that suit this machine's CPU."""
 
 import functools
 import logging
@@ -8,7 +8,7 @@ import torch
 
 from framework import UnsupportedError
 from framework.backend import available_cores, one_line
-from framework_native.kernels.interface import Kernels
+from framework_native.kernels.interface import HostKernels
 from framework_native.kernels.reference import ReferenceKernels
 from framework_native.options import NativeOptions
 
@@ -30,9 +30,11 @@ def instruction_sets() -> dict[str, bool]:
     return {}
 
 
-def choose_kernels(options: NativeOptions, weight_dtypes: Set[torch.dtype]) -> Kernels:
+def choose_kernels(options: NativeOptions, weight_dtypes: Set[torch.dtype]) -> HostKernels:
     if options.dtype == "float16":
-        raise UnsupportedError("it computes in float32 or bfloat16; the transformers backend can use dtype=float16")
+        raise UnsupportedError(
+            "on a CPU it computes in float32 or bfloat16; the transformers backend can use dtype=float16"
+        )
     compiled = {} if options.kernels == "reference" else instruction_sets()
     name = next(iter(compiled), "reference") if options.kernels == "auto" else options.kernels
     fast_and_exact = compiled.get(name, False) and weight_dtypes == {torch.bfloat16}
@@ -40,6 +42,8 @@ def choose_kernels(options: NativeOptions, weight_dtypes: Set[torch.dtype]) -> K
     dtype = torch.bfloat16 if bfloat16 else torch.float32
 
     if name == "reference":
+        if options.batch_invariant:
+            raise UnsupportedError("the reference kernels vary with the batch, and batch_invariant=True forbids that")
         if options.threads not in (None, torch.get_num_threads()):
             raise UnsupportedError("the reference kernels use torch's threads; set those with torch.set_num_threads")
         return ReferenceKernels(dtype)
@@ -47,4 +51,4 @@ def choose_kernels(options: NativeOptions, weight_dtypes: Set[torch.dtype]) -> K
         raise UnsupportedError(f"kernels={name} cannot run here; choose from {', '.join([*compiled, 'reference'])}")
     from framework_native.kernels.cpu import CpuKernels
 
-    return CpuKernels(name, dtype, options.threads or available_cores())
+    return CpuKernels(name, dtype, options.threads or max(1, available_cores() // options.tensor_parallel_size))

@@ -8,7 +8,8 @@ import torch
 from framework.backend import Token
 from framework.sampling import Draw
 from framework_native.kernels import _cpu
-from framework_native.kernels.interface import LOGIT_ROWS, CacheShape, Model
+from framework_native.kernels.inline import LOGIT_ROWS, InlineRunner
+from framework_native.kernels.interface import CacheShape, Model
 from framework_native.kernels.recorder import Recorder, Value
 from framework_native.scheduling.plan import Plan
 
@@ -44,7 +45,7 @@ class CpuKernels:
         return CpuRunner(self._runtime, model, shape, blocks, max_tokens)
 
 
-class CpuRunner:
+class CpuRunner(InlineRunner):
     def __init__(self, runtime: _cpu.Runtime, model: Model, shape: CacheShape, blocks: int, max_tokens: int) -> None:
         self._runtime = runtime
         self._cache = _cpu.KvCache(runtime, blocks, shape.block_size, shape.layers, shape.kv_heads, shape.head_dim)

@@ -1,22 +1,25 @@
 """What a model may ask of kernels. Matrices, norms, activations and the KV cache are in the kernels' own layout."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
 import torch
 
+from framework import EngineError
 from framework.backend import Token
 from framework.sampling import Draw
 from framework_native.scheduling.plan import Plan
-
-# Logits are computed this many rows at a time, so their memory does not grow with the batch.
-LOGIT_ROWS = 64
 
 Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "relu"]
 Matrix: TypeAlias = Any
 Norm: TypeAlias = Any
 Rows: TypeAlias = Any
+ReadTokens: TypeAlias = Callable[[], list[Token | None]]  # waits for a step, and gives a token for each draw
+
+
+class StepError(EngineError):
+    """A step could not run. Its requests fail, and the runner is fit for the next."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Attention:
     query_heads: int
     scale: float
     window: int | None = None  # how many positions a token sees, its own included
+    softcap: float | None = None  # scores become softcap * tanh(score / softcap)
     query_norm: Norm | None = None
     key_norm: Norm | None = None
 
@@ -49,7 +53,8 @@ class CacheShape:
 class Operations(Protocol):
     """The calls of one forward pass. They may be recorded once and replayed, so a model cannot branch on rows."""
 
-    def embed(self, tokens: Matrix, positions: Matrix | None) -> Rows: ...
+    def embed(self, tokens: Matrix, positions: Matrix | None, first_token: int | None = None) -> Rows:
+        """With `first_token`, the table is a shard that starts there, and tokens outside it give zeros."""
 
     def angles(self, rope: Rope) -> Rows:
         """The cosines, then the sines, for each token's position."""
@@ -71,6 +76,12 @@ class Operations(Protocol):
     def select(self, rows: Rows) -> Rows:
         """Keeps the rows that want logits."""
 
+    def join(self, rows: Rows, widths: Sequence[int], residual: Rows | None = None) -> Rows:
+        """Every rank's columns side by side, plus `residual`. `widths` says how many each rank has."""
+
+    def total(self, rows: Rows, residual: Rows | None = None) -> Rows:
+        """The sum of every rank's rows, plus `residual`."""
+
 
 class Model(Protocol):
     def forward(self, operations: Operations) -> Rows:
@@ -80,17 +91,29 @@ class Model(Protocol):
 
 
 class Runner(Protocol):
-    """A model with its KV cache. Each call works on the result of the one above it."""
+    """A model with its KV cache."""
 
-    def forward(self, plan: Plan) -> None: ...
+    runs_ahead: bool  # `start` returns while the step runs, and takes placeholders in tokens and histories
 
-    def compute_logits(self, rows: range) -> torch.Tensor:
-        """For up to LOGIT_ROWS of the rows that wanted them. The tensor is valid until the next call."""
+    def start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
+        """The draws are in the order of their rows, which count the plan's `logit_rows`."""
 
-    def sample(self, draws: Sequence[Draw]) -> list[Token | None]: ...
+    def close(self) -> None: ...
 
 
 class Kernels(Protocol):
+    """Puts a model's weights into the kernels' layout."""
+
+    def matrix(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None, gated: bool = False) -> Matrix:
+        """Copies [outputs, inputs] tensors, one after another. A gated matrix has two: the gate, then up."""
+
+    def norm(self, weight: torch.Tensor, bias: torch.Tensor | None, epsilon: float, centered: bool) -> Norm:
+        """LayerNorm if `centered`, otherwise RMSNorm."""
+
+
+class HostKernels(Kernels, Protocol):
+    """Kernels that run on the CPU."""
+
     name: str
     dtype: torch.dtype  # of the KV cache and the inputs of products; sums are always float32
     threads: int
@@ -98,11 +121,5 @@ class Kernels(Protocol):
 
     def stored_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The width at which weights of this dtype are kept."""
-
-    def matrix(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None, gated: bool = False) -> Matrix:
-        """Copies [outputs, inputs] tensors, one after another. A gated matrix has two: the gate, then up."""
-
-    def norm(self, weight: torch.Tensor, bias: torch.Tensor | None, epsilon: float, centered: bool) -> Norm:
-        """LayerNorm if `centered`, otherwise RMSNorm."""
 
     def runner(self, model: Model, shape: CacheShape, blocks: int, max_tokens: int) -> Runner: ...

@@ -1,12 +1,16 @@
 """Records a model's calls as a program for the compiled kernels."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from framework import UnsupportedError
 from framework_native.kernels import _cpu
 from framework_native.kernels.interface import Activation, Attention, Rope
+from framework_native.parallel import collectives
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +28,8 @@ class Recorder:
         self._head_dim = head_dim
         self._calls: list[tuple[Callable[..., None], Value, tuple[Any, ...]]] = []
 
-    def embed(self, tokens: _cpu.Matrix, positions: _cpu.Matrix | None) -> Value:
-        return self._record(_cpu.Program.embed, Value(tokens.inputs), tokens, positions)
+    def embed(self, tokens: _cpu.Matrix, positions: _cpu.Matrix | None, first_token: int | None = None) -> Value:
+        return self._record(_cpu.Program.embed, Value(tokens.inputs), tokens, positions, first_token)
 
     def angles(self, rope: Rope) -> Value:
         return self._record(_cpu.Program.angles, Value(2 * len(rope.frequencies)), rope.frequencies, rope.scale)
@@ -43,6 +47,8 @@ class Recorder:
         return self._record(_cpu.Program.linear, output, rows, matrix, norm, _cpu.Activation[activation], residual)
 
     def attention(self, qkv: Value, angles: Value | None, attention: Attention) -> Value:
+        if attention.softcap is not None:
+            raise UnsupportedError("the compiled CPU kernels cannot cap attention scores")
         return self._record(
             _cpu.Program.attention,
             Value(attention.query_heads * self._head_dim),
@@ -59,6 +65,13 @@ class Recorder:
 
     def select(self, rows: Value) -> Value:
         return self._record(_cpu.Program.select, Value(rows.width, selected=True), rows)
+
+    def join(self, rows: Value, widths: Sequence[int], residual: Value | None = None) -> Value:
+        output = Value(sum(widths), rows.selected)
+        return self._record(_exchange, output, rows, lambda part: collectives.join(part, widths), residual)
+
+    def total(self, rows: Value, residual: Value | None = None) -> Value:
+        return self._record(_exchange, Value(rows.width, rows.selected), rows, collectives.total, residual)
 
     def build(self, result: Value, capacity: int, given: dict[Value, _cpu.Rows]) -> tuple[_cpu.Program, _cpu.Rows]:
         """Gives every value a buffer, reusing those of values no longer needed so that all layers share a few."""
@@ -81,3 +94,21 @@ class Recorder:
     def _record(self, method: Callable[..., None], output: Value, *arguments: Any) -> Value:
         self._calls.append((method, output, arguments))
         return output
+
+
+def _exchange(
+    program: _cpu.Program,
+    output: _cpu.Rows,
+    rows: _cpu.Rows,
+    collective: Callable[[torch.Tensor], torch.Tensor],
+    residual: _cpu.Rows | None,
+) -> None:
+    """Makes the program call back into Python, where the other ranks can be reached."""
+    target, source = torch.from_numpy(output.array()), torch.from_numpy(rows.array())
+    addend = None if residual is None else torch.from_numpy(residual.array())
+
+    def run(count: int) -> None:
+        whole = collective(source[:count])
+        target[:count] = whole if addend is None else whole + addend[:count]
+
+    program.call(output, run)

@@ -10,7 +10,9 @@ from torch.nn import functional
 
 from framework import sampling
 from framework.backend import Token
+from framework_native.kernels.inline import InlineRunner
 from framework_native.kernels.interface import Activation, Attention, CacheShape, Model, Rope
+from framework_native.parallel import collectives
 from framework_native.scheduling.plan import Plan
 
 _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
@@ -70,7 +72,7 @@ class ReferenceKernels:
         return ReferenceRunner(model, torch.empty(size, dtype=self.dtype, device="cpu"))
 
 
-class ReferenceRunner:
+class ReferenceRunner(InlineRunner):
     def __init__(self, model: Model, cache: Tensor) -> None:
         self._model = model
         self._cache = cache
@@ -103,8 +105,8 @@ class _Operations:
             self._places.append((torch.tensor(chunk.blocks)[positions // block_size], positions % block_size))
         self._positions = torch.cat([chunk.first_position + torch.arange(len(chunk.tokens)) for chunk in plan.chunks])
 
-    def embed(self, tokens: _Matrix, positions: _Matrix | None) -> Tensor:
-        rows = tokens.weight[self._tokens]
+    def embed(self, tokens: _Matrix, positions: _Matrix | None, first_token: int | None = None) -> Tensor:
+        rows = collectives.look_up(tokens.weight, self._tokens, first_token)
         return rows if positions is None else rows + positions.weight[self._positions]
 
     def angles(self, rope: Rope) -> Tensor:
@@ -149,6 +151,14 @@ class _Operations:
     def select(self, rows: Tensor) -> Tensor:
         return rows[self._plan.logit_rows]
 
+    def join(self, rows: Tensor, widths: Sequence[int], residual: Tensor | None = None) -> Tensor:
+        rows = collectives.join(rows, widths)
+        return rows if residual is None else rows + residual
+
+    def total(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
+        rows = collectives.total(rows)
+        return rows if residual is None else rows + residual
+
 
 def _rotate(heads: Tensor, angles: Tensor | None) -> Tensor:
     if angles is None:
@@ -163,6 +173,10 @@ def _attend(queries: Tensor, entries: Tensor, attention: Attention) -> Tensor:
     positions = torch.arange(len(entries))
     distance = positions[-len(queries) :, None] - positions
     visible = (distance >= 0) & (distance < (attention.window or len(entries)))
+    if attention.softcap is not None:
+        keys, values = (each.repeat_interleave(queries.shape[1] // len(keys), dim=0) for each in (keys, values))
+        scores = (queries.transpose(0, 1) @ keys.mT * attention.scale / attention.softcap).tanh() * attention.softcap
+        return torch.matmul(scores.masked_fill(~visible, -torch.inf).softmax(-1), values).transpose(0, 1)
     mixed = functional.scaled_dot_product_attention(
         queries.transpose(0, 1)[None], keys[None], values[None], visible, scale=attention.scale, enable_gqa=True
     )

@@ -48,3 +48,4 @@ class Architecture:
     rope: Rope | None
     windows: Sequence[int | None]  # for each layer
     attention_scales: Sequence[float]  # for each layer
+    attention_softcap: float | None = None

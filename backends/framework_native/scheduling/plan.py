@@ -1,14 +1,20 @@
 """One step's work, as plain data for the kernels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+
+def placeholder(draw: int) -> int:
+    """Stands for the token that the step before drew, until it is read. It is negative, and its own inverse."""
+    return ~draw
 
 
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence. The chunks' tokens, in order, are the step's rows."""
 
     first_position: int
-    tokens: list[int]
+    tokens: Sequence[int]
     blocks: list[int]
 
 

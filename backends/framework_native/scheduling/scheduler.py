@@ -44,7 +44,7 @@ class Scheduler(Generic[Owner]):
 
     def fork(self, parent: TokenSequence[Owner], owner: Owner) -> TokenSequence[Owner]:
         """A copy of a running sequence, on the same blocks."""
-        child = replace(parent, owner=owner, tokens=[*parent.tokens], blocks=[*parent.blocks], keys=[*parent.keys])
+        child = replace(parent, owner=owner, tokens=parent.tokens[:], blocks=[*parent.blocks], keys=[*parent.keys])
         self.pool.share(child.blocks)
         self.running.insert(self.running.index(parent) + 1, child)
         return child
@@ -62,11 +62,12 @@ class Scheduler(Generic[Owner]):
         return step if step.sequences else None
 
     def commit(self, step: Step[Owner]) -> None:
-        """Records that the step ran. Only now may later steps find its blocks."""
+        """Records that the step ran, or will before any other. Only now may later steps find its blocks."""
         for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True):
-            sequence.computed += len(chunk.tokens)
-        for key, block in step.filled.items():
-            self.pool.remember(key, block)
+            if sequence.blocks:  # else it was removed meanwhile
+                sequence.computed += len(chunk.tokens)
+                for key, block in self._filled(sequence, chunk.first_position, sequence.computed):
+                    self.pool.remember(key, block)
 
     def _has_room(self, step: Step[Owner]) -> bool:
         return step.rows < self._max_tokens and len(step.sequences) < self._max_seqs
@@ -98,9 +99,14 @@ class Scheduler(Generic[Owner]):
         if end == len(sequence.tokens):
             step.plan.logit_rows.append(step.rows - 1)
             step.sampled.append(sequence)
-        if self._prefix_caching:
-            for index in range(start // size, end // size):
-                step.filled.setdefault(sequence.block_key(index, size), sequence.blocks[index])
+        # A block that ends in a placeholder has no name yet.
+        for key, block in self._filled(sequence, start, end - (sequence.tokens[end - 1] < 0)):
+            step.filled.setdefault(key, block)
+
+    def _filled(self, sequence: TokenSequence[Owner], start: int, end: int) -> list[tuple[bytes, int]]:
+        """The blocks to cache once these positions are computed, with their keys."""
+        indices = range(start // self._block_size, end // self._block_size) if self._prefix_caching else ()
+        return [(sequence.block_key(index, self._block_size), sequence.blocks[index]) for index in indices]
 
     def _admit(self, sequence: TokenSequence[Owner], step: Step[Owner]) -> bool:
         prefix = list(self._known_prefix(sequence, step)) if self._prefix_caching else []

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -13,7 +14,7 @@ class TokenSequence(Generic[Owner]):
     """It has no prefill or decode phase: each step closes some of the gap between `computed` and its length."""
 
     owner: Owner
-    tokens: list[int]
+    tokens: MutableSequence[int]  # the last may be a placeholder
     computed: int = 0
     blocks: list[int] = field(default_factory=list)
     cached_tokens: int | None = None  # what the prefix cache gave it when it first ran

@@ -1,6 +1,7 @@
 // The Python face of the kernels. _cpu.pyi gives the signatures.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -156,5 +157,6 @@ NB_MODULE(_cpu, module) {
           },
           nb::keep_alive<1, 3>())
       .def("select", &Program::select)
+      .def("call", &Program::call)
       .def("run", run_program);
 }

@@ -33,17 +33,19 @@ void Program::run(const Step& step) {
   for (const auto& operation : operations) operation(step);
 }
 
-void Program::embed(Rows output, const Matrix& tokens, const std::optional<Matrix>& positions) {
+void Program::embed(Rows output, const Matrix& tokens, const std::optional<Matrix>& positions,
+                    std::optional<Index> first_token) {
   require(!output.selected && tokens.inputs == output.width && (!positions || positions->inputs == output.width),
           "an embedding does not fit its output");
   add(output, [=, this](const Step& step, Index rows) {
     for (const Step::Row& row : step.rows) {
-      require(0 <= row.token && row.token < tokens.outputs, "a token has no embedding");
+      require(0 <= row.token && (first_token || row.token < tokens.outputs), "a token has no embedding");
       require(0 <= row.position && (!positions || row.position < positions->outputs), "a position has no embedding");
     }
     runtime.pool.for_each(rows, [&](Index row, int) {
       std::fill_n(output[row], output.width, 0.0f);
-      add_matrix_row(runtime.isa, tokens, step.rows[row].token, output[row]);
+      const Index token = step.rows[row].token - first_token.value_or(0);
+      if (0 <= token && token < tokens.outputs) add_matrix_row(runtime.isa, tokens, token, output[row]);
       if (positions) add_matrix_row(runtime.isa, *positions, step.rows[row].position, output[row]);
     });
   });
@@ -109,6 +111,10 @@ void Program::select(Rows output, Rows input) {
       std::copy_n(input[step.selected[row]], input.width, output[row]);
     }
   });
+}
+
+void Program::call(Rows output, std::function<void(Index)> write) {
+  add(output, [write = std::move(write)](const Step&, Index rows) { write(rows); });
 }
 
 }  // namespace infer

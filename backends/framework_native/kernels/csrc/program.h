@@ -15,13 +15,17 @@ class Program {
   explicit Program(Runtime& runtime) : runtime(runtime) {}
 
   // Each token's row of `tokens`, plus its position's row of `positions` if that is given.
-  void embed(Rows output, const Matrix& tokens, const std::optional<Matrix>& positions);
+  // With `first_token`, the table is a shard that starts there, and tokens outside it give zeros.
+  void embed(Rows output, const Matrix& tokens, const std::optional<Matrix>& positions,
+             std::optional<Index> first_token = {});
   // The cosines and sines of each token's position times the frequencies, times `scale`.
   void angles(Rows output, const std::vector<float>& frequencies, float scale);
   // activation(norm(input) x matrix + bias) + residual; `residual` may be empty.
   void linear(Rows output, Rows input, const Matrix& matrix, const Norm& norm, Activation activation, Rows residual);
   void attention(const Attention& attention);
   void select(Rows output, Rows input);
+  // Has `write` fill `output`, given the step's number of rows.
+  void call(Rows output, std::function<void(Index rows)> write);
 
   void run(const Step& step);
 

@@ -1,0 +1,47 @@
+"""What goes into loading a model's runner, and what comes back. Both cross to other processes."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from framework_native.kernels.interface import CacheShape
+from framework_native.models.architecture import Architecture
+from framework_native.models.shard import Shard
+from framework_native.models.weights import WeightFiles
+from framework_native.options import NativeOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    name: str
+    architecture: Architecture
+    weights: WeightFiles
+    options: NativeOptions
+    context: int
+    gpu: int | None  # the first rank's; None on the CPU
+
+    @property
+    def block_size(self) -> int:
+        """xformers reads 64 keys at a time, or a block's if that is fewer."""
+        return self.options.block_size or (16 if self.gpu is None else 64)
+
+    @property
+    def max_tokens(self) -> int:
+        return self.options.max_num_batched_tokens or (512 if self.gpu is None else 8192)
+
+    def cache_shape(self, shard: Shard) -> CacheShape:
+        model = self.architecture
+        return CacheShape(self.block_size, model.layers, len(shard.kv_heads(model)), model.head_dim)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loaded:
+    dtype: torch.dtype
+    kernels: str
+    threads: int | None
+    batch_invariant: bool
+    blocks: int
+    block_bytes: int
+    weight_bytes: int  # of the whole model
+    details: dict[str, object] = field(default_factory=dict)  # more for `info`
+    warnings: list[str] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""The GPU kernels. Importing any of these modules imports Triton."""

@@ -1,0 +1,143 @@
+"""A step's plan as one buffer of integers, so that it takes one copy and a graph can read it from a fixed place.
+
+Chunks of one token come first, padded to a bucket; longer chunks follow. Padding writes to no slot and sees no key.
+"""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from framework_native.kernels.cuda.gpu import Ints
+from framework_native.scheduling.plan import Chunk, Plan
+
+# Each pair of a row count and a table width is a graph, and a kernel that xformers compiles.
+_ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192, 16384, 32768)
+# xformers splits a table's whole width among its programs, so a short text in a wide table would leave most idle.
+CONTEXT_BUCKETS = (2048, 16384)
+_ALIGNMENT = 4  # Triton compiles anew for a pointer that is not a multiple of 16 bytes
+
+
+@dataclass(frozen=True)
+class Buckets:
+    rows: Sequence[int]
+    widths: Sequence[int]  # of block tables
+
+    @classmethod
+    def up_to(cls, sequences: int, context: int, block_size: int) -> "Buckets":
+        contexts = [*(tokens for tokens in CONTEXT_BUCKETS if tokens < context), context]
+        widths = sorted({-(-tokens // block_size) for tokens in contexts})
+        return cls([*(rows for rows in _ROW_BUCKETS if rows < sequences), sequences], widths)
+
+
+class Span(NamedTuple):
+    tokens: int  # in the chunk
+    length: int  # of its sequence, up to the chunk's end
+
+
+class Layout(NamedTuple):
+    """All that the host knows of a step. Steps with equal layouts launch the same kernels."""
+
+    rows: int
+    selected: int
+    singles: int
+    single_width: int
+    spans: tuple[Span, ...] = ()  # of the longer chunks
+    first_span_row: int = 0
+    span_width: int = 0
+
+    @classmethod
+    def of_singles(cls, rows: int, width: int) -> "Layout":
+        return cls(rows, rows, rows, width)
+
+    def sizes(self) -> list[int]:
+        """Of the buffer's sections, in the order of `Batch`'s fields."""
+        singles, spans = self.singles, len(self.spans)
+        chunk_sizes = (singles + 1, singles, singles * self.single_width, spans + 1, spans, spans * self.span_width)
+        return [self.rows, self.rows, self.rows, self.selected, *chunk_sizes]
+
+    def sections(self) -> list[slice]:
+        starts = itertools.accumulate((size + -size % _ALIGNMENT for size in self.sizes()), initial=0)
+        return [slice(start, start + size) for start, size in zip(starts, self.sizes(), strict=False)]
+
+
+class Chunks(NamedTuple):
+    starts: Tensor  # each chunk's first row, then the row after the last
+    lengths: Tensor
+    tables: Tensor
+
+
+class Batch(NamedTuple):
+    layout: Layout
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor  # where each row's key and value go, counted over all blocks; -1 for padding
+    selected: Tensor
+    singles: Chunks
+    spans: Chunks
+
+    @classmethod
+    def within(cls, buffer: Tensor, layout: Layout) -> "Batch":
+        tokens, positions, slots, selected, *rest = (buffer[section] for section in layout.sections())
+        singles = Chunks(rest[0], rest[1], rest[2].view(layout.singles, layout.single_width))
+        spans = Chunks(rest[3], rest[4], rest[5].view(len(layout.spans), layout.span_width))
+        return cls(layout, tokens, positions, slots, selected, singles, spans)
+
+
+def padding_only(layout: Layout) -> Ints:
+    sections = layout.sections()
+    buffer = np.zeros(sections[-1].stop, np.int32)
+    buffer[sections[2]] = -1
+    return buffer
+
+
+def pack(plan: Plan, buckets: Buckets, block_size: int) -> tuple[Layout, Ints]:
+    singles = [chunk for chunk in plan.chunks if len(chunk.tokens) == 1]
+    spans = [chunk for chunk in plan.chunks if len(chunk.tokens) > 1]
+    layout = _layout(singles, spans, len(plan.logit_rows), buckets)
+    buffer = padding_only(layout)
+    tokens, positions, slots, selected, *rest = (buffer[section] for section in layout.sections())
+
+    for chunks, first_row, (starts, lengths, flat_tables) in ((singles, 0, rest[:3]), (spans, len(singles), rest[3:])):
+        if not chunks:
+            continue
+        counts = np.array([len(chunk.tokens) for chunk in chunks])
+        ends = first_row + counts.cumsum()
+        starts[0], starts[1 : len(chunks) + 1], starts[len(chunks) + 1 :] = first_row, ends, ends[-1]
+        lengths[: len(chunks)] = [chunk.first_position for chunk in chunks] + counts
+        tables = flat_tables.reshape(len(lengths), -1)
+        for table, chunk in zip(tables, chunks, strict=False):
+            table[: len(chunk.blocks)] = chunk.blocks
+
+        rows, owners = np.arange(first_row, ends[-1]), np.arange(len(chunks)).repeat(counts)
+        tokens[rows] = [token for chunk in chunks for token in chunk.tokens]
+        positions[rows] = rows + (lengths[: len(chunks)] - ends)[owners]
+        slots[rows] = tables[owners, positions[rows] // block_size] * block_size + positions[rows] % block_size
+
+    counts = np.array([len(chunk.tokens) for chunk in plan.chunks])
+    planned_rows = np.argsort((counts > 1).repeat(counts), kind="stable")
+    selected[: len(plan.logit_rows)] = np.argsort(planned_rows)[plan.logit_rows]
+    return layout, buffer
+
+
+def _layout(singles: Sequence[Chunk], spans: Sequence[Chunk], selected: int, buckets: Buckets) -> Layout:
+    rows = width = 0
+    if singles:
+        rows = buckets.rows[bisect.bisect_left(buckets.rows, len(singles))]
+        width = buckets.widths[bisect.bisect_left(buckets.widths, max(len(chunk.blocks) for chunk in singles))]
+    if not spans:
+        return Layout.of_singles(rows, width)
+    return Layout(
+        # The singles' padding lies over the longer chunks' rows, and needs rows of its own only where those are few.
+        rows=max(rows, len(singles) + sum(len(chunk.tokens) for chunk in spans)),
+        selected=max(1, selected),
+        singles=rows,
+        single_width=width,
+        spans=tuple(Span(len(chunk.tokens), chunk.first_position + len(chunk.tokens)) for chunk in spans),
+        first_span_row=len(singles),
+        span_width=max(len(chunk.blocks) for chunk in spans),
+    )

@@ -1,0 +1,113 @@
+"""A model's operations on the GPU. Each launches its kernels at once, and none waits for the device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from framework_native.kernels.cuda import rowwise
+from framework_native.kernels.cuda.attention import Attend, AttentionKernels
+from framework_native.kernels.cuda.batch import Batch
+from framework_native.kernels.cuda.product import Product
+from framework_native.kernels.cuda.weights import Matrix, Norm
+from framework_native.kernels.interface import Activation, Attention, Rope
+from framework_native.parallel import collectives
+
+
+@dataclass
+class Stream:
+    """The residual stream, `rows` + `delta`. It stays float32, and the next norm's kernel does the addition."""
+
+    rows: Tensor
+    delta: Tensor | None = None
+
+    def map(self, pick: Callable[[Tensor], Tensor]) -> "Stream":
+        return Stream(pick(self.rows), None if self.delta is None else pick(self.delta))
+
+    def sum(self) -> Tensor:
+        return self.rows if self.delta is None else self.rows + self.delta
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    """The kernels that were chosen for a model."""
+
+    dtype: torch.dtype
+    attention: AttentionKernels
+    product: Product
+    use_cublas: bool
+    frequencies: dict[Rope, Tensor] = field(default_factory=dict)
+
+
+class CudaOperations:
+    def __init__(self, toolkit: Toolkit, cache: Tensor, batch: Batch, for_logits: bool = False) -> None:
+        self._toolkit = toolkit
+        self._cache = cache
+        self._batch = batch
+        self._for_logits = for_logits
+        self._attend: Attend | None = None
+
+    def embed(self, tokens: Matrix, positions: Matrix | None, first_token: int | None = None) -> Stream:
+        rows = collectives.look_up(tokens.weight, self._batch.tokens, first_token).float()
+        return Stream(rows, None if positions is None else positions.weight.index_select(0, self._batch.positions))
+
+    def angles(self, rope: Rope) -> Tensor:
+        positions, known = self._batch.positions, self._toolkit.frequencies
+        if (frequencies := known.get(rope)) is None:
+            frequencies = known[rope] = torch.tensor(rope.frequencies, dtype=torch.float32, device=positions.device)
+        angles = positions[:, None] * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.scale)
+
+    def linear(
+        self,
+        rows: Tensor | Stream,
+        matrix: Matrix,
+        *,
+        norm: Norm | None = None,
+        activation: Activation = "none",
+        residual: Stream | None = None,
+    ) -> Tensor | Stream:
+        inputs = self._inputs(rows, norm)
+        if self._for_logits:  # 16 bits would round them to steps of 1/8, and tie the best tokens
+            outputs = self._toolkit.product(inputs, matrix, torch.float32)
+        elif self._toolkit.use_cublas:
+            outputs = functional.linear(inputs, matrix.weight, matrix.bias)
+        else:
+            outputs = self._toolkit.product(inputs, matrix)
+        if matrix.gated or activation != "none":
+            outputs = rowwise.activate(outputs, activation, matrix.gated)
+        return _onto(residual, outputs)
+
+    def attention(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
+        keys, values = self._cache[attention.layer].flatten(1, 2)
+        queries = rowwise.rotate_and_cache(qkv, angles, attention, self._batch, keys, values)
+        self._attend = self._attend or self._toolkit.attention.for_step(self._batch)
+        return self._attend(queries, keys, values, attention).flatten(1)
+
+    def select(self, rows: Tensor | Stream) -> Tensor | Stream:
+        def pick(tensor: Tensor) -> Tensor:
+            return tensor.index_select(0, self._batch.selected)
+
+        return rows.map(pick) if isinstance(rows, Stream) else pick(rows)
+
+    def join(self, rows: Tensor, widths: Sequence[int], residual: Stream | None = None) -> Tensor | Stream:
+        return _onto(residual, collectives.join(rows, widths))
+
+    def total(self, rows: Tensor | Stream, residual: Stream | None = None) -> Tensor | Stream:
+        if isinstance(rows, Tensor):
+            return _onto(residual, collectives.total(rows))
+        return Stream(collectives.total(rows.sum()), None if residual is None else residual.sum())
+
+    def _inputs(self, rows: Tensor | Stream, norm: Norm | None) -> Tensor:
+        if norm is None:
+            return rows if isinstance(rows, Tensor) else rows.sum().to(self._toolkit.dtype)
+        stream = rows if isinstance(rows, Stream) else Stream(rows.float())
+        stream.rows, normed = rowwise.add_and_norm(stream.rows, stream.delta, norm, self._toolkit.dtype)
+        stream.delta = None
+        return normed
+
+
+def _onto(residual: Stream | None, rows: Tensor) -> Tensor | Stream:
+    return rows if residual is None else Stream(residual.sum(), rows)

@@ -1,0 +1,94 @@
+"""Sampling on the GPU: the draws go up as one buffer of integers, and the tokens come back as another."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import triton
+from torch import Tensor
+
+from framework.backend import Token
+from framework.sampling import Draw
+from framework_native.kernels.cuda import sampler_kernels as kernels
+from framework_native.kernels.cuda.gpu import Gpu, Ints
+
+DRAWS_AT_ONCE = 256  # each takes a few rows of memory as wide as the vocabulary
+_MODES = {None: 0, "raw": 1, "tempered": 2, "processed": 3}
+_FILL_BLOCK = 1024
+
+
+def fill_placeholders(ids: Tensor, drawn: Tensor | None) -> None:
+    if drawn is not None:
+        kernels.fill_placeholders[triton.cdiv(len(ids), _FILL_BLOCK),](
+            ids, len(ids), drawn, drawn.shape[1], _FILL_BLOCK
+        )
+
+
+def sample(gpu: Gpu, logits_of: Callable[[slice], Tensor], draws: Sequence[Draw], drawn: Tensor | None) -> Tensor:
+    """A row for each draw: its token or -1, its logprob's bits, then the id and logprob of each top candidate."""
+    packed, first_id = _pack(draws)
+    buffer = gpu.upload(packed)
+    if any(draw.history for draw in draws):
+        fill_placeholders(buffer[first_id:], drawn)
+    top = max((draw.rules.top_logprobs for draw in draws if draw.rules.logprobs_mode), default=0)
+    results = buffer.new_empty(len(draws), 2 + 2 * top)
+
+    for first in range(0, len(draws), DRAWS_AT_ONCE):
+        group = draws[first : first + DRAWS_AT_ONCE]
+        logits = logits_of(slice(group[0].row, group[-1].row + 1))
+        vocab = logits.shape[1]
+        scores, scratch = logits.new_empty(len(group), vocab), buffer.new_empty(len(group), vocab)
+        common = buffer, first, scores, scratch, results, results.shape[1]
+        sizes = {"VOCAB": vocab, "BLOCK": min(4096, max(256, triton.next_power_of_2(vocab))), "num_warps": 16}
+        kernels.adjust[len(group),](*common, logits, group[0].row, **sizes)
+        kernels.choose[len(group),](*common, **sizes)
+        if any(draw.rules.logprobs_mode for draw in group):
+            kernels.report[len(group),](*common, logits, group[0].row, **sizes)
+    return results
+
+
+def read_tokens(results: Ints) -> list[Token | None]:
+    tokens: list[Token | None] = []
+    for ids, logprobs in zip(results[:, ::2].tolist(), results.view(np.float32)[:, 1::2].tolist(), strict=True):
+        found = ids.index(-1) if -1 in ids else len(ids)
+        tokens.append(
+            Token(ids[0], logprobs[0], list(zip(ids[1:found], logprobs[1:], strict=False))) if found else None
+        )
+    return tokens
+
+
+def _pack(draws: Sequence[Draw]) -> tuple[Ints, int]:
+    """The draws' records, the biases, and from the returned offset the lists of ids. Shared lists go up once."""
+    records_size = len(draws) * kernels.RECORD.itemsize // 4
+    biases = {id(draw.rules.bias): draw.rules.bias for draw in draws if draw.rules.bias}
+    pieces: list[Ints] = []
+    places: dict[int, int] = {}
+    end = records_size
+
+    def place(owner: object, values: Any) -> int:
+        nonlocal end
+        if id(owner) not in places:
+            pieces.append(np.asarray(values, np.int32))
+            places[id(owner)], end = end, end + len(values)
+        return places[id(owner)]
+
+    for bias in biases.values():
+        ids, amounts = zip(*bias, strict=True)
+        place(bias, np.concatenate([ids, np.array(amounts, np.float32).view(np.int32)]))
+    end += len(padding := np.zeros(-end % 4, np.int32))  # to 16 bytes, or Triton would compile a second kernel
+    pieces.append(padding)
+    first_id = end
+
+    records = [
+        (
+            *(draw.row, draw.noise_key & 0xFFFFFFFF, draw.noise_key >> 32, rules.top_k, rules.prompt_length),
+            *(_MODES[rules.logprobs_mode], rules.top_logprobs),
+            *(places.get(id(rules.bias), 0), len(rules.bias)),
+            *(place(draw.banned, draw.banned), len(draw.banned), place(draw.history, draw.history), len(draw.history)),
+            *(rules.temperature, rules.top_p, rules.min_p),
+            *(rules.repetition_penalty, rules.presence_penalty, rules.frequency_penalty),
+        )
+        for draw in draws
+        for rules in [draw.rules]
+    ]
+    return np.concatenate([np.array(records, kernels.RECORD).view(np.int32), *pieces]), first_id

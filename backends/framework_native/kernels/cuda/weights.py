@@ -1,0 +1,41 @@
+"""A model's weights on the GPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None
+    gated: bool
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    bias: Tensor | None
+    epsilon: float
+    centered: bool
+
+
+@dataclass(frozen=True)
+class CudaKernels:
+    device: torch.device
+    dtype: torch.dtype
+
+    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False) -> Matrix:
+        sizes = [len(part) for part in parts]
+        weight = torch.empty(sum(sizes), parts[0].shape[1], dtype=self.dtype, device=self.device)
+        for rows, part in zip(weight.split(sizes), parts, strict=True):
+            rows.copy_(part)
+        return Matrix(weight, None if bias is None else bias.to(self.device, self.dtype, copy=True), gated)
+
+    def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool) -> Norm:
+        def floats(tensor: Tensor) -> Tensor:
+            return tensor.to(self.device, torch.float32, copy=True)
+
+        return Norm(floats(weight), None if bias is None else floats(bias), epsilon, centered)

@@ -1,0 +1,180 @@
+"""Attention through xformers: split-K straight from the blocks for single tokens, FlashAttention for longer chunks."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from xformers.ops import fmha
+from xformers.ops.fmha import attn_bias
+
+from framework_native.kernels.cuda.attention import Attend
+from framework_native.kernels.cuda.batch import Batch, Span
+from framework_native.kernels.interface import Attention, CacheShape
+
+_WANTED_PROGRAMS = 2048  # each has two warps, and it takes about this many to keep an H100 reading
+_MOST_SPLITS = 64
+_FEWEST_KEYS_IN_SPLIT = 128
+_GATHERED_AT_ONCE = 32
+
+
+@functools.cache
+def _without_library_check(operator: Any) -> Any:
+    """xformers refuses everything if its library cannot load, as beside CUDA 13. These operators never call it."""
+
+    def not_supported_reasons(cls: Any, inputs: Any) -> list[str]:
+        return [reason for reason in operator.not_supported_reasons(inputs) if "build with CUDA" not in reason]
+
+    return type(operator.__name__, (operator,), {"not_supported_reasons": classmethod(not_supported_reasons)})
+
+
+def _forward(queries: Tensor, keys: Tensor, values: Tensor, mask: Any, scale: float, operator: Any) -> Tensor:
+    """The operator is always named: xformers' own choice finds none for a paged batch of more than 32."""
+    grouped = queries.unflatten(1, (keys.shape[1], -1))[None]
+    shared = (each[None, :, :, None].expand(-1, -1, -1, grouped.shape[3], -1) for each in (keys, values))
+    mixed: Tensor = fmha.memory_efficient_attention_forward(
+        grouped, *shared, mask, scale=scale, op=_without_library_check(operator)
+    )
+    return mixed.reshape(queries.shape)
+
+
+class XformersAttention:
+    name = "xformers"
+
+    def __init__(self, shape: CacheShape, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
+        """torch's FlashAttention reads no blocks, so up to `capacity` keys and values are gathered for it at a time."""
+        self._block_size = shape.block_size
+        self._gathered = torch.empty(2, capacity, shape.kv_heads, shape.head_dim, dtype=dtype, device=device)
+
+    def for_step(self, batch: Batch) -> Attend:
+        return _Step(batch, self._block_size, *self._gathered).attend
+
+
+class _Group(NamedTuple):
+    """Consecutive chunks whose keys are gathered together."""
+
+    first: int
+    rows: slice
+    mask: Any
+
+
+class _Step:
+    def __init__(self, batch: Batch, block_size: int, gathered_keys: Tensor, gathered_values: Tensor) -> None:
+        self._batch = batch
+        self._block_size = block_size
+        self._gathered = gathered_keys, gathered_values
+        self._paged_masks: dict[int | None, Any] = {}
+        self._groups = list(self._group_spans())
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+        layout = self._batch.layout
+        parts = [self._attend_span_group(queries, keys, values, attention, group) for group in self._groups]
+        if layout.singles:
+            singles = self._attend_singles(queries[: layout.singles], keys, values, attention)
+            if not parts:
+                return singles
+            # The padding at the end takes its rows from the singles' own.
+            parts = [singles[: layout.first_span_row], *parts, singles[self._groups[-1].rows.stop :]]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _attend_singles(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+        if attention.window not in self._paged_masks:
+            self._paged_masks[attention.window] = self._paged_mask(attention.window)
+        width = self._batch.layout.single_width * self._block_size
+        splits = min(_MOST_SPLITS, _WANTED_PROGRAMS // (len(queries) * keys.shape[1]), width // _FEWEST_KEYS_IN_SPLIT)
+        operator = fmha.triton_splitk.FwOp.get_operator(
+            1 << max(0, splits.bit_length() - 1), block_n=min(64, self._block_size & -self._block_size)
+        )
+        return _forward(queries, keys, values, self._paged_masks[attention.window], attention.scale, operator)
+
+    def _paged_mask(self, window: int | None) -> Any:
+        """Built around the batch's own tensors, which is all that the kernel reads, so a graph sees each new step.
+
+        xformers has no paged mask for windows, but this one takes a start for each sequence.
+        """
+        singles, count = self._batch.singles, self._batch.layout.singles
+        width = self._batch.layout.single_width * self._block_size
+        return attn_bias.PagedBlockDiagonalGappyKeysMask(
+            q_seqinfo=attn_bias._SeqLenInfo(singles.starts, 1, 1, list(range(count + 1))),
+            k_seqinfo=attn_bias._GappySeqInfo(
+                seqstart=(singles.lengths - (window or width)).clamp_(min=0),
+                seqlen=singles.lengths,  # in a paged mask, where each sequence ends
+                max_seqlen=width,
+                min_seqlen=0,
+                seqstart_py=[0] * (count + 1),
+                seqlen_py=[width] * count,
+            ),
+            block_tables=singles.tables,
+            page_size=self._block_size,
+        )
+
+    def _group_spans(self) -> Iterator[_Group]:
+        groups: list[list[Span]] = []
+        room = 0
+        for span in self._batch.layout.spans:
+            if span.length > room:
+                groups.append([])
+                room = len(self._gathered[0])
+            groups[-1].append(span)
+            room -= span.length
+        first, row = 0, self._batch.layout.first_span_row
+        for spans in groups:
+            tokens, lengths = [span.tokens for span in spans], [span.length for span in spans]
+            mask = attn_bias.BlockDiagonalMask.from_seqlens(tokens, lengths, device=self._gathered[0].device)
+            yield _Group(first, slice(row, row + sum(tokens)), mask)
+            first, row = first + len(spans), row + sum(tokens)
+
+    def _attend_span_group(
+        self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention, group: _Group
+    ) -> Tensor:
+        lengths, tables = group.mask.k_seqinfo, self._batch.spans.tables
+        _, kv_heads, size = keys.shape
+        _gather[triton.cdiv(lengths.max_seqlen, _GATHERED_AT_ONCE), kv_heads, len(lengths.seqstart_py) - 1](
+            keys,
+            values,
+            *self._gathered,
+            lengths.seqstart,
+            tables,
+            tables.shape[1],
+            group.first,
+            self._block_size,
+            kv_heads,
+            size,
+            _GATHERED_AT_ONCE,
+        )
+        if attention.window is None:
+            mask = group.mask.make_causal_from_bottomright()
+        else:
+            mask = group.mask.make_local_attention_from_bottomright(attention.window)
+        keys, values = (gathered[: lengths.seqstart_py[-1]] for gathered in self._gathered)
+        return _forward(queries[group.rows], keys, values, mask, attention.scale, fmha.flash.FwOp)
+
+
+@triton.jit(do_not_specialize=["table_width", "first_chunk"])
+def _gather(
+    keys: tl.tensor,
+    values: tl.tensor,
+    gathered_keys: tl.tensor,
+    gathered_values: tl.tensor,
+    starts: tl.tensor,
+    tables: tl.tensor,
+    table_width: tl.tensor,
+    first_chunk: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    positions = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
+    kv_head, chunk, columns = tl.program_id(1), tl.program_id(2), tl.arange(0, SIZE)[None, :]
+    start = tl.load(starts + chunk)
+    inside = positions < tl.load(starts + chunk + 1) - start
+    table = tables + (first_chunk + chunk).to(tl.int64) * table_width
+    blocks = tl.load(table + positions // BLOCK_SIZE, mask=inside, other=0).to(tl.int64)
+    source = ((blocks * BLOCK_SIZE + positions % BLOCK_SIZE) * KV_HEADS + kv_head) * SIZE + columns
+    target = ((start + positions).to(tl.int64) * KV_HEADS + kv_head) * SIZE + columns
+    tl.store(gathered_keys + target, tl.load(keys + source, mask=inside), mask=inside)
+    tl.store(gathered_values + target, tl.load(values + source, mask=inside), mask=inside)

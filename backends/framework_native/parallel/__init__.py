@@ -1,0 +1,1 @@
+"""Tensor parallelism: a process for each rank, which the engine drives as one runner."""

@@ -1,0 +1,141 @@
+"""The engine's side of the ranks. The caller's process holds none, so it can end them all whatever they wait for."""
+
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from multiprocessing.connection import Connection, wait
+from typing import Any, NoReturn, cast
+
+from framework import EngineError, InferError
+from framework.backend import Token
+from framework.sampling import Draw
+from framework_native.blueprint import Blueprint, Loaded
+from framework_native.kernels.interface import ReadTokens, Runner
+from framework_native.scheduling.plan import Plan
+
+# Run afresh: a fork would inherit CUDA and threads, and multiprocessing's spawn would run the caller's script again.
+WORKER = [sys.executable, "-P", "-m", "framework_native.parallel.worker"]
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_MOMENT_SECONDS = 0.2
+_EXIT_SECONDS = 5
+
+
+def start_ranks(blueprint: Blueprint) -> tuple[Runner, Loaded]:
+    ranks = Ranks()
+    try:
+        return ranks, ranks.load(blueprint)
+    except BaseException:
+        ranks.close()
+        raise
+
+
+class Ranks:
+    runs_ahead = False
+
+    def __init__(self) -> None:
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._connections: list[Connection] = []
+        self._ended: list[int] = []  # in order
+        self._one_ended = threading.Event()
+
+    def load(self, blueprint: Blueprint) -> Loaded:
+        count = blueprint.options.tensor_parallel_size
+        with tempfile.TemporaryDirectory(prefix="framework-ranks-") as folder:  # they meet in a file, not at a port
+            for rank in range(count):
+                self._spawn(rank, count, folder)
+            for rank in range(count):
+                threading.Thread(target=self._watch, args=(rank,), name="framework-rank", daemon=True).start()
+            self._send(self._connections, blueprint)
+            reports: list[Loaded] = self._receive(self._connections)
+        self.runs_ahead = blueprint.gpu is not None
+        return replace(
+            reports[0],
+            block_bytes=sum(report.block_bytes for report in reports),
+            warnings=list(dict.fromkeys(warning for report in reports for warning in report.warnings)),
+        )
+
+    def start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
+        self._send(self._connections, (plan, draws))
+        return self._read
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.wait()
+        for connection in self._connections:
+            connection.close()
+
+    def _read(self) -> list[Token | None]:
+        """The tokens of the oldest step that has not been read."""
+        self._send(self._connections[:1], None)
+        tokens: list[Token | None] = self._receive(self._connections[:1])[0]
+        return tokens
+
+    def _spawn(self, rank: int, count: int, folder: str) -> None:
+        environment = {
+            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            "GLOO_SOCKET_IFNAME": _LOOPBACK,
+            "NCCL_SOCKET_IFNAME": f"={_LOOPBACK}",
+            "NCCL_IB_DISABLE": "1",
+        }
+        ours, theirs = socket.socketpair()
+        with theirs:
+            ours.setblocking(True)  # whatever socket.setdefaulttimeout says
+            theirs.setblocking(True)
+            self._connections.append(Connection(ours.detach()))
+            self._processes.append(
+                subprocess.Popen(
+                    [*WORKER, *map(str, (rank, count, folder, theirs.fileno(), os.getpid()))],
+                    env=os.environ | environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=2,  # the caller's stdout is for results
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # Ctrl-C cancels requests, and must not end the engine
+                )
+            )
+
+    def _watch(self, rank: int) -> None:
+        self._processes[rank].wait()
+        self._ended.append(rank)
+        self._one_ended.set()
+        for process in self._processes:
+            process.kill()
+
+    def _send(self, connections: Sequence[Connection], message: Any) -> None:
+        data = pickle.dumps(message)
+        for connection in connections:
+            try:
+                connection.send_bytes(data)
+            except OSError:
+                self._fail()
+
+    def _receive(self, awaited: Sequence[Connection]) -> list[Any]:
+        replies: dict[Connection, Any] = {}
+        while len(replies) < len(awaited):
+            for connection in cast(list[Connection], wait(self._connections)):
+                try:
+                    replies[connection] = connection.recv()
+                except (EOFError, OSError):
+                    self._fail()
+                if isinstance(replies[connection], InferError):
+                    self._fail(replies[connection])
+        return [replies[connection] for connection in awaited]
+
+    def _fail(self, reported: InferError | None = None) -> NoReturn:
+        # The others report broken links when a rank dies, and may be heard before its death is.
+        self._one_ended.wait(_MOMENT_SECONDS if reported else _EXIT_SECONDS)
+        rank = self._ended[0] if self._ended else None
+        self.close()
+        if rank is None:
+            raise reported or EngineError("a tensor-parallel rank stopped answering")
+        status = self._processes[rank].returncode
+        cause = f"signal {-status}: {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+        raise EngineError(f"tensor-parallel rank {rank} died ({cause}); load the engine again")

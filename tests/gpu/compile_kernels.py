@@ -1,0 +1,102 @@
+"""Compiles every kernel that the engine launches, with the launch's own arguments, for a GPU that is not there.
+
+Usage: compile_kernels.py CAPABILITY FOLDER. Prints JSON. It needs a process without Triton's interpreter.
+"""
+
+import importlib
+import json
+import pkgutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import simulated_gpu
+import tiny
+import triton
+from triton.backends.compiler import GPUTarget
+
+from framework.backend import Checkpoint
+from framework.sampling import SamplingRules
+from framework_native.blueprint import Blueprint
+from framework_native.kernels import cuda as cuda_kernels
+from framework_native.kernels.cuda import choice, loading
+from framework_native.models.families import describe
+from framework_native.models.weights import WeightFiles
+from framework_native.options import NativeOptions
+from framework_native.scheduling.plan import Chunk, Plan
+
+CAPABILITY, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
+QWEN = {"hidden_size": 1024, "intermediate_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8}
+QWEN |= {"head_dim": 128, "num_hidden_layers": 1, "vocab_size": 8208}
+GPT2 = {"n_embd": 320, "n_head": 4, "n_layer": 1, "vocab_size": 8209}  # heads of 80, and nothing aligned
+CASES = [
+    ("qwen3", QWEN, {"dtype": "bfloat16"}, {}),
+    ("qwen3", QWEN, {"dtype": "float16", "batch_invariant": True}, {"windows": [100], "attention_softcap": 30.0}),
+    ("gpt2", GPT2, {"dtype": "float32"}, {}),
+]
+compiled = {}
+
+
+class NoDriver:
+    def get_current_target(self):
+        return GPUTarget("cuda", CAPABILITY, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_only(function, *arguments, grid, warmup, run=triton.JITFunction.run, **keywords):
+    kernel = run(function, *arguments, grid=grid, warmup=True, **keywords)
+    compiled[kernel.hash] = {
+        "name": function.__name__,
+        "cubin": len(kernel.asm["cubin"]),
+        "shared": kernel.metadata.shared,
+        "tensor cores": "mma" in kernel.asm["ptx"],
+    }
+
+
+def step(runner, singles, spans, rules):
+    chunks = [Chunk(70 + index, [1], [0, 1]) for index in range(singles)]
+    chunks += [Chunk(3, [1] * length, [0] * -(-(length + 3) // 64)) for length in spans]
+    rows = list(range(len(chunks)))
+    runner.start(Plan(chunks, rows), [rules.draw(row, 0, [1] * singles) for row in rows])
+
+
+def run_case(family, settings, given, changes):
+    """Returns how many more kernels were compiled for steps of new shapes."""
+    folder = FOLDER / family
+    if not folder.exists():
+        tiny.save(folder, tiny.random_model(family, **settings).bfloat16())
+    options = NativeOptions(max_num_seqs=2, num_blocks=8, **given)
+    checkpoint = Checkpoint(folder, options)
+    model = replace(describe(checkpoint, options), **changes)
+    weights = WeightFiles(checkpoint, model.names.prefix)
+    blueprint = Blueprint(name=family, architecture=model, weights=weights, options=options, context=512, gpu=0)
+    runner, _ = loading.load_on_gpu(blueprint, 0, 0)
+    for length in (5, 100):
+        step(runner, 1, [length], SamplingRules(logprobs_mode="raw"))
+    before = len(compiled)
+    step(runner, 2, [], SamplingRules(logprobs_mode="raw", top_logprobs=7, presence_penalty=1, bias=[(1, 1.0)]))
+    step(runner, 0, [16, 2, 33], SamplingRules(top_k=1))
+    step(runner, 2, [130], SamplingRules())
+    return len(compiled) - before
+
+
+def defined_kernels():
+    """Those that are launched; the rest are called by them."""
+    modules = [f"{cuda_kernels.__name__}.{each.name}" for each in pkgutil.iter_modules(cuda_kernels.__path__)]
+    values = [value for module in modules for value in vars(importlib.import_module(module)).values()]
+    functions = [value for value in values if isinstance(value, triton.JITFunction)]
+    return [f.__name__ for f in functions if not any(f"{f.__name__}(" in g.src for g in functions if g is not f)]
+
+
+triton.runtime.driver.set_active(NoDriver())
+triton.JITFunction.run = compile_only
+choice._trial_failure = lambda *arguments: None  # nothing is computed, so there is nothing to compare
+with simulated_gpu.installed(interpret=False) as cuda:
+    cuda.capability = divmod(CAPABILITY, 10)
+    late = [run_case(*case) for case in CASES]
+print(json.dumps({"compiled": list(compiled.values()), "defined": defined_kernels(), "late": late}))

@@ -1,0 +1,84 @@
+"""Scheduling a step before the last one's tokens are read, as on a GPU, changes no bit."""
+
+import pytest
+import tiny
+from checks import bits, ids, is_idle, one
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from framework import load_engine
+from framework_native import engine as native_engine
+from framework_native.scheduling.plan import Plan, placeholder
+
+PREFIX = tiny.random_ids(40)
+REQUESTS = [ids(PREFIX[:shared] + tiny.random_ids(own, own)) for shared in (0, 16, 40) for own in (1, 7, 16)]
+CONFIGS = [
+    {"seed": index, "n": 1 + index % 3, "max_tokens": 1 + 3 * index, "logprobs": True, "frequency_penalty": index % 2}
+    | {"stop_token_ids": list(range(10, 30))}
+    for index in range(len(REQUESTS))
+]
+
+
+class Ahead:
+    runs_ahead = True
+
+    def __init__(self, runner):
+        self.runner, self.close, self.drawn = runner, runner.close, []
+
+    def filled(self, tokens):
+        return [token if token >= 0 else self.drawn[placeholder(token)].id for token in tokens]
+
+    def start(self, plan, draws):
+        chunks = [chunk._replace(tokens=self.filled(chunk.tokens)) for chunk in plan.chunks]
+        draws = [draw._replace(history=self.filled(draw.history)) for draw in draws]
+        read = self.runner.start(Plan(chunks, plan.logit_rows, plan.copies), draws)
+        self.drawn = read()
+        return read
+
+
+def load_ahead(folder, **options):
+    def load_rank(blueprint, load=native_engine.load_rank):
+        runner, loaded = load(blueprint)
+        return Ahead(runner), loaded
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native_engine, "load_rank", load_rank)
+        return load_engine(folder, "native", threads=1, **options)
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    with load_engine(folder, "native") as engine:
+        responses = engine.infer(REQUESTS, CONFIGS)
+    assert {choice.finish_reason for response in responses for choice in response.choices} == {"stop", "length"}
+    return responses
+
+
+@settings(max_examples=40)
+@given(
+    order=st.permutations(range(len(REQUESTS))),
+    block_size=st.sampled_from([1, 4, 16]),
+    pool_tokens=st.sampled_from([96, 160, 4096]),
+    max_num_batched_tokens=st.sampled_from([1, 5, 512]),
+    max_num_seqs=st.sampled_from([2, 256]),
+)
+def test_stops_forks_preemption_and_cancels(folder, alone, order, pool_tokens, **options):
+    with load_ahead(folder, num_blocks=pool_tokens // options["block_size"], **options) as engine:
+        for _ in ("cold", "warm"):
+            cancelled = engine.submit(REQUESTS[order[0]], {"n": 2, "ignore_eos": True})
+            handles = [engine.submit(REQUESTS[index], CONFIGS[index]) for index in order]
+            next(iter(cancelled))
+            cancelled.cancel()
+            assert [bits(handle.result(60)) for handle in handles] == [bits(alone[index]) for index in order]
+        assert is_idle(engine)
+
+
+def test_the_prefix_cache_names_blocks_by_the_tokens_that_were_drawn(folder):
+    config = {"temperature": 0, "max_tokens": 23, "ignore_eos": True, "logprobs": True}
+    results = []
+    for load in (load_ahead, lambda folder: load_engine(folder, "native")):
+        with load(folder) as engine:
+            answer = one(engine, ids([5] * 10), **config).choices[0].token_ids
+            response = one(engine, ids([5] * 10 + answer), **config)
+        results.append((response.usage.prompt_tokens_details.cached_tokens, bits(response)))
+    assert results[0] == results[1] and results[0][0] == 32

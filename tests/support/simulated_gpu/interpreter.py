@@ -1,0 +1,67 @@
+"""Repairs Triton's interpreter where it differs from a GPU, and makes it check every address."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+def _widened(handle):
+    """The interpreter holds bfloat16 as integers, and would multiply those."""
+    is_bfloat16 = handle.dtype.scalar == tl.bfloat16
+    return (handle.data.astype(np.uint32) << 16).view(np.float32) if is_bfloat16 else handle.data
+
+
+def _dot(builder, left, right, sums, *settings):
+    # In float64, since NumPy's float32 product rounds a row by where it lies, and a tensor core does not.
+    product = _widened(left).astype(np.float64) @ _widened(right).astype(np.float64)
+    return interpreter.TensorHandle((product + sums.data).astype(sums.data.dtype), sums.dtype.scalar)
+
+
+def _extent(tensor):
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * bool(tensor.numel())
+
+
+def install(patch, cuda):
+    builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
+    cast, launch, patch_tensor = builder.cast_impl, executor.__call__, interpreter._patch_lang_tensor
+    extents = []
+
+    def cast_to_nearest(self, source, kind):  # it truncates to bfloat16
+        if (source.dtype.scalar, kind.scalar) == (tl.float32, tl.bfloat16):
+            rounded = torch.from_numpy(source.data.copy()).bfloat16().view(torch.uint16).numpy()
+            return interpreter.TensorHandle(rounded, tl.bfloat16)
+        if (source.dtype.scalar, kind.scalar) == (tl.bfloat16, tl.float32):
+            return interpreter.TensorHandle(_widened(source), tl.float32)
+        return cast(self, source, kind)
+
+    def with_index(tensor, scope):  # NumPy 2.4 refuses its int() of a loop's loaded bound
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def checked(access, mask_place):
+        def call(self, *arguments):
+            pointers, mask = arguments[0].data, np.asarray(arguments[mask_place].data, dtype=bool)
+            addresses = pointers[np.broadcast_to(mask, pointers.shape)]
+            if addresses.size:
+                lowest, highest = int(addresses.min()), int(addresses.max())
+                assert any(start <= lowest and highest < end for start, end in extents), "outside every argument"
+            return access(self, *arguments)
+
+        return call
+
+    def run(self, *arguments, **keywords):
+        cuda.counts[self.fn.__name__] += 1
+        extents[:] = [_extent(each) for each in (*arguments, *keywords.values()) if isinstance(each, torch.Tensor)]
+        with np.errstate(all="ignore"):
+            launch(self, *arguments, **keywords)
+
+    patch.setattr(builder, "create_dot", _dot)
+    patch.setattr(builder, "cast_impl", cast_to_nearest)
+    patch.setattr(builder, "create_masked_load", checked(builder.create_masked_load, 1))
+    patch.setattr(builder, "create_masked_store", checked(builder.create_masked_store, 2))
+    patch.setattr(interpreter, "_patch_lang_tensor", with_index)
+    patch.setattr(executor, "__call__", cuda.recorded(run))
+    patch.setattr(executor, "_init_args_hst", lambda self, arguments, keywords: (arguments, keywords))
+    patch.setattr(executor, "_restore_args_dev", lambda *arguments: None)
