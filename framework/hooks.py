@@ -1,6 +1,6 @@
 """What a plugin can add. A plugin is a module named in the `framework_infer` entry-point group."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -26,6 +26,8 @@ class Backend:
     engine: "str | Callable[..., BaseInferEngine]"
     summary: str = ""
     capabilities: Capabilities = field(default_factory=Capabilities)
+    # Further columns for `framework-infer backends`, where what it can do depends on what it finds at load.
+    variants: Mapping[str, Capabilities] = field(default_factory=dict)
     # backend="auto" tries those that have one, highest first, and passes over any that raises UnsupportedError.
     auto_priority: int | None = None
 

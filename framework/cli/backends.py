@@ -1,30 +1,62 @@
 """`framework-infer backends`"""
 
-from framework.capabilities import NEUTRAL_VALUES, Capabilities
+from collections.abc import Iterator, Mapping
+from typing import Annotated
+
+import typer
+
+from framework.capabilities import FEATURES, NEUTRAL_VALUES, Capabilities
 from framework.plugins import installed_plugins
 from framework.registry import installed_backends
 
 
-def backends() -> None:
+def backends(
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print only the capabilities, as Markdown.")] = False,
+) -> None:
     """List the backends and what each supports.
 
     Also says why any plugin failed to load.
     """
     found = installed_backends()
-    _print_table([[name, backend.summary] for name, backend in found.items()])
-    print()
-    support = [[option, *(_support(each.capabilities, option) for each in found.values())] for option in NEUTRAL_VALUES]
-    _print_table([["option", *found], *support])
+    columns: dict[str, Capabilities] = {}
+    for name, backend in found.items():
+        columns[name] = backend.capabilities
+        columns |= {f"{name} ({variant})": each for variant, each in backend.variants.items()}
+    options = [*NEUTRAL_VALUES, *FEATURES]
+    support = [
+        ["option", *columns],
+        *([name, *(_support(each, name) for each in columns.values())] for name in options),
+    ]
+    notes = [["backend", "option", "is", "because"], *_notes(columns)]
+    if markdown:
+        print(_markdown(support), _markdown(notes), sep="\n\n")
+        return
+    print(_table([[name, backend.summary] for name, backend in found.items()]), _table(support), sep="\n\n")
+    print("\nA star means: for some values only.\n", _table(notes), sep="\n")
     if problems := installed_plugins().problems:
-        print("\nPlugins that failed to load:")
-        _print_table([[plugin, problem] for plugin, problem in problems])
+        print("\nPlugins that failed to load:", _table([list(problem) for problem in problems]), sep="\n")
 
 
 def _support(capabilities: Capabilities, option: str) -> str:
-    return "yes" if option in capabilities.exact else "inexact" if option in capabilities.inexact else "no"
+    if option in capabilities.exact:
+        return "yes*" if any(caveat.option == option for caveat in capabilities.caveats) else "yes"
+    return "inexact" if option in capabilities.inexact else "no"
 
 
-def _print_table(rows: list[list[str]]) -> None:
+def _notes(columns: Mapping[str, Capabilities]) -> Iterator[list[str]]:
+    for name, capabilities in columns.items():
+        for option, reason in capabilities.inexact.items():
+            yield [name, option, "inexact", reason]
+        for caveat in capabilities.caveats:
+            yield [name, caveat.option, "refused*" if caveat.refused else "inexact*", caveat.reason]
+
+
+def _table(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _markdown(rows: list[list[str]]) -> str:
+    header, *body = ("| " + " | ".join(row).replace("*", r"\*") + " |" for row in rows)
+    return "\n".join([header, "|---" * len(rows[0]) + "|", *body])

@@ -1,0 +1,141 @@
+"""What a dialect is: it words one choice's request for its server, and reads the replies as pieces."""
+
+import hashlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from framework import Capabilities, EngineError, InvalidRequestError, UnsupportedError
+from framework.backend import FinishReason, ModelText, PreparedRequest, Token, TokenLogprob
+from framework_remote.endpoint import Endpoint
+from framework_remote.servers import Server
+
+LOWEST_LOGPROB = -9999.0  # the contract's minus infinity
+
+# A longer whole reply would be hard to tell from a stalled server.
+_LONGEST_WHOLE_REPLY = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """One choice of a request. Each is a request to the server, since servers disagree on `n` or ignore it."""
+
+    request: PreparedRequest
+    index: int = 0
+    stream: bool = False
+    scores_prompt: bool = False
+
+    def seed(self, limit: int) -> int | None:
+        """The request's own seed for the first choice, if it is below the server's limit; otherwise a derived one."""
+        seed = self.request.config.seed
+        if seed is None or (self.index == 0 and 0 <= seed < limit):
+            return seed
+        return int.from_bytes(hashlib.blake2b(f"{seed} {self.index}".encode(), digest_size=8).digest()) % limit
+
+    @property
+    def min_tokens(self) -> int:
+        """With no stop id to ban, it bears only on stop strings, and a server would ban EOS for it."""
+        return self.request.config.min_tokens if self.request.stop_ids else 0
+
+    @property
+    def first_scored(self) -> int:
+        return max(self.request.config.prompt_logprobs_start, 1)
+
+
+@dataclass(kw_only=True, slots=True)
+class Piece:
+    """What an event or a whole reply adds: `tokens`, or from a server with no ids `text`, `logprobs` and `fields`."""
+
+    tokens: Sequence[Token] = ()
+    text: str = ""
+    logprobs: Sequence[TokenLogprob] = ()
+    fields: Mapping[str, Any] = field(default_factory=dict)  # of the message, besides its content
+    finish: FinishReason | None = None
+    stop_reason: str | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None  # so far
+    cached_tokens: int | None = None
+    scored_prompt: Sequence[Token] | None = None  # from `Call.first_scored` on
+    extra: Mapping[str, Any] = field(default_factory=dict)  # of the response
+
+
+class Dialect(ABC):
+    capabilities: Capabilities
+
+    def __init__(self, server: Server, text: ModelText | None) -> None:
+        self.server = server
+        self.text = text
+
+    @abstractmethod
+    def body(self, call: Call) -> dict[str, Any]:
+        """Without `extra_body`."""
+
+    @abstractmethod
+    def pieces(self, endpoint: Endpoint, call: Call) -> AsyncGenerator[Piece]:
+        """Closing it must stop the server's work."""
+
+    def check(self, request: PreparedRequest) -> None:
+        """Refuses, before any work, what the capabilities cannot tell from the config alone."""
+        limit, length = self.server.max_prompt_tokens, len(request.prompt_token_ids)
+        if 0 < limit < length:
+            raise InvalidRequestError(f"the prompt has {length} tokens, and the server takes at most {limit}")
+        if request.config.extra_body:
+            self.full_body(Call(request=request, stream=True, scores_prompt=request.config.prompt_logprobs is not None))
+
+    def full_body(self, call: Call) -> dict[str, Any]:
+        return _merged(self.body(call), call.request.config.extra_body)
+
+    def watches_stops(self, request: PreparedRequest) -> bool:
+        """Whether the choice may end here before it ends on the server."""
+        return bool(request.config.stop or request.config.stop_token_ids)
+
+    def streams(self, request: PreparedRequest) -> bool:
+        is_long = request.answers_in_ids and request.max_tokens > _LONGEST_WHOLE_REPLY
+        return request.live or is_long or self.watches_stops(request)
+
+    async def shares_tokenizer(self, endpoint: Endpoint, sample: str, token_ids: list[int]) -> bool:
+        """Whether the server too takes `token_ids` for `sample`. True where it has no way to say."""
+        return True
+
+    def reads_alike(self, text: str, token_ids: list[int]) -> bool:
+        """Whether a server's `text` for `token_ids` is the tokenizer's, but for how each spaces words."""
+        own = self.text.tokenizer.decode(token_ids) if self.text else ""
+        return "".join(text.split()) == "".join(own.split())
+
+    async def flush_cache(self, endpoint: Endpoint) -> None:
+        raise UnsupportedError(f"a {self.server.kind} server has no way to flush its cache")
+
+
+def _merged(body: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(body)
+    for name, value in extra.items():
+        if isinstance(result.get(name), Mapping) and isinstance(value, Mapping):
+            value = _merged(result[name], value)
+        elif name in result or name in ("n", "best_of", "echo"):
+            raise InvalidRequestError(f"extra_body cannot set {name!r}: the request's own fields decide it")
+        result[name] = value
+    return result
+
+
+def checked_logprob(logprob: float | None) -> float:
+    """JSON writers turn NaN into null."""
+    if logprob is None or not logprob < math.inf:
+        raise EngineError("the model's logits were NaN or infinite")
+    return max(float(logprob), LOWEST_LOGPROB)
+
+
+def scored_token(token_id: int, logprob: float | None, top: Iterable[tuple[int, float | None]], count: int) -> Token:
+    """Keeps the `count` likeliest candidates: servers add the sampled token, ties, and those that a cut removed."""
+    kept = [(int(key), float(value)) for key, value in top if value is not None and value > LOWEST_LOGPROB]
+    if count and not kept:
+        raise UnsupportedError("the server left out the top logprobs that were asked for")
+    return Token(token_id, checked_logprob(logprob), sorted(kept, key=lambda pair: (-pair[1], pair[0]))[:count])
+
+
+def finish_reason(name: str | None, known: Mapping[str, FinishReason]) -> FinishReason | None:
+    """Any other name, such as "abort", must not pass for the end of an answer."""
+    if name and name not in known:
+        raise EngineError(f"the server broke off the answer, with the reason {name!r:.60}")
+    return known[name] if name else None

@@ -1,0 +1,159 @@
+"""OpenAI's chat and completions routes, which answer in text."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from framework import Capabilities, InvalidRequestError, UnsupportedError
+from framework.backend import (
+    NEUTRAL_VALUES,
+    ModelText,
+    PreparedRequest,
+    with_image_parts,
+)
+from framework_remote import capabilities
+from framework_remote.dialect import Call, Dialect, Piece
+from framework_remote.dialects import llama_cpp, vllm
+from framework_remote.dialects.openai_replies import read_reply
+from framework_remote.endpoint import Endpoint
+from framework_remote.servers import Server
+
+_MOST_STOPS = 4
+_SEED_LIMIT = 2**31  # what every server's type can hold
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_TEMPLATE_FIELDS = ("chat_template_kwargs", "continue_final_message")
+_OWNERS = {"llamacpp": "llama.cpp", "vllm": "vllm", "library": "ollama", "lmdeploy": "lmdeploy"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Flavour:
+    """How one kind of server departs from the protocol."""
+
+    capabilities: Capabilities = capabilities.OPENAI
+    chat_length_field: str = "max_tokens"
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    always: Mapping[str, Any] = field(default_factory=dict)
+    template_fields: tuple[str, ...] = ()
+    takes_ids: bool = True
+    takes_raw_text: bool = True
+    streams_stops: bool = True
+
+
+_FLAVOURS = {
+    "generic": _Flavour(),
+    "openai": _Flavour(chat_length_field="max_completion_tokens"),
+    "ollama": _Flavour(capabilities=capabilities.OLLAMA, takes_ids=False, takes_raw_text=False),
+    "lmdeploy": _Flavour(capabilities=capabilities.LMDEPLOY, takes_ids=False),
+    "vllm": _Flavour(capabilities=capabilities.VLLM_TEXT, template_fields=_TEMPLATE_FIELDS),
+    "llama.cpp": _Flavour(
+        capabilities=capabilities.LLAMA_CPP_TEXT,
+        renamed={"repetition_penalty": "repeat_penalty"},
+        always={**llama_cpp.CONTRACT_SAMPLING, "timings_per_token": True},
+        streams_stops=False,  # it holds back what may begin a stop, and loses that if the answer ends there
+        template_fields=("chat_template_kwargs",),
+    ),
+}
+
+
+def takes_ids(server: Server) -> bool:
+    return _FLAVOURS[server.kind].takes_ids
+
+
+async def describe(kind: str, model: str, endpoint: Endpoint) -> Server:
+    if kind == "auto" and endpoint.host.endswith((".openai.com", ".openai.azure.com")):
+        kind = "openai"
+    if kind in ("auto", "llama.cpp"):
+        entries = await _listed_models(endpoint)
+        owners = (_OWNERS.get(str(entry.get("owned_by"))) for entry in entries)
+        kind = next(filter(None, owners), "generic") if kind == "auto" else kind
+        if kind == "llama.cpp":
+            return await llama_cpp.describe(model, endpoint, entries)
+    return await vllm.describe(model, endpoint) if kind == "vllm" else Server(kind=kind, model=model)
+
+
+async def _listed_models(endpoint: Endpoint) -> list[Any]:
+    try:
+        listing = await endpoint.fetch_if_served(f"{endpoint.api}/models")
+    except InvalidRequestError:
+        return []
+    entries = listing.get("data") if isinstance(listing, dict) else listing
+    return [entry for entry in entries or () if isinstance(entry, dict)]
+
+
+class OpenAIDialect(Dialect):
+    def __init__(self, server: Server, text: ModelText | None) -> None:
+        super().__init__(server, text)
+        self._flavour = _FLAVOURS[server.kind]
+        own = self._flavour.capabilities
+        self.capabilities = capabilities.without(own, "images") if text else own
+        self._logprobs_kind = vllm.LogprobsKind(server) if server.kind == "vllm" else None
+
+    def check(self, request: PreparedRequest) -> None:
+        source = request.source
+        if self.text is None:
+            if source.messages is None and not self._flavour.takes_raw_text:
+                raise UnsupportedError(
+                    f"a {self.server.kind} server puts raw text into its chat template; send messages"
+                )
+            if source.messages is None and source.images:
+                raise UnsupportedError("this server takes images only with messages")
+            for name in _TEMPLATE_FIELDS:
+                if getattr(source, name) and name not in self._flavour.template_fields:
+                    raise UnsupportedError(f"this server cannot do {name}; load the engine with tokenizer=")
+        super().check(request)
+
+    def watches_stops(self, request: PreparedRequest) -> bool:
+        """The server gets the stops where it can apply them, since hanging up loses its count of tokens."""
+        stops = request.config.stop
+        unfit = request.config.include_stop_str_in_output or (request.live and not self._flavour.streams_stops)
+        return len(stops) > _MOST_STOPS or bool(stops and unfit)
+
+    def body(self, call: Call) -> dict[str, Any]:
+        config, flavour = call.request.config, self._flavour
+        honoured = self.capabilities.exact | set(self.capabilities.inexact)
+        fields = {name: getattr(config, name) for name in _SAMPLING if name in honoured}
+        for name in ("logit_bias", "ignore_eos"):
+            fields[name] = None if getattr(config, name) == NEUTRAL_VALUES[name] else getattr(config, name)
+        fields["seed"] = call.seed(_SEED_LIMIT)
+        fields["stop"] = None if self.watches_stops(call.request) else config.stop or None
+        fields["stream_options"] = {"include_usage": True} if call.stream else None
+        return {
+            "model": self.server.model,
+            "stream": call.stream,
+            **(self._chat_fields(call) if self._chats(call) else self._completion_fields(call)),
+            **{flavour.renamed.get(name, name): value for name, value in fields.items() if value is not None},
+            **flavour.always,
+        }
+
+    async def pieces(self, endpoint: Endpoint, call: Call) -> AsyncGenerator[Piece]:
+        if self._logprobs_kind and call.request.config.logprobs:
+            await self._logprobs_kind.require_raw(endpoint)
+        url = f"{endpoint.api}/{'chat/' if self._chats(call) else ''}completions"
+        async with contextlib.aclosing(endpoint.replies(url, self.full_body(call), stream=call.stream)) as replies:
+            async for reply in replies:
+                yield read_reply(reply, call.request.config.top_logprobs or 0)
+
+    def _chats(self, call: Call) -> bool:
+        return self.text is None and call.request.source.messages is not None
+
+    def _chat_fields(self, call: Call) -> dict[str, Any]:
+        source, config = call.request.source, call.request.config
+        images = [{"type": "image_url", "image_url": {"url": url}} for url in source.images]
+        fields = {
+            "messages": with_image_parts(source.messages or [], images),
+            self._flavour.chat_length_field: config.max_tokens,
+            "logprobs": config.logprobs,
+            "top_logprobs": config.top_logprobs,
+            **{name: getattr(source, name) for name in _TEMPLATE_FIELDS},
+        }
+        unfinished = {"add_generation_prompt": False} if source.continue_final_message else {}
+        return {name: value for name, value in fields.items() if value} | unfinished
+
+    def _completion_fields(self, call: Call) -> dict[str, Any]:
+        request = call.request
+        return {
+            "prompt": request.prompt_token_ids or request.source.prompt,
+            "max_tokens": request.config.max_tokens,  # sent even as null, since leaving it out means 16
+            **({"logprobs": request.config.top_logprobs or 1} if request.config.logprobs else {}),
+        }

@@ -1,0 +1,93 @@
+"""Reads OpenAI's four shapes of reply: chat or completion, whole or streamed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from framework.backend import FinishReason, TokenLogprob, TopLogprob
+from framework_remote.dialect import LOWEST_LOGPROB, Piece, checked_logprob, finish_reason
+
+_FINISHES: Mapping[str, FinishReason] = {
+    **dict.fromkeys(("stop", "eos", "eos_token", "stop_sequence"), "stop"),
+    **dict.fromkeys(("length", "model_length"), "length"),
+    **dict.fromkeys(("tool_calls", "function_call"), "tool_calls"),
+    "content_filter": "content_filter",
+}
+_STANDARD = ("id", "object", "created", "model", "choices", "usage", "obfuscation")
+
+
+def read_envelope(reply: Mapping[str, Any]) -> Piece:
+    """All but the output itself."""
+    choice, usage = only_choice(reply), reply.get("usage") or _usage_in(reply.get("timings") or {})
+    matched = choice.get("stop_reason") or choice.get("matched_stop")
+    return Piece(
+        finish=finish_reason(choice.get("finish_reason"), _FINISHES),
+        stop_reason=matched if isinstance(matched, str) else None,
+        prompt_tokens=_count(usage, "prompt_tokens"),
+        completion_tokens=_count(usage, "completion_tokens"),
+        cached_tokens=_count(usage.get("prompt_tokens_details") or {}, "cached_tokens"),
+        extra={name: value for name, value in reply.items() if name not in _STANDARD and value is not None},
+    )
+
+
+def only_choice(reply: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Empty for an event that holds only the usage."""
+    choices = reply.get("choices") or [{}]
+    if len(choices) > 1 or (not choices[0] and "choices" not in reply and "usage" not in reply):
+        raise ValueError("expected one choice")
+    return dict(choices[0])
+
+
+def read_reply(reply: Mapping[str, Any], top_count: int) -> Piece:
+    piece, choice = read_envelope(reply), only_choice(reply)
+    message = choice.get("delta") or choice.get("message") or {}
+    piece.text = message.get("content") or choice.get("text") or ""
+    if not isinstance(piece.text, str):
+        raise TypeError("the content is not text")
+    piece.fields = {name: value for name, value in message.items() if value and name not in ("role", "content")}
+    piece.logprobs = [_token_logprob(entry, top_count) for entry in _entries(choice.get("logprobs") or {})]
+    return piece
+
+
+def _usage_in(timings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """llama.cpp's running counts."""
+    if "predicted_n" not in timings:
+        return {}
+    return {
+        "prompt_tokens": timings["prompt_n"] + timings.get("cache_n", 0),
+        "completion_tokens": timings["predicted_n"],
+    }
+
+
+def _count(usage: Mapping[str, Any], name: str) -> int | None:
+    return None if usage.get(name) is None else int(usage[name])
+
+
+def _entries(logprobs: Mapping[str, Any]) -> list[Any]:
+    """The completions route has parallel lists where chat has one list of entries."""
+    if not (tokens := logprobs.get("tokens")):
+        return list(logprobs.get("content") or ())
+    tops = logprobs.get("top_logprobs") or [{}] * len(tokens)
+    return [
+        {
+            "token": token,
+            "logprob": logprob,
+            "top_logprobs": [{"token": text, "logprob": value} for text, value in (top or {}).items()],
+        }
+        for token, logprob, top in zip(tokens, logprobs["token_logprobs"], tops, strict=True)
+    ]
+
+
+def _token_logprob(entry: Mapping[str, Any], top_count: int) -> TokenLogprob:
+    def fields(each: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "token": each["token"],
+            "token_id": each.get("id"),
+            "bytes": each.get("bytes") or [*each["token"].encode(errors="replace")],
+            "logprob": checked_logprob(each["logprob"]),
+        }
+
+    kept = [each for each in entry.get("top_logprobs") or () if each["logprob"] is not None]
+    top = sorted((TopLogprob(**fields(each)) for each in kept), key=lambda each: -each.logprob)
+    return TokenLogprob(
+        **fields(entry), top_logprobs=[each for each in top if each.logprob > LOWEST_LOGPROB][:top_count]
+    )

@@ -1,0 +1,156 @@
+"""SGLang's native /generate."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any
+
+from framework import EngineError, InferError, InvalidRequestError, UnsupportedError
+from framework.backend import FinishReason, ModelText, PreparedRequest, Token
+from framework_remote import capabilities
+from framework_remote.dialect import Call, Dialect, Piece, finish_reason, scored_token
+from framework_remote.endpoint import Endpoint
+from framework_remote.failures import error_for, missing_logprobs
+from framework_remote.servers import Server
+
+_SAME_NAME = ("temperature", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos")
+_FINISHES: Mapping[str, FinishReason] = {"stop": "stop", "length": "length"}
+_ABORT_SECONDS = 2
+# A cumulative stream repeats the whole answer in every event, so one that nobody watches asks for fewer.
+_UNWATCHED_INTERVAL = 16
+
+
+async def _info(endpoint: Endpoint, name: str) -> Mapping[str, Any]:
+    info = await endpoint.fetch_if_served(f"{endpoint.root}/{name}")
+    return info or await endpoint.fetch_if_served(f"{endpoint.root}/get_{name}") or {}  # the older spelling
+
+
+async def describe(model: str, endpoint: Endpoint) -> Server:
+    about, settings = await _info(endpoint, "model_info"), await _info(endpoint, "server_info")
+    # The scheduler takes prompts below this length, and lets prompt and output together run four tokens past it.
+    bound = settings.get("max_req_input_len")
+    return Server(
+        kind="sglang",
+        model=about.get("served_model_name") or about.get("model_path") or model,
+        checkpoint=about.get("model_path"),
+        context=bound + 4 if bound else settings.get("context_length") or 0,
+        max_prompt_tokens=bound - 1 if bound else 0,
+        takes_images=bool(about.get("has_image_understanding")),
+        deterministic=bool(settings.get("enable_deterministic_inference")),
+        version=settings.get("version", "unknown"),
+        dtype=None if settings.get("dtype") == "auto" else settings.get("dtype"),
+    )
+
+
+class SGLangDialect(Dialect):
+    def __init__(self, server: Server, text: ModelText) -> None:
+        super().__init__(server, text)
+        self.capabilities = capabilities.SGLANG_DETERMINISTIC if server.deterministic else capabilities.SGLANG
+
+    def check(self, request: PreparedRequest) -> None:
+        if request.source.images and not self.server.takes_images:
+            raise InvalidRequestError("the server's model takes no images")
+        if request.source.images and request.config.prompt_logprobs is not None:
+            raise UnsupportedError("prompt_logprobs cannot go with images, whose tokens only the server knows")
+        super().check(request)
+
+    def body(self, call: Call) -> dict[str, Any]:
+        request, config = call.request, call.request.config
+        images = request.source.images
+        sampling = {
+            **{name: getattr(config, name) for name in _SAME_NAME},
+            "top_k": config.top_k or -1,
+            "min_p": config.min_p if config.temperature else 0.0,
+            # Only the server knows how much room the images leave.
+            "max_new_tokens": None if images and request.length_reason else request.max_tokens,
+            "min_new_tokens": call.min_tokens,
+            "stop_token_ids": sorted(request.stop_ids),
+            "logit_bias": config.logit_bias or None,
+        }
+        if self.server.deterministic:
+            sampling["sampling_seed"] = call.seed(2**31)
+        if call.stream and not request.live:
+            sampling["stream_interval"] = _UNWATCHED_INTERVAL
+        body = {
+            "rid": uuid.uuid4().hex,
+            "input_ids": request.prompt_token_ids,
+            "sampling_params": sampling,
+            "stream": call.stream,
+            "return_logprob": config.logprobs or call.scores_prompt,
+            # The first position that it reports has no logprob.
+            "logprob_start_len": call.first_scored - 1 if call.scores_prompt else -1,
+            "top_logprobs_num": max(config.top_logprobs or 0, (call.scores_prompt and config.prompt_logprobs) or 0),
+        }
+        return body | ({"image_data": images} if images else {})
+
+    async def pieces(self, endpoint: Endpoint, call: Call) -> AsyncGenerator[Piece]:
+        body, seen, finished = self.full_body(call), 0, False
+        try:
+            replies = endpoint.replies(f"{endpoint.root}/generate", body, stream=call.stream)
+            async with contextlib.aclosing(replies):
+                async for reply in replies:
+                    piece = _read(reply, call, seen)
+                    seen, finished = seen + len(piece.tokens), piece.finish is not None
+                    yield piece
+        except InvalidRequestError:
+            finished = True
+            raise
+        finally:
+            if not finished:  # the server takes seconds to notice that a client has hung up
+                with contextlib.suppress(InferError, TimeoutError):
+                    async with asyncio.timeout(_ABORT_SECONDS):
+                        await endpoint.fetch(f"{endpoint.root}/abort_request", {"rid": body["rid"]}, parse=False)
+
+    async def shares_tokenizer(self, endpoint: Endpoint, sample: str, token_ids: list[int]) -> bool:
+        body = {"model": self.server.model, "tokens": token_ids}
+        reply = await endpoint.fetch_if_served(f"{endpoint.root}/detokenize", body)
+        return reply is None or self.reads_alike(reply["text"], token_ids)
+
+    async def flush_cache(self, endpoint: Endpoint) -> None:
+        try:
+            await endpoint.fetch(f"{endpoint.root}/flush_cache", {}, parse=False)
+        except InvalidRequestError as error:  # its status for "requests are running"
+            raise EngineError(str(error)) from None
+
+
+def _read(reply: Mapping[str, Any], call: Call, seen: int) -> Piece:
+    meta, config = reply["meta_info"], call.request.config
+    ending, total = meta.get("finish_reason") or {}, meta.get("completion_tokens", 0)
+    if ending.get("type") == "abort":
+        raise error_for(ending.get("status_code") or 409, f"the server aborted the request: {ending.get('message')!r}")
+
+    def new(values: Sequence[Any] | None) -> Sequence[Any]:
+        """A server flag decides whether an event holds the whole answer or what is new, and the counts tell which."""
+        values = values or ()
+        return values[seen:total] if len(values) >= total else values
+
+    token_ids = new(reply["output_ids"])
+    if len(token_ids) != total - seen:
+        raise EngineError(f"the server counted {total} tokens, but sent the ids of {seen + len(token_ids)}")
+    tokens = [Token(token_id) for token_id in token_ids]
+    if config.logprobs:
+        rows = new(meta.get("output_token_logprobs")), new(meta.get("output_top_logprobs"))
+        tokens = _scored(*rows, config.top_logprobs)
+        if [token.id for token in tokens] != list(token_ids):
+            raise missing_logprobs()
+    scored = None
+    if call.scores_prompt:
+        own, top = meta.get("input_token_logprobs") or (), meta.get("input_top_logprobs") or ()
+        scored = _scored(own[1:], top[1:], config.prompt_logprobs)
+    return Piece(
+        tokens=tokens,
+        finish=finish_reason(ending.get("type"), _FINISHES),
+        prompt_tokens=meta.get("prompt_tokens"),
+        cached_tokens=meta.get("cached_tokens"),
+        scored_prompt=scored,
+        extra={name: meta[name] for name in ("weight_version",) if name in meta},
+    )
+
+
+def _scored(own: Sequence[Any], top: Sequence[Any], count: int | None) -> list[Token]:
+    """Each entry is a logprob, an id and a text."""
+    return [
+        scored_token(entry[1], entry[0], ((each[1], each[0]) for each in candidates or ()), count or 0)
+        for entry, candidates in zip(own, top or [()] * len(own), strict=True)
+    ]

@@ -1,0 +1,109 @@
+"""Puts a backend together from the transport and a dialect."""
+
+import functools
+import logging
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from framework import EngineError, EngineInfo, InvalidRequestError, LoadError, UnsupportedError
+from framework.backend import AsyncEngine, LoopThread, ModelText, PreparedRequest
+from framework_remote.dialect import Dialect
+from framework_remote.dialects import llama_cpp, openai, sglang, tgi, vllm
+from framework_remote.endpoint import Endpoint
+from framework_remote.model_text import find_model_text
+from framework_remote.options import OpenAIOptions, RemoteOptions
+from framework_remote.relay import Relay, estimated_tokens
+from framework_remote.servers import Server
+from framework_remote.transport import Transport
+
+logger = logging.getLogger("framework.remote")
+
+# The servers whose own routes tell token ids.
+_ID_DIALECTS: dict[str, Callable[[Server, ModelText], Dialect]] = {
+    "llama.cpp": llama_cpp.LlamaCppDialect,
+    "sglang": sglang.SGLangDialect,
+    "tgi": tgi.TGIDialect,
+    "vllm": vllm.VLLMDialect,
+}
+_SAMPLE = "Seven quick foxes, 1234 caf\u00e9s and \u6771\u4eac!"
+
+
+class RemoteEngine(AsyncEngine):
+    def __init__(
+        self, backend: str, model: Any, options: RemoteOptions, describe: Callable[[str, Endpoint], Awaitable[Server]]
+    ) -> None:
+        if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
+            raise InvalidRequestError(f"the {backend} backend needs the name of the model that its server runs")
+        with LoopThread(f"framework-{backend}") as loop:
+            transport = Transport(options, functools.partial(describe, name))
+            loop.at_close(transport.aclose)
+            server = loop.call(transport.greet)
+            self._dialect = dialect = _choose_dialect(backend, name, server, options)
+            if dialect.text is not None:
+                loop.call(functools.partial(_require_same_tokenizer, transport, dialect, dialect.text))
+            self._tokens_per_minute = options.tokens_per_minute
+            own: dict[str, Any] = {"server": server.kind}
+            info = EngineInfo(
+                backend=backend,
+                version=server.version,
+                model=server.name_for(name),
+                revision=server.revision,
+                dtype=server.dtype,
+                max_model_len=dialect.text.context if dialect.text else server.context,
+                **own,
+            )
+            super().__init__(loop, Relay(transport, dialect), info, dialect.capabilities, dialect.text, options)
+        logger.info("%s: a %s server at %s", info.model, server.kind, ", ".join(options.urls()))
+
+    def check_request(self, request: PreparedRequest) -> None:
+        if (rate := self._tokens_per_minute) and (tokens := estimated_tokens(request)) > rate:
+            raise InvalidRequestError(f"the prompt and max_tokens come to {tokens}, above tokens_per_minute ({rate:g})")
+        self._dialect.check(request)
+
+
+def _choose_dialect(backend: str, model: str, server: Server, options: RemoteOptions) -> Dialect:
+    id_dialect = _ID_DIALECTS.get(server.kind)
+    text = None
+    if options.tokenizer is not False and (id_dialect or options.tokenizer is not None):
+        if not (id_dialect or openai.takes_ids(server)):
+            raise UnsupportedError(f"a {server.kind} server takes no token ids, so a tokenizer cannot be used")
+        text = find_model_text(model, server, options, answers_in_ids=id_dialect is not None)
+    if id_dialect and text:
+        return id_dialect(server, text)
+    if backend != "openai":
+        raise LoadError(f"the {backend} backend needs the model's tokenizer; pass its hub id or folder as tokenizer=")
+    for name in ("revision", "max_model_len", "trust_remote_code"):
+        if text is None and getattr(options, name):
+            raise InvalidRequestError(f"{name} needs a tokenizer; load the engine with tokenizer=")
+    return openai.OpenAIDialect(server, text)
+
+
+async def _require_same_tokenizer(transport: Transport, dialect: Dialect, text: ModelText) -> None:
+    token_ids = text.tokenizer.encode(_SAMPLE, add_special_tokens=False)
+    try:
+        shared = await transport.run(lambda endpoint: dialect.shares_tokenizer(endpoint, _SAMPLE, token_ids))
+    except (EngineError, InvalidRequestError) as error:
+        raise LoadError(f"cannot compare the server's tokenizer with this one: {error}") from None
+    if not shared:
+        raise LoadError(
+            f"the server runs {dialect.server.model!r:.200}, which has another tokenizer than the one loaded here; "
+            "name that model, or pass its hub id or folder as tokenizer="
+        )
+
+
+def openai_engine(model: Any, /, **given: Any) -> RemoteEngine:
+    options = OpenAIOptions(**given)
+    return RemoteEngine("openai", model, options, functools.partial(openai.describe, options.server))
+
+
+def vllm_engine(model: Any, /, **given: Any) -> RemoteEngine:
+    return RemoteEngine("vllm", model, RemoteOptions(**given), vllm.describe)
+
+
+def sglang_engine(model: Any, /, **given: Any) -> RemoteEngine:
+    return RemoteEngine("sglang", model, RemoteOptions(**given), sglang.describe)
+
+
+def tgi_engine(model: Any, /, **given: Any) -> RemoteEngine:
+    return RemoteEngine("tgi", model, RemoteOptions(**given), tgi.describe)

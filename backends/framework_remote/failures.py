@@ -1,0 +1,79 @@
+"""What a server's refusal means, and whether asking again can help."""
+
+import email.utils
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from framework import EngineError, InferError, InvalidRequestError, UnsupportedError
+
+_TGI_STATUSES = {"validation": 422, "generation": 424, "overloaded": 429}
+
+
+class TransientError(EngineError):
+    """It may go well next time. Callers see a plain EngineError, once the retries are spent."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class UnreachableError(TransientError):
+    """No request reached the model."""
+
+
+class NoSuchRouteError(EngineError):
+    pass
+
+
+def error_for(status: int, message: str, reply: Any = None, retry_after: float | None = None) -> InferError:
+    if status in (400, 413, 422):
+        return InvalidRequestError(message)
+    if status in (404, 405, 501):
+        return NoSuchRouteError(message)
+    if status == 401:
+        return EngineError(f"{message} (pass api_key or api_key_env)")
+    out_of_credit = "insufficient_quota" in (_details(reply).get("code"), _details(reply).get("type"))
+    if (status in (408, 425, 429) or status >= 500) and not out_of_credit:
+        return TransientError(message, retry_after)
+    return EngineError(message)
+
+
+def missing_logprobs(what: str = "logprobs", hint: str = "") -> UnsupportedError:
+    return UnsupportedError(f"the server left out the {what} that were asked for{hint}")
+
+
+def _details(reply: Any) -> Mapping[str, Any]:
+    if not isinstance(reply, Mapping):
+        return {}
+    return reply["error"] if isinstance(reply.get("error"), Mapping) else reply
+
+
+def message_in(reply: Any) -> str:
+    details = _details(reply)
+    return str(next((details[name] for name in ("message", "error", "detail") if details.get(name)), reply))
+
+
+def status_in(reply: Any) -> int | None:
+    """The status of an error that came inside a reply with status 200, or None if it is no error."""
+    if not isinstance(reply, Mapping) or not (reply.get("error") or reply.get("object") == "error"):
+        return None
+    details = _details(reply)
+    for name in ("code", "http_status_code", "status_code"):
+        if isinstance(details.get(name), int):
+            return int(details[name])
+    if details.get("type") == "invalid_request_error":
+        return 400
+    return _TGI_STATUSES.get(str(reply.get("error_type")), 500)
+
+
+def retry_after_in(headers: Mapping[str, str]) -> float | None:
+    """Seconds, from a number or an HTTP date."""
+    text = headers.get("retry-after", "")
+    try:
+        seconds = float(text)
+    except ValueError:
+        date = email.utils.parsedate_tz(text)
+        seconds = email.utils.mktime_tz(date) - time.time() if date else math.nan
+    return None if math.isnan(seconds) else max(seconds, 0)
