@@ -1,10 +1,13 @@
 """`framework-infer check`"""
 
+import os
 import sys
+import threading
 from typing import Annotated
 
 import typer
 
+import framework
 from framework.cli.flags import Setup, with_engine_flags
 
 
@@ -38,7 +41,8 @@ def check(
         tolerance_for(tolerance)
 
     progress = sys.stderr if as_json else sys.stdout
-    with setup.load() as engine:
+    engine = setup.load()
+    try:
         report = check_engine(
             engine,
             only=names,
@@ -47,5 +51,22 @@ def check(
             on_result=lambda result: print(result, file=progress, flush=True),
         )
         print(report.model_dump_json(indent=2) if as_json else f"\n{report.summary()}", flush=True)
+    finally:
+        _close_or_exit(engine, timeout)
     if not report.ok:
         raise typer.Exit(1)
+
+
+def _close_or_exit(engine: "framework.BaseInferEngine", timeout: float) -> None:
+    """An engine that hung in a check may hang here too, and again in Python's exit handlers."""
+
+    def give_up() -> None:
+        print(f"error: the engine did not close within {timeout:g} s", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    watchdog = threading.Timer(min(timeout, threading.TIMEOUT_MAX), give_up)
+    watchdog.start()
+    try:
+        engine.close()
+    finally:
+        watchdog.cancel()

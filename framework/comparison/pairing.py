@@ -23,7 +23,7 @@ from framework.display import EngineSummary, shortened
 from framework.errors import InferError, InvalidRequestError, one_line, unknown_name
 from framework.prompts import to_request
 from framework.requests import ConfigLike, InferRequest, RequestLike
-from framework.rounding import tolerance_for
+from framework.rounding import tolerance_for, widened
 
 MAX_PROMPTS = 1000
 _PROMPTS_AT_ONCE = 16
@@ -45,7 +45,7 @@ def compare(
     for engine in (a, b):
         if not isinstance(engine, BaseInferEngine):
             raise InvalidRequestError(f"expected a loaded engine, not {type(engine).__name__}; see load_engine")
-    accepted, tolerance = checked_verdicts(accept), tolerance_for(tolerance, a, b)
+    accepted, allowed = checked_verdicts(accept), tolerance_for(tolerance, a, b)
     configs = settle_config(config), settle_config(config if config_b is None else config_b)
     given = checked_requests(requests)
     sides = Contender("A", a, configs[0], given), Contender("B", b, configs[1], given)
@@ -55,11 +55,15 @@ def compare(
     prompts: list[PromptComparison] = []
     with tqdm(total=len(given), unit="prompt", dynamic_ncols=True, disable=not use_tqdm) as bar:
         for start in range(0, len(given), _PROMPTS_AT_ONCE):
-            prompts += _compare_some(*sides, given[start : start + _PROMPTS_AT_ONCE], tolerance)
-            bar.update(len(prompts) - start)
-    return Comparison(
-        a=EngineSummary.of(a), b=EngineSummary.of(b), tolerance=tolerance, accept=accepted, prompts=prompts
-    )
+            some = given[start : start + _PROMPTS_AT_ONCE]
+            pairs = _scored_pairs(*sides, some)
+            if tolerance is None and start == 0:
+                runs = [run for pair in pairs if isinstance(pair, Pair) for run in pair.runs]
+                for side in sides:
+                    allowed = widened(allowed, (step for run in runs if run.side is side for step in run.steps))
+            prompts += [_describe(request, pair, allowed) for request, pair in zip(some, pairs, strict=True)]
+            bar.update(len(some))
+    return Comparison(a=EngineSummary.of(a), b=EngineSummary.of(b), tolerance=allowed, accept=accepted, prompts=prompts)
 
 
 def checked_verdicts(names: Iterable[str]) -> list[Verdict]:
@@ -89,9 +93,8 @@ def checked_requests(requests: Iterable[RequestLike]) -> list[str | InferRequest
     return checked
 
 
-def _compare_some(
-    a: Contender, b: Contender, requests: Sequence[str | InferRequest], tolerance: float
-) -> list[PromptComparison]:
+def _scored_pairs(a: Contender, b: Contender, requests: Sequence[str | InferRequest]) -> list[Pair | str]:
+    """For each request, its two answers, or why it has not both."""
     outcomes = [side.answer(requests, [side.config] * len(requests)) for side in (a, b)]
     pairs: list[Pair | str] = []
     for request, first, second in zip(requests, *outcomes, strict=True):
@@ -102,7 +105,7 @@ def _compare_some(
             pairs.append(Pair(request, (a, first), (b, second)))
     for side in (a, b):
         complete_logprobs([pair for pair in pairs if isinstance(pair, Pair)], side)
-    return [_describe(request, pair, tolerance) for request, pair in zip(requests, pairs, strict=True)]
+    return pairs
 
 
 def _describe(request: str | InferRequest, pair: Pair | str, tolerance: float) -> PromptComparison:
@@ -142,10 +145,8 @@ def _divergence(pair: Pair) -> Divergence | None:
 
 def _answer(run: Run) -> Answer:
     ids = run.token_ids if len(run.token_ids) == len(run.steps) else [None] * len(run.steps)
-    tokens = [
-        ComparedToken(text=run.token_text(at) or "", token_id=token_id, logprob_a=on_a, logprob_b=on_b)
-        for at, (token_id, on_a, on_b) in enumerate(zip(ids, run.logprobs["A"], run.logprobs["B"], strict=True))
-    ]
+    columns = zip(run.token_texts(), ids, run.logprobs["A"], run.logprobs["B"], strict=True)
+    tokens = [ComparedToken(text=text, token_id=id_, logprob_a=a, logprob_b=b) for text, id_, a, b in columns]
     response = run.response
     return Answer(
         text=response.text,

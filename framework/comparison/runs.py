@@ -1,5 +1,6 @@
 """Two answers to one prompt, each scored by both engines."""
 
+import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,10 +34,18 @@ class Run:
         value = getattr(self.response.config or self.side.config, name)
         return NEUTRAL_VALUES.get(name) if value is None else value
 
+    def token_texts(self) -> list[str]:
+        """A character that spans tokens counts for the one that completes it, so that the answer stays readable."""
+        logprobs = self.response.choices[0].logprobs
+        if not (logprobs and logprobs.content):
+            return [self.token_text(position) or "" for position in range(len(self.steps))]
+        decoder, last = codecs.getincrementaldecoder("utf-8")("backslashreplace"), len(self.steps) - 1
+        return [decoder.decode(bytes_of(entry), final=at == last) for at, entry in enumerate(logprobs.content)]
+
     def token_text(self, position: int) -> str | None:
         if position >= len(self.steps):
             return None
-        if logprobs := self.response.choices[0].logprobs:
+        if (logprobs := self.response.choices[0].logprobs) and logprobs.content:
             return bytes_of(logprobs.content[position]).decode(errors="backslashreplace")
         return self.side.decode(self.token_ids[position : position + 1]) or f"[{self.token_ids[position]}]"
 

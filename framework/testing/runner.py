@@ -64,10 +64,15 @@ class Runner:
             raise InvalidRequestError(f"expected a loaded engine, not {type(engine).__name__}; see load_engine")
         require_timeout(timeout)
         self.engine = engine
-        self.tolerance = tolerance_for(tolerance, engine)
+        self._tolerance = tolerance if tolerance is None else tolerance_for(tolerance)
         self._timeout = timeout
         self._facts: dict[Hashable, Any] = {}
         self._dead_since: str | None = None
+
+    @property
+    def tolerance(self) -> float:
+        """As given, or as the checks so far have settled it."""
+        return float(self._facts.get("tolerance", tolerance_for(self._tolerance, self.engine)))
 
     def run(self, name: str) -> CheckResult:
         check = CHECKS[name]
@@ -82,7 +87,7 @@ class Runner:
         return CheckResult(name=name, rule=check.rule, status=status, detail=shortened(detail, _DETAIL_LENGTH))
 
     def _within_deadline(self, check: Check) -> tuple[Status, str]:
-        subject = Subject(self.engine, self.tolerance, self._facts, check.options)
+        subject = Subject(self.engine, self._tolerance, self._facts, check.options)
         outcomes: list[tuple[Status, str]] = []
         # A thread of its own also lets a check start an event loop when the caller is inside one.
         thread = threading.Thread(target=lambda: outcomes.append(_outcome(check, subject)), daemon=True)

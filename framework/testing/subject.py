@@ -9,6 +9,7 @@ from framework.engine import InferEngine
 from framework.errors import BatchError, InferError, InvalidRequestError, UnsupportedError
 from framework.requests import InferRequest, RequestConfig
 from framework.responses import ChatCompletionResponse, ChatCompletionStreamResponse
+from framework.rounding import tolerance_for, widened
 from framework.testing.check import Broken, Drift, NearTie, Unobservable, expect
 from framework.traces import CANDIDATE_COUNTS, Step, keys_of, shared_length, steps_of
 
@@ -38,12 +39,12 @@ def from_ids(token_ids: Sequence[int]) -> InferRequest:
 
 class Subject:
     def __init__(
-        self, engine: BaseInferEngine, tolerance: float, facts: dict[Hashable, Any], options: Set[str]
+        self, engine: BaseInferEngine, tolerance: float | None, facts: dict[Hashable, Any], options: Set[str]
     ) -> None:
         self.engine = engine
-        self.tolerance = tolerance
         self.inexact: set[str] = set()  # those of the check's options that its responses listed
         self.abandoned = False  # the check ran out of time, and must not disturb the next
+        self._tolerance = tolerance
         self._options = options
         self._facts = facts  # shared with the other checks
 
@@ -139,6 +140,14 @@ class Subject:
         return getattr(self.engine, "info", None)
 
     @property
+    def tolerance(self) -> float:
+        def find() -> float:
+            steps = (step for request in self.prompts for step in steps_of(self.first_token(request)))
+            return widened(tolerance_for(None, self.engine), steps)
+
+        return self.remember("tolerance", find) if self._tolerance is None else self._tolerance
+
+    @property
     def repeats_exactly(self) -> bool:
         return bool(getattr(self.info, "batch_invariant", False))
 
@@ -184,12 +193,18 @@ class Subject:
         for request in self.prompts:
             try:
                 return test(request, self.baseline(request))
-            except Drift as reason:
-                reasons.append(reason if self._repeats(request) else Unobservable("its answers do not repeat"))
-            except Unobservable as reason:
+            except (Drift, Unobservable) as reason:
                 reasons.append(reason)
         drifts = [reason for reason in reasons if isinstance(reason, Drift)]
-        raise drifts[0] if len(drifts) > 1 else Unobservable(str(reasons[0]))
+        if len(drifts) < 2:
+            raise Unobservable(str(reasons[0]))
+        self.require_repeats()
+        raise drifts[0]
+
+    def require_repeats(self) -> None:
+        """A mismatch that no logprobs explain is a fault only on an engine whose plain answers repeat."""
+        if not all(map(self._repeats, self.prompts)):
+            raise Unobservable("the engine's greedy answers change from run to run")
 
     def for_each(self, cases: Iterable[Case], test: Callable[[Case], None]) -> None:
         """Tests every case, so that one which is listed as inexact does not excuse another which is not."""

@@ -54,3 +54,9 @@ def test_tokens_are_shaded_by_their_difference():
     comparison = compare(*engines, [InferRequest(prompt="Hi")], {"max_tokens": 5}, tolerance=0.06)
     shades = [attributes["class"] for _, attributes in Page(comparison.html()).tags if "title" in attributes]
     assert shades == ["shade0", "shade1", "shade2", "shade3", "shade4"] * 2
+
+
+def test_a_character_that_spans_tokens_stays_readable():
+    (prompt,) = compare(ScriptedEngine("né"), ScriptedEngine("nè"), ["Hi"]).prompts
+    assert [token.text for token in prompt.a.tokens] == ["n", "", "é", "</s>"]
+    assert (prompt.divergence.position, prompt.divergence.token_a, prompt.divergence.token_b) == (2, "\\xa9", "\\xa8")

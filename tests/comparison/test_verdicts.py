@@ -159,6 +159,14 @@ def test_the_cause_is_named(toy, other, config, verdict, words):
     assert comparison.ok == (verdict in ("identical", "rounding"))
 
 
+def test_the_tolerance_widens_for_logits_that_bfloat16_holds_coarsely(toy):
+    coarse = ToyEngine(with_logits(lambda logits, _: (logits - 150).bfloat16().float()), dtype="bfloat16")
+    comparison = compare(toy, coarse, PROMPTS)
+    assert (verdicts(comparison), comparison.tolerance) == ({"rounding"}, 2)
+    assert verdicts(compare(toy, coarse, PROMPTS, tolerance=0.5)) == {"fault"}
+    assert compare(toy, noisy(0.1, dtype="bfloat16"), PROMPTS).tolerance == 0.5
+
+
 def test_a_small_fault_in_every_token_shows_in_the_mean(toy):
     (prompt,) = compare(toy, scaled(1.1), ["Hello"], tolerance=0.4).prompts
     assert (prompt.verdict, prompt.max_difference < 0.4, "on average" in prompt.explanation) == ("fault", True, True)

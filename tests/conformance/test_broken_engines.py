@@ -1,5 +1,6 @@
 """Engines that declare everything and get one thing wrong. The kit must name it."""
 
+import collections
 import dataclasses
 import itertools
 import threading
@@ -212,6 +213,10 @@ class IgnoresCancel(ToyModel):
     def remove(self, generation):
         pass
 
+    def schedule(self):
+        """Only beside a live request, so that how far it gets does not depend on the machine's load."""
+        return super().schedule() if any(not row[0].done for row in self.rows) else None
+
     def emit(self, row, token):
         generation, rules, _, tokens = row
         wanted = super().emit(row, token)
@@ -344,6 +349,7 @@ def test_a_fault_is_not_blamed_on_other_options():
     [
         *("ignores the seed", "ignores top_k", "ignores top_p", "ignores presence_penalty", "ignores logit_bias"),
         *("ignores repetition_penalty", "keeps the stop string", "drops a chunk", "reads only the last message"),
+        "samples at temperature 0",
     ],
 )
 def test_a_fault_is_caught_with_no_ids(fault, refuses):
@@ -375,9 +381,16 @@ def test_a_fault_that_the_response_owns_up_to_is_inexact():
     assert ([result.status for result in report.results], report.ok) == (["passed", "inexact"], True)
 
 
-def test_rounding_is_not_a_fault():
-    noise = torch.Generator().manual_seed(0)
-    rounding = with_logits(lambda logits, tokens: logits + 0.2 * torch.rand(len(logits), generator=noise))
-    with ToyEngine(rounding, dtype="bfloat16") as engine:
-        report = check_engine(engine)
+@pytest.mark.parametrize("refuses", [None, (), ("logprobs",)], ids=["with ids", "with logprobs", "with text alone"])
+def test_rounding_is_not_a_fault(refuses):
+    times_seen = collections.Counter()
+
+    def round_anew(logits, tokens):
+        times_seen[tuple(tokens)] += 1
+        noise = torch.Generator().manual_seed(hash((times_seen[tuple(tokens)], *tokens)) % 2**32)
+        return logits + 0.2 * torch.rand(len(logits), generator=noise)
+
+    with ToyEngine(with_logits(round_anew), dtype="bfloat16") as engine:
+        # That check draws its own seeds, and this test must repeat.
+        report = check_engine(engine if refuses is None else HostedEngine(engine, refuses), skip=["reported_seed"])
     assert report.ok, str(report)

@@ -113,8 +113,8 @@ def with_logits(change):
 class HostedEngine(BaseInferEngine):
     """Like a hosted chat API: messages in, and text out with no ids."""
 
-    def __init__(self, engine, refuses=()):
-        self.engine, self.refuses = engine, refuses
+    def __init__(self, engine, refuses=(), ids_in_logprobs=False):
+        self.engine, self.refuses, self.ids_in_logprobs = engine, refuses, ids_in_logprobs
 
     def infer(self, infer_requests, request_config=None, metrics=None, *, use_tqdm=None):
         configs = request_config if isinstance(request_config, list) else [request_config]
@@ -147,7 +147,7 @@ class HostedEngine(BaseInferEngine):
     def _hide(self, response):
         for choice in response.choices:
             choice.token_ids = None
-            for entry in choice.logprobs.content if choice.logprobs else ():
+            for entry in choice.logprobs.content if choice.logprobs and not self.ids_in_logprobs else ():
                 for each in (entry, *entry.top_logprobs):
                     each.token_id = None
         return response.model_copy(update={"prompt_token_ids": None, "config": None})

@@ -8,7 +8,7 @@ from typing import Any
 from framework.engine import InferEngine
 from framework.errors import InferError
 from framework.responses import ChatCompletionResponse
-from framework.testing.check import Drift, NearTie, Unobservable, check, expect
+from framework.testing.check import Broken, Drift, NearTie, Unobservable, check, expect
 from framework.testing.checks.answers import token_count
 from framework.testing.subject import Subject
 from framework.traces import steps_of
@@ -98,7 +98,9 @@ def _expect_baselines(subject: Subject, responses: Sequence[ChatCompletionRespon
     for baseline, response in zip(baselines, responses, strict=True):
         _expect_baseline(subject, baseline, response, when)
     alike = sum(map(_start_alike, baselines, responses))
-    expect(alike >= len(responses) / 2, f"{when}, only {alike} of {len(responses)} answers began as they do alone")
+    if alike < len(responses) / 2:
+        subject.require_repeats()
+        raise Broken(f"{when}, only {alike} of {len(responses)} answers began as they do alone")
 
 
 def _start_alike(one: ChatCompletionResponse, other: ChatCompletionResponse) -> bool:

@@ -6,11 +6,12 @@ from typing import Any
 
 from framework.engine import InferEngine
 from framework.errors import UnsupportedError
-from framework.testing.check import Broken, Unobservable, check
+from framework.testing.check import Broken, Unobservable, check, expect
 from framework.testing.subject import Subject
 
 _LONGEST = 1024
 _SHORT = 8
+_ATTEMPTS = 5
 _ROOM_FOR_PROMPT = 64
 _NOTICEABLE_SECONDS = 1.0
 
@@ -54,27 +55,32 @@ def _expect_work_to_stop(subject: Subject, start: Callable[[dict[str, Any]], Cal
         subject.ask(subject.prompts[0], max_tokens=_SHORT, **endless)
         return monotonic() - began
 
-    # An engine that runs one request at a time finishes the cancelled one first, and only the wait gives it away.
-    # A busy machine also makes requests wait, so that counts only if it happens every time.
-    for _ in range(3):
-        usual = short_request_seconds()
-        idle_load = _load(subject)
+    seen_to_stop = kept_waiting = 0
+    # Tried more than once, since a fast engine may finish first, and a busy machine also keeps requests waiting.
+    for _ in range(_ATTEMPTS):
+        usual, idle_load = short_request_seconds(), _load(subject)
         stop = start({"max_tokens": length, **endless})
         shows_load = _load(subject) > idle_load
         stop()
+        # An engine that runs one request at a time finishes the cancelled one first, and only the wait gives it away.
         waited = short_request_seconds()
-        if waited <= max(usual * length / _SHORT / 8, usual + _NOTICEABLE_SECONDS):
-            break
-    else:
-        raise Broken(f"afterwards a short request took {waited:.1f} s instead of {usual:.1f} s, three times over")
-
-    if not shows_load:
-        raise Unobservable("the engine's stats did not show the request, or it had already finished")
-    for _ in range(length // _SHORT // 4):
-        if _load(subject) <= idle_load:
+        if waited > max(usual * length / _SHORT / 8, usual + _NOTICEABLE_SECONDS):
+            kept_waiting += 1
+            expect(
+                kept_waiting < 3, f"afterwards a short request took {waited:.1f} s, not {usual:.1f} s, three times over"
+            )
+        elif shows_load:
+            for _ in range(length // _SHORT // 4):
+                if _load(subject) <= idle_load:
+                    break
+                short_request_seconds()
+            else:
+                raise Broken(f"{length // 4} tokens later, the engine's stats still showed the request")
+            seen_to_stop += 1
+        if seen_to_stop == 2:
             return
-        short_request_seconds()
-    raise Broken(f"{length // 4} tokens later, the engine's stats still showed the request")
+    if not seen_to_stop:
+        raise Unobservable("the engine's stats did not show the request, or it had already finished")
 
 
 def _load(subject: Subject) -> int:

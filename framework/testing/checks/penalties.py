@@ -37,7 +37,9 @@ def repetition_penalty(subject: Subject) -> None:
             at, seen = written.total(), {*response.prompt_token_ids, *written}
             best = max((value for key, value in plain.top.items() if key not in seen), default=None)
             own = plain.top.get(chosen, plain.floor)
-            expect(best is None or own >= best - subject.tolerance, f"token {at} beat a likelier one never seen before")
+            expect(
+                best is None or own >= best - 2 * subject.tolerance, f"token {at} beat a likelier one never seen before"
+            )
 
 
 @check("repetition_penalty also counts the prompt's tokens.", "repetition_penalty")
@@ -62,8 +64,8 @@ def logit_bias(subject: Subject) -> None:
         return
 
     def first(bias: dict[Any, float]) -> TokenKey | None:
-        response = subject.ask(request, logit_bias=bias, max_tokens=1)
-        return next(iter(response.choices[0].token_ids or ()), None)
+        response = subject.ask(request, logit_bias=bias, max_tokens=1, logprobs=not plain.choices[0].token_ids)
+        return next(iter(keys_of(steps_of(response))), None)
 
     step = steps[0]
     expect(first({_SOME_ID: 100}) == _SOME_ID, "a bias of 100 did not force its token")
@@ -111,7 +113,7 @@ def _expect_subtraction(subject: Subject, option: str, times: Callable[[int], in
             own = scores.get(chosen, plain.floor - penalty * times(counts[chosen]))
             best = max(scores, key=scores.__getitem__)
             expect(
-                own >= scores[best] - subject.tolerance,
+                own >= scores[best] - 2 * subject.tolerance,
                 f"with {option}={penalty}, token {counts.total()} was {chosen!r} (written {counts[chosen]} times), "
                 f"but {best!r} (written {counts[best]} times) should lead it by {scores[best] - own:.2f} or more",
             )

@@ -19,15 +19,18 @@ _HIDDEN_TOP_K = 50  # transformers' default; llama.cpp and Ollama have 40
 
 @check("Temperature 0 takes the likeliest token, every time.", "temperature")
 def greedy(subject: Subject) -> None:
+    if subject.has_candidates:
+        for request in subject.prompts[:2]:
+            for at, step in enumerate(steps_of(subject.ask(request, temperature=0, **subject.with_candidates))):
+                best = max(step.top.values(), default=-math.inf)
+                expect((step.logprob or 0) >= best - 1e-3, f"token {at} had the logprob {step.logprob}, not {best}")
+        return
     # Short, so that rounding has few ties to decide.
     first, second = (
-        [subject.ask(request, temperature=0, max_tokens=4, **subject.seeded(seed)).text for request in subject.prompts]
+        [subject.ask(request, temperature=0, max_tokens=3, **subject.seeded(seed)).text for request in subject.prompts]
         for seed in (1, 2)
     )
     expect(any(map(operator.eq, first, second)), f"no greedy answer repeated: {first}, then {second}")
-    for at, step in enumerate(steps_of(subject.baseline(subject.prompts[0]))):
-        best = max(step.top.values(), default=-math.inf)
-        expect((step.logprob or 0) >= best - 1e-3, f"token {at} had the logprob {step.logprob}, and the best {best}")
 
 
 @check("Samples follow the model's distribution, divided by the temperature.", "temperature")
