@@ -56,6 +56,12 @@ class Capabilities:
         """Every sampling field in this release. A backend released apart from the framework should name its own."""
         return cls(exact=frozenset(NEUTRAL_VALUES))
 
+    def honours(self, option: str) -> bool:
+        """For some values at least. A field that needs no backend's help is honoured unless a caveat names it."""
+        if option in NEUTRAL_VALUES or option in FEATURES:
+            return option in self.exact
+        return all(caveat.option != option for caveat in self.caveats)
+
     def inexact_when(self, option: str, condition: Condition, reason: str) -> Self:
         """These capabilities, but with `option` only near its meaning for a config that meets `condition`."""
         return replace(self, caveats=(*self.caveats, Caveat(option, condition, reason)))

@@ -31,6 +31,8 @@ def _bytes_of(image: Any) -> bytes:
         return image
     if isinstance(image, str) and (header := _DATA_URL.match(image)):
         return base64.b64decode(image[header.end() :], validate=True)
+    if isinstance(image, str) and image.startswith(("http://", "https://")):
+        raise ValueError("an image is not downloaded; pass its bytes or a file")
     try:
         if isinstance(image, str | os.PathLike):
             with Path(image).expanduser().open("rb") as file:

@@ -99,7 +99,7 @@ class TextPreparer:
 
 def _checked_text(request: InferRequest) -> str:
     try:
-        text = json.dumps(request.messages, ensure_ascii=False) if request.messages else request.prompt
+        text = json.dumps(request.messages, ensure_ascii=False, allow_nan=False) if request.messages else request.prompt
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"the messages cannot be sent as JSON: {error}") from None
     if not text:

@@ -43,7 +43,7 @@ def list_backends() -> list[str]:
 
 
 def backends_honouring(option: str) -> list[str]:
-    return [name for name, backend in installed_backends().items() if option in backend.capabilities.exact]
+    return [name for name, backend in installed_backends().items() if backend.capabilities.honours(option)]
 
 
 def load_engine(

@@ -1,6 +1,7 @@
 """What a dialect is: it words one choice's request for its server, and reads the replies as pieces."""
 
 import hashlib
+import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
@@ -81,8 +82,12 @@ class Dialect(ABC):
         limit, length = self.server.max_prompt_tokens, len(request.prompt_token_ids)
         if 0 < limit < length:
             raise InvalidRequestError(f"the prompt has {length} tokens, and the server takes at most {limit}")
-        if request.config.extra_body:
-            self.full_body(Call(request=request, stream=True, scores_prompt=request.config.prompt_logprobs is not None))
+        if request.config.extra_body or request.source.chat_template_kwargs:
+            body = self.full_body(Call(request=request, stream=True))
+            try:
+                json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
+            except (TypeError, ValueError) as error:
+                raise InvalidRequestError(f"the request cannot be sent as JSON: {error}") from None
 
     def full_body(self, call: Call) -> dict[str, Any]:
         return _merged(self.body(call), call.request.config.extra_body)

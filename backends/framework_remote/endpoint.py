@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import ipaddress
 import json
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import Any
 
 import httpx2
@@ -45,6 +45,8 @@ class Endpoint:
         self.root = url.removesuffix("/v1")  # where a server's own routes are
         self.api = f"{url}/v1" if parsed.path == "/" else url  # where OpenAI's are
         self._timeout = options.timeout
+        self._facts: dict[str, Any] = {}
+        self._asking = asyncio.Lock()
 
         headers = httpx2.Headers({name: value.get_secret_value() for name, value in options.extra_headers.items()})
         if (key := options.key_for(url)) is not None:
@@ -64,6 +66,17 @@ class Endpoint:
 
     async def aclose(self) -> None:
         await self._client.aclose()
+
+    async def fact(self, name: str, find: Callable[["Endpoint"], Awaitable[Any]]) -> Any:
+        """Something about this server that is found out once, however many requests need it."""
+        if name not in self._facts:
+            async with self._asking:
+                if name not in self._facts:
+                    self._facts[name] = await find(self)
+        return self._facts[name]
+
+    def forget(self) -> None:
+        self._facts.clear()
 
     def quote(self, text: object) -> str:
         """A server's words, fit for an error: one printable line, with no key in it."""

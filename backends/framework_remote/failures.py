@@ -24,13 +24,13 @@ class UnreachableError(TransientError):
 
 
 class NoSuchRouteError(EngineError):
-    pass
+    """The server lacks the route, or a gateway keeps it closed."""
 
 
 def error_for(status: int, message: str, reply: Any = None, retry_after: float | None = None) -> InferError:
     if status in (400, 413, 422):
         return InvalidRequestError(message)
-    if status in (404, 405, 501):
+    if status in (403, 404, 405, 501):
         return NoSuchRouteError(message)
     if status == 401:
         return EngineError(f"{message} (pass api_key or api_key_env)")

@@ -45,7 +45,7 @@ def _origin(url: str) -> tuple[str, str, int | None]:
 
 
 class RemoteOptions(EngineOptions):
-    base_url: list[str] = Field(default_factory=list, max_length=256)
+    base_url: list[str] = Field(default_factory=list, min_length=1, max_length=256)
     api_key: SecretStr | dict[str, SecretStr] | None = None  # one for all, or one for each URL
     api_key_env: str | None = None
     extra_headers: dict[str, SecretStr] = Field(default_factory=dict)
@@ -62,6 +62,7 @@ class RemoteOptions(EngineOptions):
     @field_validator("base_url", mode="before")
     @classmethod
     def _urls(cls, value: Any) -> list[str]:
+        """An empty list is refused: it must not stand for the default, which sends prompts to OpenAI."""
         return list(dict.fromkeys(map(_checked_url, value if isinstance(value, list | tuple) else [value])))
 
     @field_validator("api_key", mode="before")

@@ -109,7 +109,7 @@ class Transport:
         failed: set[_Replica] = set()
         spent = 0
         while True:
-            replica = await self._choose(replicas, failed, tokens)
+            replica = await self._choose([each for each in replicas if each not in failed], tokens)
             outcome = await self._attempt(exchange, replica, greets=greets)
             if not isinstance(outcome, InferError):
                 return outcome
@@ -129,7 +129,7 @@ class Transport:
                 backoff = min(FIRST_BACKOFF * 2 ** (spent - 1), LONGEST_BACKOFF)
                 await asyncio.sleep(backoff * self._random.uniform(0.5, 1))
 
-    async def _choose(self, replicas: Sequence[_Replica], failed: set[_Replica], tokens: int | None) -> _Replica:
+    async def _choose(self, replicas: Sequence[_Replica], tokens: int | None) -> _Replica:
         """The least busy of those that are not resting, preferring those that have not failed lately."""
         while (rest := min(each.resting_until for each in replicas) - time.monotonic()) > 0:
             await asyncio.sleep(rest * self._random.uniform(1, 1.1))
@@ -139,7 +139,7 @@ class Transport:
         now = time.monotonic()
 
         def preference(each: _Replica) -> tuple[float, ...]:
-            return each.resting_until > now, each in failed, each.shunned_until > now, each.in_flight, each.last_chosen
+            return each.resting_until > now, each.shunned_until > now, each.in_flight, each.last_chosen
 
         chosen = min(replicas, key=preference)
         chosen.last_chosen = now
@@ -170,7 +170,8 @@ class Transport:
         now = time.monotonic()
         replica.shunned_until = now + _SHUN_SECONDS
         if isinstance(error, UnreachableError) and len(self._replicas) > 1:
-            replica.known = False  # it may come back with another model
+            replica.known = False  # it may come back with another model, or other flags
+            replica.endpoint.forget()
         if (wait := error.retry_after) is None:
             return
         if wait <= LONGEST_RETRY_AFTER:

@@ -1,6 +1,5 @@
 """`framework-infer run`"""
 
-import codecs
 import sys
 from typing import Annotated
 
@@ -9,9 +8,8 @@ import typer
 import framework
 from framework.cli.answer import show, stream_answer
 from framework.cli.flags import Setup, with_shared_flags
+from framework.cli.input_text import read_text
 from framework.errors import InvalidRequestError
-
-_MAX_STDIN_BYTES = 64 << 20
 
 
 @with_shared_flags
@@ -48,14 +46,4 @@ def run(
 def _read_stdin() -> str:
     if sys.stdin is None or sys.stdin.isatty():
         raise InvalidRequestError("give a prompt as the argument, or pipe one in")
-    data = sys.stdin.buffer.read(_MAX_STDIN_BYTES + 1)
-    if len(data) > _MAX_STDIN_BYTES:
-        raise InvalidRequestError(f"stdin holds more than {_MAX_STDIN_BYTES >> 20} MiB")
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InvalidRequestError(f"stdin is not UTF-8 text (see byte {error.start}); save it as UTF-8") from None
-    if "\0" in text:
-        raise InvalidRequestError("stdin holds NUL bytes, so it is not UTF-8 text; save it as UTF-8")
-    # Which system saved a file, and whether it ends in a newline, must not change the answer.
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
+    return read_text(sys.stdin.buffer, "stdin")

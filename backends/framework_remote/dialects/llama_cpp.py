@@ -49,7 +49,6 @@ class LlamaCppDialect(Dialect):
         super().__init__(server, text)
         self._vocabulary = Vocabulary(text.tokenizer, text.vocab_size)
         self._letter = text.tokenizer.encode("a", add_special_tokens=False)[-1]
-        self._parser: dict[Endpoint, Mapping[str, str]] = {}
 
     def body(self, call: Call) -> dict[str, Any]:
         config = call.request.config
@@ -73,7 +72,7 @@ class LlamaCppDialect(Dialect):
 
     async def pieces(self, endpoint: Endpoint, call: Call) -> AsyncGenerator[Piece]:
         url, config = f"{endpoint.root}/completion", call.request.config
-        body = {**await self._parser_for(endpoint), **self.full_body(call)}
+        body = {**await endpoint.fact("parser", self._parser_for), **self.full_body(call)}
         gaps = Gaps(lambda changes: endpoint.fetch(url, body | changes), call, self._vocabulary, self._letter)
         async with contextlib.aclosing(endpoint.replies(url, body, stream=body["stream"])) as replies:
             async for reply in replies:
@@ -89,20 +88,17 @@ class LlamaCppDialect(Dialect):
                 )
 
     async def shares_tokenizer(self, endpoint: Endpoint, sample: str, token_ids: list[int]) -> bool:
-        await self._parser_for(endpoint)
         body = {"model": self.server.model, "tokens": token_ids}
         return self.reads_alike((await endpoint.fetch(f"{endpoint.root}/detokenize", body))["content"], token_ids)
 
     async def _parser_for(self, endpoint: Endpoint) -> Mapping[str, str]:
         """The parser's format is the server's private one, so each build is asked whether it takes it."""
-        if endpoint not in self._parser:
-            probe = {"model": self.server.model, "prompt": "a", "n_predict": 1, **_NO_PARSER}
-            try:
-                await endpoint.fetch(f"{endpoint.root}/completion", probe)
-                self._parser[endpoint] = _NO_PARSER
-            except InvalidRequestError:
-                self._parser[endpoint] = {}
-        return self._parser[endpoint]
+        probe = {"model": self.server.model, "prompt": "a", "n_predict": 1, **_NO_PARSER}
+        try:
+            await endpoint.fetch(f"{endpoint.root}/completion", probe)
+        except InvalidRequestError:
+            return {}
+        return _NO_PARSER
 
 
 def _entries(reply: Mapping[str, Any]) -> Sequence[Any]:

@@ -87,7 +87,6 @@ class OpenAIDialect(Dialect):
         self._flavour = _FLAVOURS[server.kind]
         own = self._flavour.capabilities
         self.capabilities = capabilities.without(own, "images") if text else own
-        self._logprobs_kind = vllm.LogprobsKind(server) if server.kind == "vllm" else None
 
     def check(self, request: PreparedRequest) -> None:
         source = request.source
@@ -127,8 +126,8 @@ class OpenAIDialect(Dialect):
         }
 
     async def pieces(self, endpoint: Endpoint, call: Call) -> AsyncGenerator[Piece]:
-        if self._logprobs_kind and call.request.config.logprobs:
-            await self._logprobs_kind.require_raw(endpoint)
+        if self.server.kind == "vllm" and call.request.config.logprobs:
+            await vllm.require_raw_logprobs(endpoint, self.server.model)
         url = f"{endpoint.api}/{'chat/' if self._chats(call) else ''}completions"
         async with contextlib.aclosing(endpoint.replies(url, self.full_body(call), stream=call.stream)) as replies:
             async for reply in replies:

@@ -1,12 +1,13 @@
 """vLLM's completions route, with ids in and out."""
 
 import contextlib
+import functools
 import math
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
 
 from framework import EngineError, LoadError, UnsupportedError
-from framework.backend import ModelText, Token, unknown_name
+from framework.backend import Token, unknown_name
 from framework_remote import capabilities
 from framework_remote.dialect import LOWEST_LOGPROB, Call, Dialect, Piece, scored_token
 from framework_remote.dialects.openai_replies import only_choice, read_envelope
@@ -57,39 +58,23 @@ async def describe(model: str, endpoint: Endpoint) -> Server:
     )
 
 
-class LogprobsKind:
-    """A server flag can turn logprobs into processed ones or logits, and no route tells. One token does."""
+async def require_raw_logprobs(endpoint: Endpoint, model: str) -> None:
+    if not await endpoint.fact("raw logprobs", functools.partial(_gives_raw_logprobs, model)):
+        raise UnsupportedError(f"{endpoint.url} does not give raw logprobs; start it without --logprobs-mode")
 
-    def __init__(self, server: Server) -> None:
-        self._probe = {
-            "model": server.model,
-            "prompt": [0],
-            "max_tokens": 1,
-            "temperature": 1,
-            "top_k": 1,
-            "logprobs": 2,
-            "return_tokens_as_token_ids": True,
-        }
-        self._raw: set[Endpoint] = set()
 
-    async def require_raw(self, endpoint: Endpoint) -> None:
-        if endpoint in self._raw:
-            return
-        choice = only_choice(await endpoint.fetch(f"{endpoint.root}/v1/completions", self._probe))
-        if not choice.get("logprobs"):
-            raise missing_logprobs()
-        values = choice["logprobs"]["top_logprobs"][0].values()
-        if min(values) <= LOWEST_LOGPROB or max(values) > 0 or sum(map(math.exp, values)) > 1.01:
-            raise UnsupportedError(f"{endpoint.url} does not give raw logprobs; start it without --logprobs-mode")
-        self._raw.add(endpoint)
+async def _gives_raw_logprobs(model: str, endpoint: Endpoint) -> bool:
+    """A server flag can turn them into processed ones or logits, and no route tells. One token does."""
+    sampling = {"max_tokens": 1, "temperature": 1, "top_k": 1, "logprobs": 2, "return_tokens_as_token_ids": True}
+    reply = await endpoint.fetch(f"{endpoint.root}/v1/completions", {"model": model, "prompt": [0], **sampling})
+    if not (logprobs := only_choice(reply).get("logprobs")):
+        raise missing_logprobs()
+    values = logprobs["top_logprobs"][0].values()
+    return all(LOWEST_LOGPROB < value <= 0 for value in values) and sum(map(math.exp, values)) < 1.01
 
 
 class VLLMDialect(Dialect):
     capabilities = capabilities.VLLM
-
-    def __init__(self, server: Server, text: ModelText) -> None:
-        super().__init__(server, text)
-        self._logprobs_kind = LogprobsKind(server)
 
     def body(self, call: Call) -> dict[str, Any]:
         return {
@@ -104,7 +89,7 @@ class VLLMDialect(Dialect):
 
     async def pieces(self, endpoint: Endpoint, call: Call) -> AsyncGenerator[Piece]:
         if call.request.config.logprobs:
-            await self._logprobs_kind.require_raw(endpoint)
+            await require_raw_logprobs(endpoint, self.server.model)
         url = f"{endpoint.root}/v1/completions"
         async with contextlib.aclosing(endpoint.replies(url, self.full_body(call), stream=call.stream)) as replies:
             async for reply in replies:
