@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from framework import load_engine
+from framework import list_backends, load_engine
 from framework_native.kernels import instruction_sets
 
 ROOT = Path(__file__).parents[1]
@@ -33,6 +33,11 @@ def test_an_installed_wheel_runs_elsewhere(tmp_path, folder, compiler):
     wheel = next((tmp_path / "dist").glob("*.whl"))
     install = [environment / "bin/python", "-m", "pip", "install", "--no-deps", "--ignore-installed", wheel]
     subprocess.run(install, check=True)
+
+    listed = subprocess.run(
+        [environment / "bin/framework-infer", "backends"], check=True, capture_output=True, text=True
+    )
+    assert "failed to load" not in listed.stdout and all(name in listed.stdout for name in list_backends())
 
     command = [environment / "bin/framework-infer", "run", "Hi", "-v", "-m", folder, "--max-tokens=8", "--seed=1"]
     result = subprocess.run(command, check=True, cwd=tmp_path, capture_output=True)

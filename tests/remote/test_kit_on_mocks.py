@@ -1,0 +1,20 @@
+import pytest
+from mock_sglang import MockSGLang
+from mock_tgi import MockTGI
+
+from framework import load_engine
+from framework.testing import check_engine
+
+
+@pytest.mark.parametrize("flags", [{}, {"deterministic": False, "incremental": True}], ids=["seeded", "incremental"])
+def test_sglang(folder, keep, flags):
+    engine = keep(load_engine(folder, "sglang", base_url=keep(MockSGLang(folder, **flags)).url))
+    report = check_engine(engine, tolerance=0.01)
+    print(report)
+    assert report.ok, str(report)
+
+
+def test_tgi(folder, keep):
+    report = check_engine(keep(load_engine(folder, "tgi", base_url=keep(MockTGI(folder)).url)), tolerance=0.01)
+    print(report)
+    assert report.ok, str(report)

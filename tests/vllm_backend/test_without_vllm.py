@@ -1,0 +1,63 @@
+"""What can be checked with no vLLM installed: the hint, and the server's dialect on a scripted reply."""
+
+import sys
+
+import pytest
+import tiny
+from checks import ids, one
+from mock_server import MockServer
+
+from framework import LoadError, UnsupportedError, load_engine
+
+RAW = {"token_id:7": -1.0, "token_id:8": -2.0}
+
+
+class ScriptedVLLM(MockServer):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.first_row = str(folder), RAW
+
+    def route_v1_models(self, _):
+        return {"data": [{"id": "served", "owned_by": "vllm", "root": self.folder, "max_model_len": 64}]}
+
+    def route_v1_completions(self, body):
+        rows = [self.first_row, {"token_id:1": -3.0, "token_id:9": -0.5}]
+        scored = [None, *({str(key): {"logprob": -4.0, "rank": 9}} for key in body["prompt"][1:])]
+        choice = {"text": "", "token_ids": [7, tiny.EOS], "logprobs": {"top_logprobs": rows}, "finish_reason": "stop"}
+        return {"choices": [choice | {"prompt_token_ids": body["prompt"], "prompt_logprobs": scored}]}
+
+
+@pytest.fixture
+def server(folder):
+    with ScriptedVLLM(folder) as server:
+        yield server
+
+
+def test_the_install_hint(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    with pytest.raises(LoadError, match=r"pip install vllm.*base_url"):
+        load_engine(folder, "vllm")
+
+
+@pytest.mark.parametrize("backend", ["vllm", "openai"])
+def test_ids_go_in_and_out_and_every_default_is_sent(server, backend):
+    with load_engine("served", backend, base_url=server.url) as engine:
+        response = one(engine, ids([5, 6]), top_logprobs=1, prompt_logprobs=0, seed=-1)
+        with pytest.raises(UnsupportedError, match="VLLM_SERVER_DEV_MODE"):
+            engine.flush_cache()
+    body = server.bodies("/v1/completions")[-1]
+    neutral = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "max_tokens": 62}
+    assert neutral.items() <= body.items() and body["prompt"] == [5, 6] and body["seed"] >= 0  # -1 means none
+    entries = response.choices[0].logprobs.content
+    assert [(each.token_id, each.logprob, each.top_logprobs[0].token_id) for each in entries] == [
+        (7, -1, 7),
+        (1, -3, 9),
+    ]
+    assert [each and each.logprob for each in response.prompt_logprobs] == [None, -4]
+
+
+@pytest.mark.parametrize("values", [(0.0, -9999.0), (12.0, 9.0)], ids=["processed", "logits"])
+def test_logprobs_that_are_not_raw_are_refused(server, values):
+    server.first_row = dict(zip(RAW, values, strict=True))
+    with load_engine("served", "vllm", base_url=server.url) as engine, pytest.raises(UnsupportedError, match="raw"):
+        engine.submit("Hi", {"logprobs": True}).result()
