@@ -15,8 +15,8 @@ _LOG_TAIL_BYTES = 3000
 
 
 class WorkerProcess:
-    def __init__(self, python: Path, module: str, **settings: Any) -> None:
-        self._command = [str(python), "-m", f"benchmarks.workers.{module}", json.dumps(settings)]
+    def __init__(self, python: Path, module: str, package: str = "workers", **settings: Any) -> None:
+        self._command = [str(python), "-m", f"benchmarks.{package}.{module}", json.dumps(settings)]
         self._resources = contextlib.ExitStack()
         self._running: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
 
@@ -39,6 +39,12 @@ class WorkerProcess:
             process.wait(timeout=10)  # The pipe closes before the traceback is written.
         log.seek(max(0, os.fstat(log.fileno()).st_size - _LOG_TAIL_BYTES))
         raise BenchmarkError(f"the worker ended with status {process.poll()}:\n{log.read().decode(errors='replace')}")
+
+    def finish(self) -> None:
+        """Gives the worker time to end by itself."""
+        if self._running:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._running[0].communicate(timeout=30)
 
     def close(self) -> None:
         self._running = None

@@ -13,13 +13,12 @@ _IDLE_ATTEMPTS = 50
 
 
 class Worker(Protocol):
+    """It also has `generate`: greedy, ignoring EOS, and returning the seconds taken and each output's length."""
+
     def version(self) -> str: ...
 
-    def generate(self, prompts: list[list[int]], output_tokens: int) -> tuple[float, list[int]]:
-        """Generates greedily, ignoring EOS. Returns the seconds taken and the length of each output."""
 
-
-def serve(load: Callable[..., Worker]) -> None:
+def serve(load: Callable[..., Worker], runs_alone: bool = False) -> None:
     # Libraries print to stdout, some of them from C++, so the replies get a descriptor of their own.
     with os.fdopen(os.dup(sys.stdout.fileno()), "w") as replies:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -27,7 +26,8 @@ def serve(load: Callable[..., Worker]) -> None:
         for line in sys.stdin:
             call = json.loads(line)
             result: Any = getattr(worker, call["method"])(**call["arguments"])
-            _wait_until_idle()
+            if not runs_alone:
+                _wait_until_idle()
             print(json.dumps(result), file=replies, flush=True)
 
 

@@ -1,0 +1,1 @@
+"""The GPU benchmark. It needs no network: the models have random weights."""
