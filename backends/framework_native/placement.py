@@ -1,13 +1,13 @@
 """Whether the model runs on the CPU or on GPUs."""
 
 import functools
-import importlib.util
 import logging
 import re
 
 import torch
 
 from framework import InvalidRequestError, UnsupportedError
+from framework.backend import one_line
 from framework_native.options import NativeOptions
 
 logger = logging.getLogger("framework.native")
@@ -65,9 +65,17 @@ def _obstacle(gpus: range) -> str | None:
     if gpus.stop > torch.cuda.device_count():
         needed = f"cuda:{gpus.start}" + (f" to cuda:{gpus.stop - 1}" if len(gpus) > 1 else "")
         raise InvalidRequestError(f"these options need {needed}, and torch sees {torch.cuda.device_count()} GPU(s)")
-    for index in gpus:
-        if (found := torch.cuda.get_device_capability(index)) < _OLDEST_GPU:
+    try:
+        capabilities = {index: torch.cuda.get_device_capability(index) for index in gpus}
+    except RuntimeError as error:  # as in a process that was forked after CUDA started
+        return f"CUDA cannot start ({one_line(error)})"
+    for index, found in capabilities.items():
+        if found < _OLDEST_GPU:
             return f"its GPU kernels need compute capability 8.0, and cuda:{index} has {found[0]}.{found[1]}"
-    if importlib.util.find_spec("triton") is None:
-        return "its GPU kernels need Triton, which torch's CUDA builds for Linux bring"
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()  # on first use this builds a small C module
+    except Exception as error:
+        return f"its GPU kernels need Triton, which needs Linux, a C compiler and Python's headers ({one_line(error)})"
     return None

@@ -64,6 +64,12 @@ def test_an_option_for_the_cpu_keeps_the_model_there(qwen, options):
         info(qwen, device="cpu", kernels="triton")
 
 
+def test_without_triton_auto_takes_the_cpu_and_says_why(qwen, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert info(qwen).device == "cpu"
+    assert "runs on the CPU: its GPU kernels need Triton" in caplog.text
+
+
 def test_gpus_that_are_too_old_or_too_few(qwen, simulated, caplog):
     assert info(qwen, device="cuda:2", kernels="triton").device == "cuda:2"
     with pytest.raises(InvalidRequestError, match="cuda:2 to cuda:3, and torch sees 3"):

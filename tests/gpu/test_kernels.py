@@ -124,6 +124,7 @@ def assert_same_tokens(actual, expected):
 @given(st.lists(RULES, min_size=2, max_size=2), st.sampled_from([9, 9000]), st.booleans())
 @example([SamplingRules(top_k=300, top_p=0.9), SamplingRules(top_k=256, logprobs_mode="processed")], 9000, False)
 @example([SamplingRules(temperature=1e-30, top_p=0.5), SamplingRules(temperature=1e6, top_k=3)], 9000, False)
+@example([SamplingRules(top_k=-1), SamplingRules(top_k=2**31 - 1, top_p=1 - 1e-9)], 9, False)
 def test_the_sampler(gpu, rules, size, ties):
     logits = 2 * noise(2, size, seed=rules[0].key % 100) - 9 * ties  # every score negative, for top-k's search
     logits = logits.round() if ties else logits

@@ -84,6 +84,17 @@ def test_auto_takes_bf16_only_where_it_is_fast_and_keeps_the_weights(monkeypatch
     assert kernels.choose_kernels(NativeOptions(), weights).dtype == expected
 
 
+def test_devices_and_promises_that_it_cannot_keep_are_refused(folder):
+    for options, reason in [
+        ({"device": "cuda"}, "cannot use device=cuda: torch"),
+        ({"kernels": "xformers"}, "cannot use kernels=xformers: torch"),
+        ({"device": "mps"}, "the transformers backend can use device=mps"),
+        ({"kernels": "reference", "batch_invariant": True}, "vary with the batch"),
+    ]:
+        with pytest.raises(UnsupportedError, match=reason):
+            load_engine(folder, "native", **options)
+
+
 def test_without_the_extension_it_says_so_once_and_runs(folder, monkeypatch, caplog, request):
     monkeypatch.setitem(sys.modules, "framework_native.kernels._cpu", None)
     kernels.instruction_sets.cache_clear()

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -90,6 +91,8 @@ def test_a_plain_scripts_ranks_outlive_ctrl_c_and_not_the_script(folder, tmp_pat
         try:
             assert script.stdout.readline() == b"loaded\n"
             ranks = psutil.Process(script.pid).children()
+            meeting_place = ranks[0].cmdline()[-3]
+            assert Path(meeting_place).is_dir()
             os.killpg(script.pid, signal.SIGINT)
             assert script.stdout.readline() == b"3\n"
         finally:
@@ -103,3 +106,4 @@ def test_a_plain_scripts_ranks_outlive_ctrl_c_and_not_the_script(folder, tmp_pat
 
     assert len(ranks) == 2
     wait_until(lambda: all(map(has_ended, ranks)))
+    assert not Path(meeting_place).exists()

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import signal
 import socket
 import subprocess
@@ -42,18 +43,18 @@ class Ranks:
     def __init__(self) -> None:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
+        self._folder = tempfile.mkdtemp(prefix="framework-ranks-")  # the ranks meet in a file, and not at a port
         self._ended: list[int] = []  # in order
         self._one_ended = threading.Event()
 
     def load(self, blueprint: Blueprint) -> Loaded:
         count = blueprint.options.tensor_parallel_size
-        with tempfile.TemporaryDirectory(prefix="framework-ranks-") as folder:  # they meet in a file, not at a port
-            for rank in range(count):
-                self._spawn(rank, count, folder)
-            for rank in range(count):
-                threading.Thread(target=self._watch, args=(rank,), name="framework-rank", daemon=True).start()
-            self._send(self._connections, blueprint)
-            reports: list[Loaded] = self._receive(self._connections)
+        for rank in range(count):
+            self._spawn(rank, count)
+        for rank in range(count):
+            threading.Thread(target=self._watch, args=(rank,), name="framework-rank", daemon=True).start()
+        self._send(self._connections, blueprint)
+        reports: list[Loaded] = self._receive(self._connections)
         self.runs_ahead = blueprint.gpu is not None
         return replace(
             reports[0],
@@ -72,6 +73,7 @@ class Ranks:
             process.wait()
         for connection in self._connections:
             connection.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _read(self) -> list[Token | None]:
         """The tokens of the oldest step that has not been read."""
@@ -79,7 +81,7 @@ class Ranks:
         tokens: list[Token | None] = self._receive(self._connections[:1])[0]
         return tokens
 
-    def _spawn(self, rank: int, count: int, folder: str) -> None:
+    def _spawn(self, rank: int, count: int) -> None:
         environment = {
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             "GLOO_SOCKET_IFNAME": _LOOPBACK,
@@ -93,7 +95,7 @@ class Ranks:
             self._connections.append(Connection(ours.detach()))
             self._processes.append(
                 subprocess.Popen(
-                    [*WORKER, *map(str, (rank, count, folder, theirs.fileno(), os.getpid()))],
+                    [*WORKER, *map(str, (rank, count, self._folder, theirs.fileno(), os.getpid()))],
                     env=os.environ | environment,
                     stdin=subprocess.DEVNULL,
                     stdout=2,  # the caller's stdout is for results

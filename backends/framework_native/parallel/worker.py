@@ -1,6 +1,8 @@
 """One rank's process. It loads its shard, then obeys the engine until the engine ends it."""
 
+import contextlib
 import os
+import shutil
 import sys
 import threading
 import time
@@ -17,13 +19,12 @@ def main(rank: int, count: int, folder: Path, engine: Connection) -> None:
 
     try:
         _serve(rank, count, folder, engine)
-    except (EOFError, BrokenPipeError):
-        return
-    except InferError as error:
-        engine.send(error)
     except Exception as error:
-        engine.send(engine_error(f"tensor-parallel rank {rank} failed", error))
-    engine.poll(None)  # exiting would break the other ranks' links, and their errors would hide this one
+        report = error if isinstance(error, InferError) else engine_error(f"tensor-parallel rank {rank} failed", error)
+        with contextlib.suppress(EOFError, OSError):  # the engine is gone
+            engine.send(report)
+            while True:  # exiting would break the other ranks' links, and their errors would hide this one
+                engine.recv_bytes()
 
 
 def _serve(rank: int, count: int, folder: Path, engine: Connection) -> None:
@@ -62,15 +63,20 @@ def _serve(rank: int, count: int, folder: Path, engine: Connection) -> None:
             raise EngineError(f"tensor-parallel rank {rank} failed: {error}") from None
 
 
-def _exit_with(parent: int) -> None:
+def _exit_with(parent: int, folder: str) -> None:
     """The main thread may be stuck in a collective, where it would never see the engine's process die."""
     while os.getppid() == parent:
         time.sleep(_ORPHAN_CHECK_SECONDS)
-    os._exit(1)
+    _exit(folder)
+
+
+def _exit(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)  # the engine is gone, and cannot
+    os._exit(1)  # torch would wait for the other ranks
 
 
 if __name__ == "__main__":
     rank, count, folder, descriptor, parent = sys.argv[1:]
-    threading.Thread(target=_exit_with, args=(int(parent),), daemon=True).start()
+    threading.Thread(target=_exit_with, args=(int(parent), folder), daemon=True).start()
     main(int(rank), int(count), Path(folder), Connection(int(descriptor)))
-    os._exit(1)  # torch would wait for the other ranks
+    _exit(folder)

@@ -1,9 +1,11 @@
 """Repairs Triton's interpreter where it differs from a GPU, and makes it check every address."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime import interpreter
+from triton.runtime import driver, interpreter
 
 
 def _widened(handle):
@@ -57,6 +59,7 @@ def install(patch, cuda):
         with np.errstate(all="ignore"):
             launch(self, *arguments, **keywords)
 
+    patch.setattr(driver, "_active", SimpleNamespace(get_current_target=lambda: None))
     patch.setattr(builder, "create_dot", _dot)
     patch.setattr(builder, "cast_impl", cast_to_nearest)
     patch.setattr(builder, "create_masked_load", checked(builder.create_masked_load, 1))

@@ -25,7 +25,7 @@ _DEFAULT_SHARE_OF_FREE = 0.9
 _RESERVE_BYTES = 384 << 20  # for what the trial does not run: graphs, split-K's partial sums, kernels compiled later
 _MOST_SLOTS = 2**31 - 1
 _MOST_PROGRAMS = 65_535  # along a grid's second and third axes
-_ADVICE = "free some, lower num_blocks or max_num_batched_tokens, raise tensor_parallel_size, or choose a smaller model"
+_ADVICE = "free some, lower num_blocks or max_num_batched_tokens, or set tensor_parallel_size or device=cpu"
 
 
 def load_on_gpu(blueprint: Blueprint, rank: int, index: int) -> tuple[CudaRunner, Loaded]:

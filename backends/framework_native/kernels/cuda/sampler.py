@@ -81,7 +81,7 @@ def _pack(draws: Sequence[Draw]) -> tuple[Ints, int]:
 
     records = [
         (
-            *(draw.row, draw.noise_key & 0xFFFFFFFF, draw.noise_key >> 32, rules.top_k, rules.prompt_length),
+            *(draw.row, draw.noise_key & 0xFFFFFFFF, draw.noise_key >> 32, max(0, rules.top_k), rules.prompt_length),
             *(_MODES[rules.logprobs_mode], rules.top_logprobs),
             *(places.get(id(rules.bias), 0), len(rules.bias)),
             *(place(draw.banned, draw.banned), len(draw.banned), place(draw.history, draw.history), len(draw.history)),
