@@ -1,5 +1,6 @@
 """Reports as plain text, in which a model's or a server's words cannot act on the terminal."""
 
+import json
 import unicodedata
 from collections.abc import Sequence
 from typing import Self
@@ -33,6 +34,11 @@ class EngineSummary(Record):
     def __str__(self) -> str:
         details = ", ".join(filter(None, (self.dtype, self.device, self.kernels)))
         return self.backend + (f" on {self.model}" if self.model else "") + (f" ({details})" if details else "")
+
+
+def ascii_json(record: Record) -> str:
+    """Valid whatever stdout's encoding, and with no character that a terminal acts on."""
+    return json.dumps(json.loads(record.model_dump_json()), indent=2)
 
 
 def printable(text: str) -> str:

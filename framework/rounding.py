@@ -33,6 +33,6 @@ def widened(tolerance: float, steps: Iterable[Step]) -> float:
 
 def _logit_spacing(logprobs: list[float]) -> float:
     """Logprobs are logits less a constant, so their gaps show the grid."""
-    gaps = [logprobs[0] - value for value in logprobs]
+    gaps = [logprobs[0] - value for value in logprobs if math.isfinite(logprobs[0] - value)]
     fits = (size for size in _COARSE_SPACINGS if all(abs(math.remainder(gap, size)) < 1e-3 for gap in gaps))
     return next(fits, 0.0) if any(gaps) else 0.0

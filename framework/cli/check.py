@@ -27,7 +27,7 @@ def check(
 
     Exits with 1 if a check fails.
     """
-    from framework.display import table
+    from framework.display import ascii_json, table
     from framework.rounding import tolerance_for
     from framework.testing import check_engine, list_checks
     from framework.testing.runner import require_timeout, select
@@ -50,7 +50,7 @@ def check(
             timeout=timeout,
             on_result=lambda result: print(result, file=progress, flush=True),
         )
-        print(report.model_dump_json(indent=2) if as_json else f"\n{report.summary()}", flush=True)
+        print(ascii_json(report) if as_json else f"\n{report.summary()}", flush=True)
     finally:
         _close_or_exit(engine, timeout)
     if not report.ok:

@@ -51,6 +51,7 @@ def compare(
     from framework.cli.sides import two_sides
     from framework.comparison.contender import settle_config
     from framework.comparison.pairing import MAX_PROMPTS, checked_requests, checked_verdicts
+    from framework.display import ascii_json
     from framework.rounding import tolerance_for
 
     # Everything that can be checked is, before two models are loaded.
@@ -76,7 +77,7 @@ def compare(
             first, second, requests, *configs, tolerance=tolerance, accept=accepted, use_tqdm=sys.stderr.isatty()
         )
     try:
-        print(comparison.model_dump_json(indent=2) if as_json else comparison, flush=True)
+        print(ascii_json(comparison) if as_json else comparison, flush=True)
     finally:  # a closed pipe does not cost the page, nor a full disk the table
         if page is not None:
             _write(page, comparison.html())

@@ -112,23 +112,35 @@ def _different_choice(pair: Pair, divergence: Divergence, tolerance: float) -> F
     if finding := _by_options_or_chance(pair):
         return finding
     at, margins = divergence.position, (divergence.margin_a, divergence.margin_b)
-    # These keep a token from being chosen, so they act only where one answer ends.
+    # It keeps a stop token from being chosen, so it shows only where the other answer ends.
     if at + 1 in (len(pair.a.steps), len(pair.b.steps)) and (finding := _by_ending_options(pair, ("min_tokens",))):
         return finding
     for name, value in zip("AB", margins, strict=True):
         if value is not None and value < -min(tolerance, 0.01):
-            return "fault", (
-                f"At token {at}, {name} chose a token that its own logprobs put {-value:.3g} below the other's. "
-                "It applies a penalty, bias or temperature that was not asked for, or drops one that was."
+            return _by_ending_options(pair, ()) or (
+                "fault",
+                (
+                    f"At token {at}, {name} chose a token that its own logprobs put {-value:.3g} below the other's. "
+                    "It applies a penalty, bias or temperature that was not asked for, or drops one that was."
+                ),
             )
     if margins[0] is None or margins[1] is None:
-        if max(least_raw_margin(pair.a, pair.b, at), least_raw_margin(pair.b, pair.a, at)) > 2 * tolerance:
+        if (
+            not _split_differently(pair, at)
+            and max(least_raw_margin(pair.a, pair.b, at), least_raw_margin(pair.b, pair.a, at)) > 2 * tolerance
+        ):
             return "fault", f"At token {at}, one engine's choice is not even among the other's candidates."
         return "unknown", f"The answers part at token {at}, and the engines do not tell how close the call was."
     # Each of the two tokens may be off by the tolerance.
     if margins[0] + margins[1] > 2 * tolerance * max(1, pair.a.option("repetition_penalty")):
         return "fault", f"At token {at}, each engine clearly prefers its own token, though their raw logprobs agree."
     return "rounding", f"A near tie at token {at}; logprobs agree within {max(pair.differences(), default=0):.2g}."
+
+
+def _split_differently(pair: Pair, position: int) -> bool:
+    """Whether a server with no ids may have listed the same bytes as other tokens."""
+    one, other = (run.steps[position].key for run in pair.runs)
+    return isinstance(one, bytes) and isinstance(other, bytes) and (one.startswith(other) or other.startswith(one))
 
 
 def _by_ending_options(pair: Pair, names: tuple[str, ...]) -> Finding | None:

@@ -131,8 +131,8 @@ def _divergence(pair: Pair) -> Divergence | None:
     a, b, at = pair.a, pair.b, pair.shared
     if not (a.steps and b.steps) or at == len(a.steps) == len(b.steps):
         return None
-    if not pair.has_ids and at == min(len(a.steps), len(b.steps)) and a.response.text == b.response.text:
-        return None  # a server that tells no ids may not list its EOS
+    if not pair.has_ids and a.response.text == b.response.text:
+        return None  # a server that tells no ids may not list its EOS, or may join a character's tokens
     comparable = pair.same_prompt and pair.same_vocabulary
     return Divergence(
         position=at,

@@ -1,5 +1,6 @@
 """What a comparison found. docs/compare.md describes each field."""
 
+import math
 from collections import Counter
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -13,6 +14,11 @@ Verdict: TypeAlias = Literal[
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 
 
+def distance(one: float, other: float) -> float:
+    """Infinite for NaN, which would otherwise pass every test of size."""
+    return math.inf if math.isnan(one - other) else abs(one - other)
+
+
 class ComparedToken(Record):
     """A token of one answer, with the raw logprob that each engine gives it after that answer's earlier tokens."""
 
@@ -23,7 +29,7 @@ class ComparedToken(Record):
 
     @property
     def difference(self) -> float | None:
-        return None if self.logprob_a is None or self.logprob_b is None else abs(self.logprob_a - self.logprob_b)
+        return None if self.logprob_a is None or self.logprob_b is None else distance(self.logprob_a, self.logprob_b)
 
 
 class Answer(Record):

@@ -8,6 +8,7 @@ from typing import Any
 from framework.capabilities import NEUTRAL_VALUES
 from framework.comparison.contender import Contender
 from framework.comparison.forcing import forced_logprobs, has_exact_logprobs
+from framework.comparison.results import distance
 from framework.requests import InferRequest
 from framework.responses import ChatCompletionResponse
 from framework.traces import Step, bytes_of, keys_of, shared_length, steps_of
@@ -37,7 +38,7 @@ class Run:
     def token_texts(self) -> list[str]:
         """A character that spans tokens counts for the one that completes it, so that the answer stays readable."""
         logprobs = self.response.choices[0].logprobs
-        if not (logprobs and logprobs.content):
+        if not (self.steps and logprobs and logprobs.content):
             return [self.token_text(position) or "" for position in range(len(self.steps))]
         decoder, last = codecs.getincrementaldecoder("utf-8")("backslashreplace"), len(self.steps) - 1
         return [decoder.decode(bytes_of(entry), final=at == last) for at, entry in enumerate(logprobs.content)]
@@ -61,6 +62,10 @@ class Pair:
         only_text = isinstance(request, str) or not request.images  # or else its ids are not the whole prompt
         self.has_ids = all(response.choices[0].token_ids for _, response in (a, b))
         self.a, self.b = (Run(*each, steps_of(each[1], by_bytes=not self.has_ids)) for each in (a, b))
+        for run in self.runs:
+            # With no ids, logprobs are the only list of tokens, and an inexact one may merge or omit some.
+            if not run.token_ids and not has_exact_logprobs(run.response):
+                run.steps = []
         self.same_vocabulary = self._same_vocabulary()
         self.same_prompt = self._same_prompt()
         self.shared = shared_length(keys_of(self.a.steps), keys_of(self.b.steps))
@@ -77,7 +82,9 @@ class Pair:
         """One for each token that both engines scored. The tokens that the answers share count once."""
         skipped = self.shared if self.same_prompt else 0
         columns = ([*self.a.logprobs[side], *self.b.logprobs[side][skipped:]] for side in ("A", "B"))
-        return [abs(one - other) for one, other in zip(*columns, strict=True) if one is not None and other is not None]
+        return [
+            distance(one, other) for one, other in zip(*columns, strict=True) if one is not None and other is not None
+        ]
 
     def _same_prompt(self) -> bool:
         if self.a.prompt_ids and self.b.prompt_ids:

@@ -60,7 +60,9 @@ def test_two_sets_of_options_load_one_engine(cli, monkeypatch):
 )
 def test_a_file_gives_the_same_prompts_however_it_was_saved(cli, tmp_path, name, content, more):
     (tmp_path / name).write_bytes(content)
-    result = json.loads(cli("--input", name, "--json", *SECOND, *more)[1])
+    output = cli("--input", name, "--json", *SECOND, *more)[1]
+    assert output.isascii()
+    result = json.loads(output)
     assert [each["prompt"] for each in result["prompts"]] == ["café", "{x}\u2028y"]
 
 
@@ -68,7 +70,7 @@ def test_a_file_gives_the_same_prompts_however_it_was_saved(cli, tmp_path, name,
     ("arguments", "content", "message"),
     [
         ([], None, "say what differs"),
-        (["-b", "transformers"], None, "NAME=VALUE"),
+        (["-b", "api_key:sk-secret"], None, "NAME=VALUE"),
         (["-b", "top_p=2"], None, "top_p"),
         (["-b", "base_url=http://127.0.0.1:1", "-o", "api_key=sk-secret"], None, "give it with -a or -b"),
         ([*SECOND, "-n", "2"], None, "n cannot be set"),

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from scripted import ScriptedEngine
 from tiny import EOS, TEMPLATE, byte_tokenizer, metaspace_tokenizer
 from toy import HostedEngine, ToyEngine, ToyModel, with_logits, with_rules
 
@@ -167,6 +168,16 @@ def test_the_tolerance_widens_for_logits_that_bfloat16_holds_coarsely(toy):
     assert compare(toy, noisy(0.1, dtype="bfloat16"), PROMPTS).tolerance == 0.5
 
 
+def test_a_logprob_that_is_not_a_number_is_a_fault(toy):
+    class NotANumber(ToyModel):
+        def choose(self, rules, choice, tokens):
+            return super().choose(rules, choice, tokens)._replace(logprob=float("nan"))
+
+    comparison = compare(toy, ToyEngine(NotANumber(), dtype="bfloat16"), PROMPTS, SHORT)
+    assert verdicts(comparison) == {"fault"}
+    assert "NaN" not in comparison.model_dump_json() and 'class="shade4" title' in comparison.html()
+
+
 def test_a_small_fault_in_every_token_shows_in_the_mean(toy):
     (prompt,) = compare(toy, scaled(1.1), ["Hello"], tolerance=0.4).prompts
     assert (prompt.verdict, prompt.max_difference < 0.4, "on average" in prompt.explanation) == ("fault", True, True)
@@ -179,6 +190,21 @@ def test_a_tokenizer_that_splits_or_starts_differently(toy, tokenizer, words):
     (prompt,) = compare(toy, ToyEngine(tokenizer=tokenizer()), [InferRequest(prompt="good night")], SHORT).prompts
     assert (prompt.verdict, prompt.max_difference) == ("tokenizer", 0)
     assert words in prompt.explanation.lower()
+
+
+@pytest.mark.parametrize("admits", [True, False], ids=["listed as inexact", "unlisted"])
+@pytest.mark.parametrize(("text", "verdict"), [("né!", "identical"), ("né?", "unknown")])
+def test_a_server_that_joins_a_characters_tokens_is_not_at_fault(admits, text, verdict):
+    class Joins(HostedEngine):
+        def _hide(self, response):
+            entries = response.choices[0].logprobs.content
+            if len(entries) > 2:
+                entries[1].bytes += entries.pop(2).bytes
+                entries[1].top_logprobs = [entries[1].model_copy(update={"bytes": [0], "logprob": -9.0})]
+            response.inexact = ["logprobs"] * admits
+            return super()._hide(response)
+
+    assert verdicts(compare(ScriptedEngine("né!"), Joins(ScriptedEngine(text)), ["Hi"])) == {verdict}
 
 
 def test_an_engine_that_misses_an_eos_is_at_fault():
