@@ -69,7 +69,8 @@ def parse_pairs(flag: str, entries: list[str] | None) -> dict[str, Any]:
     for entry in entries or ():
         name, equals, text = entry.partition("=")
         if not (name and equals):
-            raise InvalidRequestError(f"{flag} takes NAME=VALUE, not {entry!r}")
+            # Not quoted, since it may be a key.
+            raise InvalidRequestError(f"{flag} takes NAME=VALUE, but one has no {'name' if equals else '='}")
         pairs[name] = _value(text)
     return pairs
 
