@@ -84,7 +84,7 @@ async def _require_same_tokenizer(transport: Transport, dialect: Dialect, text: 
     try:
         shared = await transport.run(lambda endpoint: dialect.shares_tokenizer(endpoint, _SAMPLE, token_ids))
     except (EngineError, InvalidRequestError) as error:
-        raise LoadError(f"cannot compare the server's tokenizer with this one: {error}") from None
+        raise LoadError(f"the server does not answer as a {dialect.server.kind} server does: {error}") from None
     if not shared:
         raise LoadError(
             f"the server runs {dialect.server.model!r:.200}, which has another tokenizer than the one loaded here; "

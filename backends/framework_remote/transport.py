@@ -65,7 +65,7 @@ class Transport:
         down = [answer for answer in answers if isinstance(answer, TransientError)]
         for replica, answer in zip(self._replicas, answers, strict=True):
             if isinstance(answer, Server):
-                self._admit(replica, answer, LoadError)
+                self._admit(replica, answer)
             elif not isinstance(answer, TransientError):
                 raise LoadError(str(answer)) if isinstance(answer, EngineError) else answer
         if self._server is None:
@@ -131,12 +131,15 @@ class Transport:
 
     async def _choose(self, replicas: Sequence[_Replica], tokens: int | None) -> _Replica:
         """The least busy of those that are not resting, preferring those that have not failed lately."""
-        while (rest := min(each.resting_until for each in replicas) - time.monotonic()) > 0:
-            await asyncio.sleep(rest * self._random.uniform(1, 1.1))
         if tokens is not None:
             await self.tokens.take(tokens)
-            await self._requests.take(1)
-        now = time.monotonic()
+        while True:  # a Retry-After may come while this waits its turn
+            if tokens is not None:
+                await self._requests.take(1)
+            now = time.monotonic()
+            if (rest := min(each.resting_until for each in replicas) - now) <= 0:
+                break
+            await asyncio.sleep(rest * self._random.uniform(1, 1.1))
 
         def preference(each: _Replica) -> tuple[float, ...]:
             return each.resting_until > now, each.shunned_until > now, each.in_flight, each.last_chosen
@@ -151,7 +154,7 @@ class Transport:
         replica.in_flight += 1
         try:
             if not (replica.known or greets):
-                self._admit(replica, await self._describe_in_time(endpoint), UnreachableError)
+                await self._readmit(replica)
             result = await exchange(endpoint)
         except TransientError as error:
             return type(error)(endpoint.redact(str(error)), error.retry_after)
@@ -186,8 +189,14 @@ class Transport:
         except TimeoutError:
             raise UnreachableError(f"{endpoint.url} did not say what it serves in {_GREETING_SECONDS:g} s") from None
 
-    def _admit(self, replica: _Replica, server: Server, refusal: type[EngineError]) -> None:
+    async def _readmit(self, replica: _Replica) -> None:
+        try:
+            self._admit(replica, await self._describe_in_time(replica.endpoint))
+        except InferError as error:  # no fault of the request's, which can go elsewhere
+            raise UnreachableError(str(error)) from None
+
+    def _admit(self, replica: _Replica, server: Server) -> None:
         self._server = self._server or server
         if difference := server.difference_from(self._server):
-            raise refusal(f"{replica.endpoint.url} differs from the other servers: {difference}")
+            raise LoadError(f"{replica.endpoint.url} differs from the other servers: {difference}")
         replica.known = True

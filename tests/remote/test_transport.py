@@ -90,6 +90,12 @@ def test_retry_after_holds_back_every_request(hosted, connect):
     assert min(times[1:]) - times[0] >= 0.4
 
 
+def test_retry_after_also_holds_back_requests_that_wait_for_their_rate(hosted, connect):
+    times = script(hosted, refusal(429, **{"retry-after": "1.5"}))
+    connect(requests_per_minute=60).infer(["Hi"] * 2, use_tqdm=False)
+    assert times[1] - times[0] >= 1.5
+
+
 def test_retry_after_may_be_a_date_or_nonsense():
     assert 50 < retry_after_in({"retry-after": formatdate(time.time() + 100, usegmt=True)}) <= 100
     assert [retry_after_in({"retry-after": text}) for text in ("-3", "soon", "nan", "")] == [0, None, None, None]

@@ -41,7 +41,9 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_POST(self):
-        data = self.rfile.read(int(self.headers.get("content-length", 0)))
+        data = self.rfile.read(length := int(self.headers.get("content-length", 0)))
+        if len(data) < length:
+            raise ConnectionError("the client hung up")
         seen = Seen(self.path, self.headers, json.loads(data) if data else None, self.client_address[1])
         try:
             with self.server.mock.serving(seen):
