@@ -53,9 +53,11 @@ def attend(gpu, kernels, shape, attention, dtype, spans):
     queries, expected = [], []
     for chunk in chunks:
         positions = torch.arange(chunk.first_position + len(chunk.tokens))
-        entries = noise(len(positions), *cache.shape[2:], seed=len(positions)).to(dtype)
+        seed = len(positions)  # so chunks that end at the same place belong to the same text
+        entries = noise(len(positions), *cache.shape[2:], seed=seed).to(dtype)
         cache[torch.tensor(chunk.blocks)[positions // shape.block_size], positions % shape.block_size] = entries
-        queries.append(noise(len(chunk.tokens), attention.query_heads, shape.head_dim).to(dtype))
+        whole = noise(len(positions), attention.query_heads, shape.head_dim, seed=seed + 1)
+        queries.append(whole[chunk.first_position :].to(dtype))
         expected.append(reference._attend(queries[-1].float(), entries.float(), attention))
 
     rows = list(range(sum(count for _, count in spans)))
@@ -105,6 +107,15 @@ def test_our_own_attention(gpu, dtype, block_size, kv_heads, group, size, window
     attention = Attention(layer=0, query_heads=kv_heads * group, scale=size**-0.5, window=window, softcap=softcap)
     results = attend(gpu, TritonAttention(block_size, False), shape, attention, dtype, MIXED)
     torch.testing.assert_close(*results, atol=TOLERANCE[dtype], rtol=0)
+
+
+@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_invariant_attention_gives_a_token_the_same_bits_in_any_chunk(gpu, dtype, window):
+    shape, attention = CacheShape(16, 1, 1, 64), Attention(layer=0, query_heads=3, scale=0.125, window=window)
+    mixed, _ = attend(gpu, TritonAttention(16, True), shape, attention, dtype, [(0, 200), (137, 63), (199, 1)])
+    whole, tail, last = mixed.split([200, 63, 1])
+    assert torch.equal(tail, whole[-63:]) and torch.equal(last, whole[-1:])
 
 
 def sample(gpu, logits, draws, drawn=None):

@@ -45,6 +45,8 @@ def install(patch, cuda):
     def checked(access, mask_place):
         def call(self, *arguments):
             pointers, mask = arguments[0].data, np.asarray(arguments[mask_place].data, dtype=bool)
+            if isinstance(arguments[mask_place], interpreter.TensorHandle):  # a scalar comparison spreads as integers
+                arguments[mask_place].data = mask
             addresses = pointers[np.broadcast_to(mask, pointers.shape)]
             if addresses.size:
                 lowest, highest = int(addresses.min()), int(addresses.max())
