@@ -24,7 +24,7 @@ def test_pip_installs_it_and_it_passes_the_kit(tmp_path, folder):
     shutil.rmtree(source)
 
     command = [sys.executable, "-m", "framework.cli", "check", "--backend", "plain", "-m", folder, "--json"]
-    environment = os.environ | {"PYTHONPATH": str(site)}
+    environment = os.environ | {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}  # threads only slow a tiny model
     result = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
