@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import gc
 import importlib.util
 import logging
 import os
@@ -78,10 +77,6 @@ class VLLMEngine(AsyncEngine):
             )
             super().__init__(loop, worker, info, _capabilities(config), text, options)
         logger.info("%s: %s on %s", info.model, info.dtype, info.device)
-
-    def close(self) -> None:
-        super().close()
-        gc.collect()  # AsyncLLM is in a cycle, and its finaliser fails if left until Python exits
 
 
 async def _start(vllm: Any, arguments: dict[str, Any]) -> Any:

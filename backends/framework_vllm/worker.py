@@ -39,6 +39,7 @@ class VLLMWorker:
     async def shut_down(self) -> None:
         llm, self._llm = self._llm, None
         llm.shutdown()
+        llm.shutdown = lambda: None  # its finaliser would do it again as Python exits, and print a traceback
 
     async def _write(self, generation: Generation, call: Call) -> None:
         from vllm import SamplingParams

@@ -75,6 +75,8 @@ def test_each_choice_and_each_repeat_gets_its_own_seed(hosted, connect):
         ({"stop": "o t"}, "one tw", []),
         ({"stop": "o t", "include_stop_str_in_output": True}, "one two t", ["usage"]),
         ({"stop": [*"wxyz", "e t"]}, "on", ["usage"]),
+        ({"stop": ["two", "e two"]}, "on", ["usage"]),
+        ({"stop": ["three", "two"]}, "one ", []),
         ({"stop": "three!", "include_stop_str_in_output": True}, "one two three", []),
     ],
 )

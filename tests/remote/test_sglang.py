@@ -29,7 +29,7 @@ def edit_replies(server, edit):
 @pytest.mark.parametrize("incremental", [False, True], ids=["cumulative", "incremental"])
 def test_answers_are_a_local_backends(start, reference, incremental):
     _, engine = start(incremental=incremental)
-    assert_same_answers(engine, reference, top_logprobs=2)
+    assert_same_answers(engine, reference, top_logprobs=2, n=2)
     assert_same_answers(engine, reference, frequency_penalty=1.5, logit_bias={tiny.EOS: 50}, min_tokens=5)
     stop = one(reference, "Name a river.", temperature=0, max_tokens=16).choices[0].token_ids[9]
     assert_same_answers(engine, reference, stop_token_ids=[stop], ignore_eos=True, logprobs=True)

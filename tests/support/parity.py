@@ -15,7 +15,7 @@ def assert_same_answers(engine, reference, tolerance=1e-3, **fields):
     for request in REQUESTS:
         expected, response = one(reference, request, **config), one(engine, request, **config)
         handle = engine.submit(request, config)
-        assert "".join(chunk.text for chunk in handle) == expected.text
+        assert "".join(chunk.text for chunk in handle if chunk.choices[0].index == 0) == expected.text
         for actual in (response, handle.result()):
             assert actual.prompt_token_ids == expected.prompt_token_ids
             assert (token_ids(actual), actual.text) == (token_ids(expected), expected.text)

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import sys
-from pathlib import Path
 
 import pytest
 import transformers
@@ -22,8 +21,8 @@ KEY = "key-of-the-test-server"
 
 
 def serve(*flags):
-    command = [Path(sys.executable).with_name("vllm"), "serve", MODEL, "--dtype=float32", "--max-model-len=1024"]
-    flags = ("--enforce-eager", "--enable-prompt-tokens-details", "--api-key", KEY, *flags)
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", MODEL, "--dtype=float32"]
+    flags = ("--max-model-len=1024", "--enforce-eager", "--enable-prompt-tokens-details", "--api-key", KEY, *flags)
     return serving(*command, *flags, seconds=600, env=os.environ | {"VLLM_SERVER_DEV_MODE": "1"})
 
 

@@ -1,7 +1,8 @@
 """OpenAI's chat and completions routes, which answer in text."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Mapping
+import itertools
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +39,7 @@ class _Flavour:
     takes_ids: bool = True
     takes_raw_text: bool = True
     streams_stops: bool = True
+    stream_options: Mapping[str, bool] = field(default_factory=dict)
 
 
 _FLAVOURS = {
@@ -45,7 +47,11 @@ _FLAVOURS = {
     "openai": _Flavour(chat_length_field="max_completion_tokens"),
     "ollama": _Flavour(capabilities=capabilities.OLLAMA, takes_ids=False, takes_raw_text=False),
     "lmdeploy": _Flavour(capabilities=capabilities.LMDEPLOY, takes_ids=False),
-    "vllm": _Flavour(capabilities=capabilities.VLLM_TEXT, template_fields=_TEMPLATE_FIELDS),
+    "vllm": _Flavour(
+        capabilities=capabilities.VLLM_TEXT,
+        template_fields=_TEMPLATE_FIELDS,
+        stream_options={"continuous_usage_stats": True},
+    ),
     "llama.cpp": _Flavour(
         capabilities=capabilities.LLAMA_CPP_TEXT,
         renamed={"repetition_penalty": "repeat_penalty"},
@@ -81,6 +87,15 @@ async def _listed_models(endpoint: Endpoint) -> list[Any]:
     return [entry for entry in entries or () if isinstance(entry, dict)]
 
 
+def _overlap(stops: Sequence[str]) -> bool:
+    """Servers take the first stop listed, not the earliest. That is mended here, unless one cuts into another."""
+    return any(
+        first[at:].startswith(second) or second.startswith(first[at:])
+        for first, second in itertools.permutations(stops, 2)
+        for at in range(1, len(first))
+    )
+
+
 class OpenAIDialect(Dialect):
     def __init__(self, server: Server, text: ModelText | None) -> None:
         super().__init__(server, text)
@@ -106,7 +121,7 @@ class OpenAIDialect(Dialect):
         """The server gets the stops where it can apply them, since hanging up loses its count of tokens."""
         stops = request.config.stop
         unfit = request.config.include_stop_str_in_output or (request.live and not self._flavour.streams_stops)
-        return len(stops) > _MOST_STOPS or bool(stops and unfit)
+        return len(stops) > _MOST_STOPS or bool(stops and unfit) or _overlap(stops)
 
     def body(self, call: Call) -> dict[str, Any]:
         config, flavour = call.request.config, self._flavour
@@ -116,7 +131,7 @@ class OpenAIDialect(Dialect):
             fields[name] = None if getattr(config, name) == NEUTRAL_VALUES[name] else getattr(config, name)
         fields["seed"] = call.seed(_SEED_LIMIT)
         fields["stop"] = None if self.watches_stops(call.request) else config.stop or None
-        fields["stream_options"] = {"include_usage": True} if call.stream else None
+        fields["stream_options"] = {"include_usage": True, **flavour.stream_options} if call.stream else None
         return {
             "model": self.server.model,
             "stream": call.stream,
