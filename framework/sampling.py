@@ -58,7 +58,8 @@ class SamplingRules:
         position = len(tokens) - self.prompt_length
         banned = [*self.ids_without_token, *self.stop_ids] if position < self.min_tokens else self.ids_without_token
         penalised = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
-        return Draw(self, row, seeds.noise_key(self.key, choice, position), banned, tokens if penalised else ())
+        noise_key = seeds.noise_key(self.key, choice, position) if self.temperature else 0
+        return Draw(self, row, noise_key, banned, tokens if penalised else ())
 
 
 class Draw(NamedTuple):

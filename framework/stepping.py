@@ -22,7 +22,8 @@ Result = TypeVar("Result")
 class Stepper(Protocol):
     """A step is `schedule`, `run`, `finish`. Every method but `run` is called under one lock and must be quick.
 
-    It may also have `close`, which is called after the last step, however the engine ended.
+    It may also have `close`, which is called after the last step however the engine ended, and `interrupt`, which the
+    thread that closes the engine calls to cut a running step short.
     """
 
     def add(self, generation: Generation) -> None: ...
@@ -74,7 +75,9 @@ class _StepLoop:
     def close(self) -> None:
         if os.getpid() != self._process:  # a forked child has no thread, and may have inherited a held lock
             return
+        interrupt = getattr(self._stepper, "interrupt", lambda: None)
         self._shut(EngineError("the engine is closed"))
+        interrupt()
         if threading.current_thread() is not self._thread:
             # Once Ctrl-C has interrupted a join, Python takes the thread for ended, and would exit in mid-step.
             self._stopped.wait()

@@ -116,6 +116,9 @@ class NativeStepper:
     def flush_cache(self) -> None:
         self._scheduler.pool.forget_all()
 
+    def interrupt(self) -> None:
+        self._runner.interrupt()
+
     def close(self) -> None:
         self._unread = list
         self._runner.close()

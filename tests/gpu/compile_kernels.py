@@ -62,7 +62,7 @@ def step(runner, singles, spans, rules):
     chunks = [Chunk(70 + index, [1], [0, 1]) for index in range(singles)]
     chunks += [Chunk(3, [1] * length, [0] * -(-(length + 3) // 64)) for length in spans]
     rows = list(range(len(chunks)))
-    runner.start(Plan(chunks, rows), [rules.draw(row, 0, [1] * singles) for row in rows])
+    runner.start(Plan(chunks, rows, [(singles, len(spans))]), [rules.draw(row, 0, [1] * singles) for row in rows])
 
 
 def run_case(family, settings, given, changes):

@@ -8,7 +8,9 @@ import torch
 from checks import ids, is_idle, one, token_ids
 
 from framework import EngineError, LoadError, load_engine
+from framework_native.kernels.cuda import gpu as gpu_module
 from framework_native.kernels.cuda import loading
+from framework_native.kernels.cuda.gpu import Gpu
 
 SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "block_size": 16, "enforce_eager": True}
 GREEDY = {"temperature": 0, "max_tokens": 2, "ignore_eos": True}
@@ -72,6 +74,19 @@ def test_a_step_that_runs_out_of_memory_fails_its_requests_and_the_engine_lives(
                 torch.cuda.set_per_process_memory_fraction(1.0)
         assert is_idle(engine) and engine.stats().cached_blocks == 0
         assert token_ids(one(engine, request, **GREEDY)) == expected
+
+
+def test_live_engines_never_capture_on_one_stream(gpu):
+    taken = {gpu._stream.cuda_stream, gpu._capture_stream.cuda_stream}
+    assert not taken & {Gpu(0)._capture_stream.cuda_stream for _ in range(70)}
+
+
+def test_an_engine_that_is_collected_during_a_capture_does_not_hang_it(qwen, simulated, gpu, monkeypatch):
+    monkeypatch.setattr(gpu_module, "_CAPTURE_WAIT_SECONDS", 0.01)
+    engines = [None, load_engine(qwen, "native", kernels="triton", num_blocks=1, **SMALL)]
+    monkeypatch.setattr(Gpu, "wait", lambda self: None)  # the simulation forbids it in every thread
+    gpu.capture(lambda: bool(engines.pop(0)))
+    assert simulated.allocated == 0
 
 
 def test_close_returns_the_memory_with_requests_running(qwen, cuda):

@@ -23,7 +23,7 @@ class Ahead:
     runs_ahead = True
 
     def __init__(self, runner):
-        self.runner, self.close, self.drawn = runner, runner.close, []
+        self.runner, self.interrupt, self.close, self.drawn = runner, runner.interrupt, runner.close, []
 
     def filled(self, tokens):
         return [token if token >= 0 else self.drawn[placeholder(token)].id for token in tokens]

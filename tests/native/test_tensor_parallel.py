@@ -62,6 +62,17 @@ def test_ranks_on_the_reference_kernels_and_one_that_dies_while_idle(folder, mod
             engine.submit("Hi").result(30)
 
 
+def test_close_ends_a_rank_that_is_stuck(folder):
+    engine = load_engine(folder, "native", tensor_parallel_size=2)
+    rank_processes()[1].suspend()
+    handle = engine.submit("Hi")
+    wait_until(lambda: engine.stats().running)
+    engine.close()
+    assert not rank_processes()
+    with pytest.raises(EngineError, match="closed"):
+        handle.result(30)
+
+
 def test_a_load_that_fails_in_the_ranks_names_its_cause(tmp_path):
     tiny.edit_config(tiny.save(tmp_path), intermediate_size=80)
     with pytest.raises(LoadError, match=r"gate_proj.weight is \(72, 48\)"):

@@ -38,5 +38,8 @@ class InlineRunner(ABC):
             tokens += self.sample([draw._replace(row=draw.row - first) if first else draw for draw in group])
         return lambda: tokens
 
+    def interrupt(self) -> None:  # noqa: B027 (a step always ends)
+        pass
+
     def close(self) -> None:  # noqa: B027 (the memory goes with the runner)
         pass

@@ -98,6 +98,9 @@ class Runner(Protocol):
     def start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
         """The draws are in the order of their rows, which count the plan's `logit_rows`."""
 
+    def interrupt(self) -> None:
+        """From another thread, before `close`: ends any wait that might not end by itself."""
+
     def close(self) -> None: ...
 
 

@@ -66,9 +66,12 @@ class Ranks:
         self._send(self._connections, (plan, draws))
         return self._read
 
-    def close(self) -> None:
+    def interrupt(self) -> None:
         for process in self._processes:
             process.kill()
+
+    def close(self) -> None:
+        self.interrupt()
         for process in self._processes:
             process.wait()
         for connection in self._connections:
@@ -108,8 +111,7 @@ class Ranks:
         self._processes[rank].wait()
         self._ended.append(rank)
         self._one_ended.set()
-        for process in self._processes:
-            process.kill()
+        self.interrupt()
 
     def _send(self, connections: Sequence[Connection], message: Any) -> None:
         data = pickle.dumps(message)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import weakref
 from collections import Counter
+from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -76,8 +77,6 @@ class _Event:
 
 
 class Cuda:
-    """Also its own stream."""
-
     def __init__(self):
         self.total = 80 << 30
         self.taken_by_others = 0
@@ -135,8 +134,11 @@ class Cuda:
     def get_device_capability(self, device=None):
         return self.capability
 
-    def Stream(self, device):
-        return self
+    def Stream(self, device, priority=0):
+        """torch hands out the streams of a pool in turn."""
+        self.counts[f"streams of priority {priority}"] += 1
+        number = self.counts[f"streams of priority {priority}"] % 32
+        return SimpleNamespace(cuda_stream=(id(self), priority, number), synchronize=self.synchronize)
 
     def device(self, device):
         return contextlib.nullcontext()

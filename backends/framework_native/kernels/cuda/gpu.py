@@ -1,7 +1,8 @@
-"""Every call to the CUDA runtime. An engine has its own stream, and leaves the caller's device and stream alone."""
+"""Every call to the CUDA runtime. An engine works on a side stream, and leaves the caller's device and stream alone."""
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TypeAlias, TypeVar
 
@@ -10,11 +11,16 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from framework import LoadError
+
 Ints: TypeAlias = npt.NDArray[np.int32]
 Result = TypeVar("Result")
 
 # A process can capture one graph at a time, and must not free cached memory meanwhile.
 _CAPTURE = threading.Lock()
+_CAPTURE_WAIT_SECONDS = 2
+_POOLED_STREAMS = 32  # of each priority; torch hands them out in turn
+_capture_stream_owners: "weakref.WeakValueDictionary[object, Gpu]" = weakref.WeakValueDictionary()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -32,6 +38,7 @@ class Gpu:
         self.name: str = torch.cuda.get_device_name(index)
         self._index = index
         self._stream = torch.cuda.Stream(index)
+        self._capture_stream = self._claim_capture_stream()
         self._graph_pool = torch.cuda.graph_pool_handle()
 
     @contextlib.contextmanager
@@ -65,7 +72,8 @@ class Gpu:
         """Returns what replays `work` into its result. The graphs share memory, so each spoils the others' results."""
         work()  # compiling kernels and setting up cuBLAS cannot be captured
         graph = torch.cuda.CUDAGraph()
-        with _CAPTURE, torch.cuda.graph(graph, self._graph_pool, self._stream, capture_error_mode="thread_local"):
+        stream = self._capture_stream
+        with _CAPTURE, torch.cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"):
             result = work()
         return graph.replay, result
 
@@ -79,5 +87,22 @@ class Gpu:
 
     def release_cached_memory(self) -> None:
         self.wait()
+        # Not for ever: the capturing thread may be waiting for this one, if it collected an engine that was dropped.
+        if _CAPTURE.acquire(timeout=_CAPTURE_WAIT_SECONDS):
+            try:
+                torch.cuda.empty_cache()
+            finally:
+                _CAPTURE.release()
+
+    def _claim_capture_stream(self) -> torch.cuda.Stream:
+        """A stream that runs nothing else: of a priority that no engine works at, and that no live engine has.
+
+        torch keeps a cuBLAS workspace for each stream. First used in a capture, it belongs to these graphs alone, and
+        stays theirs when torch.compile frees all workspaces.
+        """
         with _CAPTURE:
-            torch.cuda.empty_cache()
+            for _ in range(_POOLED_STREAMS):
+                stream = torch.cuda.Stream(self._index, priority=-1)
+                if _capture_stream_owners.setdefault((self._index, stream.cuda_stream), self) is self:
+                    return stream
+        raise LoadError(f"at most {_POOLED_STREAMS} engines can share a GPU; close one")

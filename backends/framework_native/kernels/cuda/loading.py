@@ -29,6 +29,7 @@ _ADVICE = "free some, lower num_blocks or max_num_batched_tokens, or set tensor_
 
 
 def load_on_gpu(blueprint: Blueprint, rank: int, index: int) -> tuple[CudaRunner, Loaded]:
+    gc.collect()  # an engine that was dropped without `close` may still hold the memory
     gpu = Gpu(index)
     with gpu.active():
         try:

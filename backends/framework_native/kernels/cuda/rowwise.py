@@ -121,7 +121,7 @@ def rotate_and_cache(
         kv_heads,
         group,
         head_dim,
-        triton.next_power_of_2(group),
+        max(2, triton.next_power_of_2(group)),  # a lone head, as a rank may hold, would be summed in another order
         triton.next_power_of_2(head_dim),
         num_warps=1,
     )

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from framework.sampling import Draw
 from framework_native.kernels.cuda import sampler
 from framework_native.kernels.cuda.batch import Batch, Buckets, Layout, pack, padding_only
+from framework_native.kernels.cuda.cache import copy_block, new_cache
 from framework_native.kernels.cuda.gpu import Gpu, is_out_of_memory
 from framework_native.kernels.cuda.operations import CudaOperations, Stream, Toolkit
 from framework_native.kernels.interface import CacheShape, Model, ReadTokens, StepError
@@ -43,8 +43,7 @@ class CudaRunner:
         self._block_size = shape.block_size
         self._buckets = buckets
         self._ranks = ranks
-        size = (shape.layers, 2, blocks, shape.block_size, shape.kv_heads, shape.head_dim)
-        self._cache = torch.empty(size, dtype=toolkit.dtype, device=gpu.device)
+        self._cache = new_cache(shape, blocks, toolkit.dtype, gpu.device)
         self._graphs: dict[Layout, _Graph] = {}
         self._drawn: Tensor | None = None  # the results of the step before
 
@@ -69,6 +68,9 @@ class CudaRunner:
                 raise
         raise StepError(_OUT_OF_MEMORY)  # outside the handler, whose traceback holds the step's tensors
 
+    def interrupt(self) -> None:
+        pass
+
     def close(self) -> None:
         gpu = self._gpu
         try:
@@ -81,7 +83,7 @@ class CudaRunner:
 
     def _start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
         for source, target in plan.copies:
-            self._cache[:, :, target] = self._cache[:, :, source]
+            copy_block(self._cache, source, target)
         layout, packed = pack(plan, self._buckets, self._block_size)
         if (graph := self._graphs.get(layout)) is None:
             batch = Batch.within(self._gpu.upload(packed), layout)

@@ -51,9 +51,8 @@ def read_tokens(results: Ints) -> list[Token | None]:
     tokens: list[Token | None] = []
     for ids, logprobs in zip(results[:, ::2].tolist(), results.view(np.float32)[:, 1::2].tolist(), strict=True):
         found = ids.index(-1) if -1 in ids else len(ids)
-        tokens.append(
-            Token(ids[0], logprobs[0], list(zip(ids[1:found], logprobs[1:], strict=False))) if found else None
-        )
+        top = list(zip(ids[1:found], logprobs[1:], strict=False)) if found > 1 else ()
+        tokens.append(Token(ids[0], logprobs[0], top) if found else None)
     return tokens
 
 
