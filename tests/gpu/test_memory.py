@@ -25,7 +25,6 @@ def long_context(tmp_path_factory):
 
 def test_the_pool_takes_what_a_trial_step_leaves_of_the_share(long_context, simulated, monkeypatch):
     monkeypatch.setattr(loading, "_RESERVE_BYTES", 1 << 20)
-    monkeypatch.setattr(loading, "DRAWS_AT_ONCE", 2)
     simulated.total, simulated.taken_by_others = 40 << 20, 10 << 20
     for share, budget in ((0.5, 20 << 20), (None, 27 << 20)):
         with load_engine(long_context, "native", gpu_memory_utilization=share, **SMALL) as engine:

@@ -27,7 +27,7 @@ class _Overlay:
 @contextlib.contextmanager
 def installed(interpret=True):
     from framework_native import placement
-    from framework_native.kernels.cuda import gpu
+    from framework_native.kernels.cuda import gpu, loading
     from framework_native.models.weights import WeightFiles
     from framework_native.parallel import collectives, ranks
 
@@ -37,6 +37,7 @@ def installed(interpret=True):
         for module in (gpu, placement):
             patch.setattr(module, "torch", _Overlay(torch, cuda=cuda))
         patch.setattr(gpu, "torch_device", lambda index: torch.device("cpu"))
+        patch.setattr(loading, "DRAWS_AT_ONCE", 2)  # the trial step's 256 would take the interpreter ten seconds
         patch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
         patch.setattr(WeightFiles, "take", cuda.recorded(WeightFiles.take))  # files are not the GPU's memory
         patch.setattr(collectives, "distributed", _Overlay(torch.distributed, **recorded))

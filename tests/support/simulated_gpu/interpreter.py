@@ -28,7 +28,12 @@ def _extent(tensor):
 def install(patch, cuda):
     builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
     cast, launch, patch_tensor = builder.cast_impl, executor.__call__, interpreter._patch_lang_tensor
-    extents = []
+    patch_language, patched_modules, extents = interpreter._patch_lang, set(), []
+
+    def patch_language_once(function):  # it would for every call within a kernel, which doubles the time
+        if function.__module__ not in patched_modules:
+            patched_modules.add(function.__module__)
+            return patch_language(function)
 
     def cast_to_nearest(self, source, kind):  # it truncates to bfloat16
         if (source.dtype.scalar, kind.scalar) == (tl.float32, tl.bfloat16):
@@ -56,6 +61,7 @@ def install(patch, cuda):
         return call
 
     def run(self, *arguments, **keywords):
+        patched_modules.clear()
         cuda.counts[self.fn.__name__] += 1
         extents[:] = [_extent(each) for each in (*arguments, *keywords.values()) if isinstance(each, torch.Tensor)]
         with np.errstate(all="ignore"):
@@ -67,6 +73,7 @@ def install(patch, cuda):
     patch.setattr(builder, "create_masked_load", checked(builder.create_masked_load, 1))
     patch.setattr(builder, "create_masked_store", checked(builder.create_masked_store, 2))
     patch.setattr(interpreter, "_patch_lang_tensor", with_index)
+    patch.setattr(interpreter, "_patch_lang", patch_language_once)
     patch.setattr(executor, "__call__", cuda.recorded(run))
     patch.setattr(executor, "_init_args_hst", lambda self, arguments, keywords: (arguments, keywords))
     patch.setattr(executor, "_restore_args_dev", lambda *arguments: None)
