@@ -106,7 +106,8 @@ class ChunkStream:
         return self
 
     def __next__(self) -> ChatCompletionStreamResponse:
-        self._handle._wait(for_chunk=self._next)
+        if not self._handle._generation.has_chunk(self._next):
+            self._handle._wait(for_chunk=self._next)
         return self._take(StopIteration)
 
     async def __anext__(self) -> ChatCompletionStreamResponse:
