@@ -43,4 +43,4 @@ def test_an_installed_wheel_runs_elsewhere(tmp_path, folder, compiler):
     result = subprocess.run(command, check=True, cwd=tmp_path, capture_output=True)
     with load_engine(folder) as engine:
         assert result.stdout.decode() == engine.infer(["Hi"], {"max_tokens": 8, "seed": 1})[0].text + "\n"
-        assert f"on {engine.info.kernels if compiler else 'reference'} kernels" in result.stderr.decode()
+        assert f"with {engine.info.kernels if compiler else 'reference'} kernels" in result.stderr.decode()
