@@ -1,4 +1,4 @@
-"""What a backend is built from. With `framework` and `framework.sampling`, this is the whole public API."""
+"""What a backend is built from. The other public modules are `framework`, `framework.sampling` and `.testing`."""
 
 from framework.async_engine import AsyncEngine, LoopThread, Worker
 from framework.capabilities import NEUTRAL_VALUES

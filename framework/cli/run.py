@@ -1,5 +1,6 @@
 """`framework-infer run`"""
 
+import json
 import sys
 from typing import Annotated
 
@@ -35,12 +36,19 @@ def run(
 
     with setup.load() as engine:
         if as_json:
-            print(engine.infer([request], config)[0].model_dump_json(indent=2))
+            _print_json(engine.infer([request], config)[0])
         elif config.n == 1:
             stream_answer(engine, request, config)
         else:
             for choice in engine.infer([request], config)[0].choices:
                 show(f"[{choice.index}] {choice.message.content}\n")
+
+
+def _print_json(response: "framework.ChatCompletionResponse") -> None:
+    text = response.model_dump_json(indent=2)
+    if (sys.stdout.encoding or "").lower().replace("-", "") != "utf8":  # stdout's own escapes are not JSON's
+        text = json.dumps(json.loads(text), indent=2)
+    print(text)
 
 
 def _read_stdin() -> str:

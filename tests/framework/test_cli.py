@@ -38,6 +38,13 @@ def test_run_prints_the_answer_and_nothing_else(cli, native):
     assert cli("run", "Once", "--raw")[1] == one(native, InferRequest(prompt="Once"), **GREEDY).text + "\n"
 
 
+def test_json_is_valid_where_stdout_is_ascii(cli, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), encoding="ascii"))
+    assert cli("run", "Hi", "--json", "--stop", "é😀")[0] == 0
+    sys.stdout.flush()
+    assert json.loads(written.getvalue())["config"]["stop"] == ["é😀"]
+
+
 def test_json_holds_the_response_and_the_flags_reach_it(cli, native):
     flags = "--json -n 2 --seed 3 --top-logprobs 2 --stop a --stop b --logit-bias 9=-1.5 --no-skip-special-tokens"
     response = json.loads(cli("run", "Hi", "--system", "Be brief.", "-o", "max_model_len=99", *flags.split())[1])
