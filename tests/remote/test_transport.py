@@ -50,7 +50,7 @@ def failure(engine, request="Hi", **config):
     return error
 
 
-@pytest.mark.parametrize("fault", [*map(refusal, (408, 429, 500, 502, 503, 529)), reset], ids=repr)
+@pytest.mark.parametrize("fault", [*map(refusal, (408, 429, 500, 502, 503, 529)), reset])
 def test_a_transient_failure_is_retried(hosted, connect, fault):
     times = script(hosted, fault, fault)
     assert (one(connect(), "Hi").text, len(times)) == ("Hi", 3)
