@@ -36,7 +36,7 @@ class EngineSummary(Record):
         return self.backend + (f" on {self.model}" if self.model else "") + (f" ({details})" if details else "")
 
 
-def ascii_json(record: Record) -> str:
+def ascii_json(record: BaseModel) -> str:
     """Valid whatever stdout's encoding, and with no character that a terminal acts on."""
     return json.dumps(json.loads(record.model_dump_json()), indent=2)
 

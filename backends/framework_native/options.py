@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from framework.backend import LocalOptions
+from framework.backend import LocalOptions, available_cores
 
 
 class NativeOptions(LocalOptions):
@@ -19,3 +19,6 @@ class NativeOptions(LocalOptions):
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     enforce_eager: bool = False
     tensor_parallel_size: int = Field(default=1, ge=1, le=64)
+
+    def threads_per_rank(self) -> int:
+        return self.threads or max(1, available_cores() // self.tensor_parallel_size)

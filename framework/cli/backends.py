@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from framework.capabilities import FEATURES, NEUTRAL_VALUES, Capabilities
+from framework.display import table
 from framework.plugins import installed_plugins
 from framework.registry import installed_backends
 
@@ -31,10 +32,10 @@ def backends(
     if markdown:
         print(_markdown(support), _markdown(notes), sep="\n\n")
         return
-    print(_table([[name, backend.summary] for name, backend in found.items()]), _table(support), sep="\n\n")
-    print("\nA star means: for some values only.\n", _table(notes), sep="\n")
+    print(table([[name, backend.summary] for name, backend in found.items()]), table(support), sep="\n\n")
+    print("\nA star means: for some values only.\n", table(notes), sep="\n")
     if problems := installed_plugins().problems:
-        print("\nPlugins that failed to load:", _table([list(problem) for problem in problems]), sep="\n")
+        print("\nPlugins that failed to load:", table([list(problem) for problem in problems]), sep="\n")
 
 
 def _support(capabilities: Capabilities, option: str) -> str:
@@ -49,12 +50,6 @@ def _notes(columns: Mapping[str, Capabilities]) -> Iterator[list[str]]:
             yield [name, option, "inexact", reason]
         for caveat in capabilities.caveats:
             yield [name, caveat.option, "refused*" if caveat.refused else "inexact*", caveat.reason]
-
-
-def _table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
-    return "\n".join(line.rstrip() for line in lines)
 
 
 def _markdown(rows: list[list[str]]) -> str:

@@ -1,6 +1,5 @@
 """`framework-infer run`"""
 
-import json
 import sys
 from typing import Annotated
 
@@ -10,6 +9,7 @@ import framework
 from framework.cli.answer import show, stream_answer
 from framework.cli.flags import Setup, with_shared_flags
 from framework.cli.input_text import read_text
+from framework.display import ascii_json
 from framework.errors import InvalidRequestError
 
 
@@ -45,10 +45,8 @@ def run(
 
 
 def _print_json(response: "framework.ChatCompletionResponse") -> None:
-    text = response.model_dump_json(indent=2)
-    if (sys.stdout.encoding or "").lower().replace("-", "") != "utf8":  # stdout's own escapes are not JSON's
-        text = json.dumps(json.loads(text), indent=2)
-    print(text)
+    is_utf8 = (sys.stdout.encoding or "").lower().replace("-", "") == "utf8"  # else stdout would add its own escapes
+    print(response.model_dump_json(indent=2) if is_utf8 else ascii_json(response))
 
 
 def _read_stdin() -> str:

@@ -7,7 +7,7 @@ from collections.abc import Set
 import torch
 
 from framework import UnsupportedError
-from framework.backend import available_cores, one_line
+from framework.backend import one_line
 from framework_native.kernels.interface import HostKernels
 from framework_native.kernels.reference import ReferenceKernels
 from framework_native.options import NativeOptions
@@ -51,4 +51,4 @@ def choose_kernels(options: NativeOptions, weight_dtypes: Set[torch.dtype]) -> H
         raise UnsupportedError(f"kernels={name} cannot run here; choose from {', '.join([*compiled, 'reference'])}")
     from framework_native.kernels.cpu import CpuKernels
 
-    return CpuKernels(name, dtype, options.threads or max(1, available_cores() // options.tensor_parallel_size))
+    return CpuKernels(name, dtype, options.threads_per_rank())

@@ -32,7 +32,7 @@ def _serve(rank: int, count: int, folder: Path, engine: Connection) -> None:
     from torch import distributed
 
     from framework import EngineError
-    from framework.backend import available_cores, explain_failures
+    from framework.backend import explain_failures
     from framework_native.blueprint import Blueprint
     from framework_native.kernels.interface import ReadTokens, StepError
     from framework_native.loading import load_rank
@@ -40,9 +40,7 @@ def _serve(rank: int, count: int, folder: Path, engine: Connection) -> None:
     blueprint: Blueprint = engine.recv()
     options = blueprint.options
     # Otherwise torch only copies rows, and its threads would fight the kernels'.
-    torch.set_num_threads(
-        (options.threads or max(1, available_cores() // count)) if options.kernels == "reference" else 1
-    )
+    torch.set_num_threads(options.threads_per_rank() if options.kernels == "reference" else 1)
     with explain_failures(blueprint.name):
         if blueprint.gpu is not None:
             torch.cuda.set_device(blueprint.gpu + rank)

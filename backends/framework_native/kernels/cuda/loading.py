@@ -36,8 +36,10 @@ def load_on_gpu(blueprint: Blueprint, rank: int, index: int) -> tuple[CudaRunner
             return _load(blueprint, rank, gpu)
         except _TooLittleMemoryError as error:
             reason = str(error)
-        except (RuntimeError, StepError) as error:
-            if not (isinstance(error, StepError) or is_out_of_memory(error)):
+        except StepError:
+            reason = _ADVICE
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
                 raise
             reason = _ADVICE
         # Outside the handlers, whose tracebacks hold the weights: a notebook would keep them, and the retry would fail.
