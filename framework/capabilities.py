@@ -28,7 +28,23 @@ NEUTRAL_VALUES: Mapping[str, Any] = {
 }
 
 # What a backend can offer besides sampling. It has one only if it names it.
-FEATURES = ("prompt_logprobs", "images", "extra_body")
+FEATURES = (
+    "prompt_logprobs",
+    "images",
+    "extra_body",
+    "json_schema",
+    "regex",
+    "choices",
+    "grammar",
+    "logits_processors",
+    "tools",
+    "tool_choice",
+    "thinking_token_budget",
+    "adapter",
+    "return_hidden_states",
+    "num_beams",
+    "best_of",
+)
 
 Condition: TypeAlias = "Callable[[RequestConfig], object]"
 

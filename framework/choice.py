@@ -19,6 +19,7 @@ class Token(NamedTuple):
     id: int
     logprob: float = 0.0
     top: Sequence[tuple[int, float]] = ()
+    hidden: Sequence[float] = ()  # the last layer's state, after the final norm, from which the logits came
 
 
 def logprob_entry(vocabulary: Vocabulary, token: Token, before: Sequence[int]) -> TokenLogprob:

@@ -31,6 +31,7 @@ class InferEngine(BaseInferEngine):
         """With no `text`, the backend gets prompts as they were written, and answers with `emit_text`."""
         self.info = info
         self.capabilities = capabilities
+        self.model_text = text  # for an engine that stands in front of this one
         support = Support(info.backend, capabilities, refuse_inexact=options.on_inexact == "error")
         self._preparer: Preparer = TokenPreparer(text, options, support) if text else TextPreparer(options, support)
         self._process = os.getpid()

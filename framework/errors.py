@@ -67,3 +67,7 @@ def engine_error(what: str, cause: BaseException) -> EngineError:
     cause.__traceback__ = cause.__cause__ = cause.__context__ = None
     error.__cause__ = cause
     return error
+
+
+def missing_extra(what: str, extra: str) -> UnsupportedError:
+    return UnsupportedError(f"{what} needs the {extra} extra: in the project's clone, run pip install '.[{extra}]'")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -40,3 +40,18 @@ def register_backends(register: Callable[[Backend], None]) -> None:
 @hookspec
 def register_commands(app: "typer.Typer") -> None:
     """Add commands to `framework-infer`, with `@app.command()`."""
+
+
+@hookspec
+def register_tool_formats(register: Callable[[Any], None]) -> None:
+    """Call `register` with each `framework.backend.ToolFormat`: a way in which models write tool calls."""
+
+
+@hookspec
+def register_families(register: Callable[[Any], None]) -> None:
+    """Call `register` with each family of models that the plugin describes to the native engine."""
+
+
+@hookspec
+def register_controllers(register: Callable[[Any], None]) -> None:
+    """Call `register` with each controller that `--controller` is to know by name."""

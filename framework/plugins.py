@@ -58,3 +58,17 @@ def installed_plugins() -> Plugins:
         return point.dist is None or point.dist.name != _OWN_DISTRIBUTION, point.name
 
     return Plugins(sorted(entry_points(group=hooks.GROUP), key=bundled_first))
+
+
+def registered(hook_name: str, kind: type[Collected]) -> list[Collected]:
+    """What the installed plugins register through a hook, bundled ones first. A plugin that fails is reported."""
+
+    def gather(hook: Any) -> list[Collected]:
+        found: list[Collected] = []
+        getattr(hook, hook_name)(register=found.append)
+        for each in found:
+            if not isinstance(each, kind):
+                raise TypeError(f"register takes a {kind.__name__}, not {each!r:.60}")
+        return found
+
+    return [each for _, found in installed_plugins().collect(gather) for each in found]

@@ -1,17 +1,21 @@
 """What a caller asks for. docs/contract.md gives each field's meaning."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, BeforeValidator, Field, JsonValue, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, JsonValue, field_serializer, field_validator, model_validator
 
 from framework.images import MAX_IMAGES, as_data_url
 from framework.schema import StrictModel
+from framework.tools.definitions import MAX_TOOLS, Tool, ToolChoice, check_tool_choice
 
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 256
+MAX_BEAMS = 64
+MAX_GRAMMAR_LENGTH = 1 << 20
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
 LogprobsMode: TypeAlias = Literal["raw", "tempered", "processed"]
 
@@ -56,6 +60,10 @@ class InferRequest(StrictModel):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     id: str | int | None = None
+    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    adapter: str | None = Field(default=None, min_length=1)  # a name given to `load_adapter`
 
     def __init__(self, messages: Sequence[Any] | None = None, **fields: Any) -> None:
         super().__init__(messages=messages, **fields)
@@ -68,13 +76,16 @@ class InferRequest(StrictModel):
             raise ValueError("continue_final_message and chat_template_kwargs apply only to messages")
         if self.images and self.messages and all(message["role"] != "user" for message in self.messages):
             raise ValueError("images go with the last user message, and there is none")
+        if self.tools and self.messages is None:
+            raise ValueError("tools apply only to messages")
+        check_tool_choice(self.tool_choice, self.tools)
         return self
 
 
 class RequestConfig(StrictModel):
     """How to generate. A field left as None takes the checkpoint's value, or else the neutral one."""
 
-    max_tokens: int | None = Field(default=None, ge=1)
+    max_tokens: int | None = Field(default=None, ge=0)
     min_tokens: int = Field(default=0, ge=0)
     temperature: float | None = Field(default=None, ge=0, le=1e6)
     top_k: int | None = Field(default=None, ge=-1, lt=2**31)
@@ -99,6 +110,17 @@ class RequestConfig(StrictModel):
     prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
     prompt_logprobs_start: int = Field(default=0, ge=0)
     extra_body: dict[str, JsonValue] = Field(default_factory=dict)
+    json_schema: dict[str, Any] | type[BaseModel] | None = None
+    regex: str | None = Field(default=None, min_length=1, max_length=MAX_GRAMMAR_LENGTH)
+    choices: list[str] | None = Field(default=None, min_length=1)
+    grammar: str | None = Field(default=None, min_length=1, max_length=MAX_GRAMMAR_LENGTH)
+    structured_outputs_regex: str | None = None  # ms-swift's name for regex
+    logits_processors: list[Callable[..., Any]] = Field(default_factory=list)
+    thinking_token_budget: int | None = Field(default=None, ge=0)
+    num_beams: int = Field(default=1, ge=1, le=MAX_BEAMS)
+    length_penalty: float = Field(default=1.0, ge=-100, le=100)
+    best_of: int | None = Field(default=None, ge=1, le=MAX_CHOICES)
+    return_hidden_states: bool = False
     stream: bool = False
     return_details: bool = False  # ms-swift's switch for token ids, which responses always have
 
@@ -106,6 +128,27 @@ class RequestConfig(StrictModel):
     @classmethod
     def _one_stop_as_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    @field_serializer("json_schema", when_used="json")
+    def _class_as_schema(self, value: Any) -> Any:
+        return value.model_json_schema() if hasattr(value, "model_json_schema") else value
+
+    @field_serializer("logits_processors", when_used="json")
+    def _processors_as_names(self, value: list[Any]) -> list[str]:
+        return [getattr(each, "__qualname__", type(each).__qualname__) for each in value]
+
+    @model_validator(mode="after")
+    def _one_constraint(self) -> Self:
+        if (
+            len(
+                given := [
+                    name for name in (*CONSTRAINTS, "structured_outputs_regex") if getattr(self, name) is not None
+                ]
+            )
+            > 1
+        ):
+            raise ValueError(f"give at most one of {' and '.join(given)}")
+        return self
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:

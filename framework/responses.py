@@ -49,12 +49,31 @@ class ChoiceLogprobs(_Keyed):
     content: list[TokenLogprob]
 
 
-class ChatMessage(_Response):
+class Function(_Keyed):
+    name: str | None = None  # a server may stream a call in parts
+    arguments: str | None = None  # JSON
+
+
+class ToolCall(_Keyed):
+    index: int | None = None
+    id: str | None = None
+    type: str | None = "function"
+    function: Function | None = None
+
+
+class _Message(_Response):
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    malformed_tool_call: bool | None = None  # true where `content` holds a call that could not be read
+
+
+class ChatMessage(_Message):
     role: str = "assistant"
     content: str
+    parsed: Any = Field(default=None, exclude=True)  # with json_schema: the object, if the choice completed it
 
 
-class DeltaMessage(_Response):
+class DeltaMessage(_Message):
     role: str | None = None
     content: str | None = None
 
@@ -84,6 +103,7 @@ class _Choice(_Response):
     logprobs: ChoiceLogprobs | None = None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    hidden_states: list[list[float]] | None = None  # for each token, the last layer's state that predicted it
 
 
 class ChatCompletionResponseChoice(_Choice):
@@ -110,10 +130,15 @@ class ChatCompletionResponse(_Completion):
     config: RequestConfig | None = None
     inexact: list[str] = Field(default_factory=list)
     timings: Timings | None = None
+    weight_version: int | str | None = None  # how many updates the weights had had; a server's may be text
 
     @property
     def text(self) -> str:
         return self.choices[0].message.content
+
+    @property
+    def parsed(self) -> Any:
+        return self.choices[0].message.parsed
 
 
 class ChatCompletionStreamResponse(_Completion):
@@ -124,3 +149,12 @@ class ChatCompletionStreamResponse(_Completion):
     @property
     def text(self) -> str:
         return self.choices[0].delta.content or ""
+
+
+class Score(_Response):
+    """How likely a continuation is."""
+
+    logprob: float  # the sum over `tokens`
+    tokens: list[TokenLogprob]
+    is_greedy: bool  # whether every token was the likeliest
+    weight_version: int | str | None = None

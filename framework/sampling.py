@@ -1,6 +1,6 @@
 """What the sampling options mean, in plain torch. Faster samplers are tested against this one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from framework.errors import EngineError
 from framework.preparation import PreparedRequest
 from framework.requests import LogprobsMode
 
-__all__ = ["Draw", "SamplingRules", "no_token_error", "sample"]
+__all__ = ["Draw", "SamplingRules", "no_token_error", "ruled_out", "sample"]
 
 _LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON cannot hold
 _LOWEST_TEMPERATURE = 1e-30  # below this, float32 would divide by zero
@@ -37,6 +37,7 @@ class SamplingRules:
     ids_without_token: Sequence[int] = ()
     logprobs_mode: LogprobsMode | None = None  # None: no logprobs
     top_logprobs: int = 0
+    hidden_states: bool = False  # whether the runner adds each row's state to its token
 
     @classmethod
     def of(cls, request: PreparedRequest) -> "SamplingRules":
@@ -50,6 +51,7 @@ class SamplingRules:
             stop_ids=sorted(request.stop_ids),
             ids_without_token=request.ids_without_token,
             logprobs_mode=config.logprobs_mode if config.logprobs else None,
+            hidden_states=config.return_hidden_states,
             **config.model_dump(include=copied | {"min_tokens", "top_logprobs"}),
         )
 
@@ -70,6 +72,10 @@ class Draw(NamedTuple):
     noise_key: int
     banned: Sequence[int]
     history: Sequence[int]  # empty where no penalty needs it
+    given: int = -1  # a token to report instead of choosing one
+    allowed: bytes | None = None  # a bit for each token, lowest first; those whose bit is 0 are ruled out
+    # Turns the row of logits into the scores that the other rules start from. Raw logprobs do not see it.
+    process: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 
 def no_token_error() -> EngineError:
@@ -85,17 +91,15 @@ def sample(logits: torch.Tensor, draws: Sequence[Draw]) -> list[Token | None]:
 
 def _sample_row(logits: torch.Tensor, draw: Draw) -> Token | None:
     rules = draw.rules
-    scores = _adjust(logits, draw)
-    if not (logits.max().isfinite() and scores.max().isfinite()):
+    if not logits.max().isfinite():
         return None
-    if rules.temperature == 0:
-        token = int(scores.argmax())
-    else:
-        weights = _truncate(scores, rules)
-        scores[weights == 0] = -torch.inf
-        kept = weights.nonzero()[:, 0]
-        # An exponential race picks each token with probability proportional to its weight.
-        token = int(kept[(weights[kept] / -torch.log1p(-_uniform(draw.noise_key, kept))).argmax()])
+    token, scores = draw.given, logits
+    if draw.given < 0 or rules.logprobs_mode == "processed":
+        scores = _adjust(logits if draw.process is None else draw.process(logits), draw)
+        if not scores.max().isfinite():
+            return None
+        chosen = _choose(scores, draw)
+        token = chosen if draw.given < 0 else draw.given
     if rules.logprobs_mode is None:
         return Token(token)
 
@@ -106,12 +110,31 @@ def _sample_row(logits: torch.Tensor, draw: Draw) -> Token | None:
     return Token(token, float(logprobs[token]), list(zip(top.tolist(), logprobs[top].tolist(), strict=True)))
 
 
+def _choose(scores: torch.Tensor, draw: Draw) -> int:
+    """Also sets the scores of the tokens that were cut to minus infinity."""
+    if draw.rules.temperature == 0:
+        return int(scores.argmax())
+    weights = _truncate(scores, draw.rules)
+    scores[weights == 0] = -torch.inf
+    kept = weights.nonzero()[:, 0]
+    # An exponential race picks each token with probability proportional to its weight.
+    return int(kept[(weights[kept] / -torch.log1p(-_uniform(draw.noise_key, kept))).argmax()])
+
+
+def ruled_out(masks: torch.Tensor, size: int) -> torch.Tensor:
+    """From the bytes of `Draw.allowed`, in the last dimension: for each token, whether it is ruled out."""
+    places = torch.arange(8, dtype=torch.uint8, device=masks.device)
+    return (masks[..., None] >> places & 1).flatten(-2)[..., :size] == 0
+
+
 def _ids(token_ids: Sequence[int]) -> torch.Tensor:
     return torch.tensor(token_ids, dtype=torch.int64)
 
 
 def _adjust(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
     rules, scores = draw.rules, logits.clone()
+    if draw.allowed is not None:
+        scores[ruled_out(torch.frombuffer(bytearray(draw.allowed), dtype=torch.uint8), len(scores))] = -torch.inf
     if rules.bias:
         ids, biases = zip(*rules.bias, strict=True)
         scores[_ids(ids)] += torch.tensor(biases, dtype=torch.float32)

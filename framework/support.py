@@ -5,7 +5,7 @@ import logging
 from framework import registry
 from framework.capabilities import NEUTRAL_VALUES, Capabilities
 from framework.errors import UnsupportedError
-from framework.requests import InferRequest, RequestConfig
+from framework.requests import CONSTRAINTS, InferRequest, RequestConfig
 
 logger = logging.getLogger(__name__)
 
@@ -16,6 +16,15 @@ def _options_in_use(request: InferRequest, config: RequestConfig) -> list[str]:
         "prompt_logprobs": config.prompt_logprobs is not None,
         "images": bool(request.images),
         "extra_body": bool(config.extra_body),
+        **{name: getattr(config, name) is not None for name in CONSTRAINTS},
+        "logits_processors": bool(config.logits_processors),
+        "tools": bool(request.tools),
+        "tool_choice": request.tool_choice not in ("auto", "none"),
+        "thinking_token_budget": config.thinking_token_budget is not None,
+        "adapter": request.adapter is not None,
+        "return_hidden_states": config.return_hidden_states,
+        "num_beams": config.num_beams > 1,
+        "best_of": (config.best_of or 0) > config.n,
     }
     return sampling + [name for name, used in features.items() if used]
 

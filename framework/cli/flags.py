@@ -8,11 +8,13 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import framework
+from framework.cli.input_text import read_text
 from framework.errors import InvalidRequestError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -41,6 +43,15 @@ SAMPLING_FLAGS: dict[str, tuple[Any, str]] = {
     "prompt_logprobs": (int, "Report the prompt's logprobs, with this many of the likeliest tokens."),
     "prompt_logprobs_start": (int, "The first prompt position to report."),
     "extra_body": (list[str], "A field sent to the server as given."),
+    "json_schema": (str, "Answer in JSON that fits this schema, or the one in this file."),
+    "regex": (str, "Answer in text that matches this."),
+    "choices": (list[str], "Answer with one of these."),
+    "grammar": (str, "Answer in this Lark or GBNF grammar, or the one in this file."),
+    "thinking_token_budget": (int, "Most tokens to think for."),
+    "num_beams": (int, "Search this many beams."),
+    "length_penalty": (float, "Beams and best-of divide a logprob by the length to this power."),
+    "best_of": (int, "Sample this many, and keep the n likeliest."),
+    "return_hidden_states": (bool, "Report the last layer's state for each token."),
 }
 _METAVARS = {
     "stop": "TEXT",
@@ -48,6 +59,9 @@ _METAVARS = {
     "logit_bias": "ID=BIAS",
     "logprobs_mode": "raw|tempered|processed",
     "extra_body": "NAME=VALUE",
+    "json_schema": "JSON|FILE",
+    "choices": "TEXT",
+    "grammar": "TEXT|FILE",
 }
 
 
@@ -59,8 +73,17 @@ class Setup:
     backend: str
     options: dict[str, Any]
     config: framework.RequestConfig
+    controller: str | None = None
 
     def load(self) -> framework.BaseInferEngine:
+        if self.controller is not None:
+            return framework.load_engine(
+                self.model,
+                "controller",
+                controller=self.controller,
+                inner_backend=self.backend,
+                inner_options=self.options,
+            )
         return framework.load_engine(self.model, self.backend, **self.options)
 
 
@@ -84,7 +107,28 @@ def _value(text: str) -> Any:
     return text if isinstance(value, float) and "e" in text.lower() else value  # "12e3456" is a commit, not a number
 
 
-def _setup(model: str, backend: str, option: list[str] | None, verbose: bool, **sampling: Any) -> Setup:
+def _text_or_file(flag: str, value: str | None, mark: str) -> str | None:
+    """A value that holds `mark` is the text itself, and any other names a file."""
+    if value is None or mark in value:
+        return value
+    try:
+        with Path(value).expanduser().open("rb") as file:
+            return read_text(file, value)
+    except OSError as error:
+        raise InvalidRequestError(f"{flag} cannot read {value!r:.80}: {error.strerror}") from None
+
+
+def _schema(value: str | None) -> Any:
+    text = _text_or_file("--json-schema", value, "{")
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"--json-schema is not JSON: {error}") from None
+
+
+def _setup(
+    model: str, backend: str, option: list[str] | None, verbose: bool, controller: str | None = None, **sampling: Any
+) -> Setup:
     if verbose:
         logging.getLogger("framework").setLevel(logging.INFO)
     options = {name.replace("-", "_"): value for name, value in parse_pairs("-o", option).items()}
@@ -92,12 +136,19 @@ def _setup(model: str, backend: str, option: list[str] | None, verbose: bool, **
         raise InvalidRequestError(f"{name} is not an engine option; use --{name}")
     sampling["logit_bias"] = parse_pairs("--logit-bias", sampling.get("logit_bias"))
     sampling["extra_body"] = parse_pairs("--extra-body", sampling.get("extra_body"))
-    return Setup(model, backend, options, framework.RequestConfig(**sampling))
+    sampling["json_schema"] = _schema(sampling.get("json_schema"))
+    sampling["grammar"] = _text_or_file("--grammar", sampling.get("grammar"), ":")
+    return Setup(model, backend, options, framework.RequestConfig(**sampling), controller)
 
 
 def _parameter(name: str, kind: Any, default: Any, *flags: str, **settings: Any) -> inspect.Parameter:
     annotation = Annotated[kind, typer.Option(*flags, **settings)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+_CONTROLLER = _parameter(
+    "controller", str | None, None, "--controller", metavar="NAME[:A=B,...]", help="Such as majority-vote:n=8."
+)
 
 
 def _sampling_parameter(name: str, kind: Any, text: str) -> inspect.Parameter:
@@ -110,7 +161,14 @@ def _sampling_parameter(name: str, kind: Any, text: str) -> inspect.Parameter:
 
 def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces a command's first parameter, a Setup, with the flags that make one."""
-    return _with_flags(command, [_sampling_parameter(name, *flag) for name, flag in SAMPLING_FLAGS.items()])
+    return _with_flags(
+        command, [_CONTROLLER, *(_sampling_parameter(name, *flag) for name, flag in SAMPLING_FLAGS.items())]
+    )
+
+
+def with_controller_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The same, for a command whose callers choose how to sample."""
+    return _with_flags(command, [_CONTROLLER])
 
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -30,7 +30,12 @@ def cli(folder, monkeypatch, capsys):
 
 
 def test_every_config_field_has_a_flag():
-    assert set(flags.SAMPLING_FLAGS) == set(RequestConfig.model_fields) - {"stream", "return_details"}
+    assert set(flags.SAMPLING_FLAGS) == set(RequestConfig.model_fields) - {
+        "stream",
+        "return_details",
+        "logits_processors",
+        "structured_outputs_regex",
+    }
 
 
 def test_run_prints_the_answer_and_nothing_else(cli, native):

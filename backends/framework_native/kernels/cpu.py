@@ -69,4 +69,9 @@ class CpuRunner(InlineRunner):
         return self._logits_tensor[: len(rows)]
 
     def sample(self, draws: Sequence[Draw]) -> list[Token | None]:
-        return [None if drawn is None else Token(*drawn) for drawn in self._runtime.sample(self._logits, draws)]
+        processed = [
+            (index, draw.process(self._logits_tensor[draw.row]).contiguous().numpy())
+            for index, draw in enumerate(draws)
+            if draw.process is not None
+        ]
+        return [None if each is None else Token(*each) for each in self._runtime.sample(self._logits, draws, processed)]

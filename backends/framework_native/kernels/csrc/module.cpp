@@ -11,7 +11,7 @@
 #include "cpu.h"
 #include "matrix.h"
 #include "program.h"
-#include "sampler.h"
+#include "sampler_binding.h"
 
 namespace nb = nanobind;
 using namespace infer;
@@ -40,52 +40,6 @@ void run_program(Program& program, std::vector<std::tuple<Index, Ids, Ids>> part
   for (auto& [position, tokens, blocks] : parts) chunks.push_back({position, std::move(tokens), std::move(blocks)});
   const nb::gil_scoped_release unlocked;
   program.run(Step(chunks, selected));
-}
-
-template <class Field>
-void read(nb::handle object, const char* name, Field& field) {
-  field = nb::cast<Field>(object.attr(name));
-}
-
-// From a framework.sampling.Draw.
-Draw read_draw(nb::handle object) {
-  Draw draw;
-  const nb::object rules = object.attr("rules");
-  read(object, "row", draw.row);
-  read(object, "noise_key", draw.noise_key);
-  read(object, "banned", draw.banned);
-  read(object, "history", draw.history);
-  read(rules, "prompt_length", draw.prompt_length);
-  read(rules, "temperature", draw.temperature);
-  read(rules, "top_k", draw.top_k);
-  read(rules, "top_p", draw.top_p);
-  read(rules, "min_p", draw.min_p);
-  read(rules, "repetition_penalty", draw.repetition_penalty);
-  read(rules, "presence_penalty", draw.presence_penalty);
-  read(rules, "frequency_penalty", draw.frequency_penalty);
-  read(rules, "bias", draw.bias);
-  read(rules, "top_logprobs", draw.top_logprobs);
-  if (const auto mode = nb::cast<std::optional<std::string>>(rules.attr("logprobs_mode"))) {
-    draw.mode = *mode == "raw"        ? LogprobsMode::raw
-                : *mode == "tempered" ? LogprobsMode::tempered
-                                      : LogprobsMode::processed;
-  }
-  return draw;
-}
-
-nb::list sample_rows(Runtime& runtime, Rows logits, nb::sequence objects) {
-  std::vector<Draw> draws;
-  for (nb::handle object : objects) draws.push_back(read_draw(object));
-  std::vector<std::optional<Sample>> samples;
-  {
-    const nb::gil_scoped_release unlocked;
-    samples = sample(runtime, logits, draws);
-  }
-  nb::list results;
-  for (const auto& result : samples) {
-    results.append(result ? nb::object(nb::make_tuple(result->token, result->logprob, result->top)) : nb::none());
-  }
-  return results;
 }
 
 }  // namespace

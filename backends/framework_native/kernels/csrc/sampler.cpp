@@ -50,15 +50,13 @@ class RowSampler {
 
   std::optional<Sample> run() {
     if (!std::isfinite(isa.maximum(logits, size))) return std::nullopt;
-    std::copy_n(logits, size, scores);
-    for (const auto& [token, bias] : draw.bias) scores[token] += bias;
-    for (int32_t token : draw.banned) scores[token] = kNever;
-    penalise();
-    const float highest = isa.maximum(scores, size);
-    if (!std::isfinite(highest)) return std::nullopt;
-
     Sample sample;
-    sample.token = draw.temperature == 0 ? std::find(scores, scores + size, highest) - scores : choose(highest);
+    sample.token = draw.given;
+    if (draw.given < 0 || draw.mode == LogprobsMode::processed) {
+      const int32_t chosen = apply_rules();
+      if (chosen < 0) return std::nullopt;
+      if (draw.given < 0) sample.token = chosen;
+    }
     if (draw.mode != LogprobsMode::none) report(sample);
     return sample;
   }
@@ -69,6 +67,28 @@ class RowSampler {
   const float* const logits;
   const Index size;
   float *const scores, *const weights, *const spare;
+
+  // The token that the rules choose, or -1 if they leave none.
+  int32_t apply_rules() {
+    std::copy_n(draw.processed.empty() ? logits : draw.processed.data(), size, scores);
+    if (!draw.allowed.empty()) constrain();
+    for (const auto& [token, bias] : draw.bias) scores[token] += bias;
+    for (int32_t token : draw.banned) scores[token] = kNever;
+    penalise();
+    const float highest = isa.maximum(scores, size);
+    if (!std::isfinite(highest)) return -1;
+    return draw.temperature == 0 ? std::find(scores, scores + size, highest) - scores : choose(highest);
+  }
+
+  void constrain() {
+    for (Index first = 0; first < size; first += 8) {
+      const uint8_t bits = draw.allowed[first / 8];
+      if (bits == 0xff) continue;
+      for (Index token = first; token < std::min(first + 8, size); token++) {
+        scores[token] = bits >> (token - first) & 1 ? scores[token] : kNever;
+      }
+    }
+  }
 
   void penalise() {
     const auto& history = draw.history;
@@ -158,6 +178,9 @@ std::vector<std::optional<Sample>> sample(Runtime& runtime, Rows logits, const s
     for (const Candidate& entry : draw.bias) require_token(entry.first);
     for (int32_t token : draw.banned) require_token(token);
     for (int32_t token : draw.history) require_token(token);
+    if (draw.given >= 0) require_token(draw.given);
+    require(draw.allowed.empty() || Index(draw.allowed.size()) * 8 >= logits.width, "a mask is too short");
+    require(draw.processed.empty() || Index(draw.processed.size()) == logits.width, "scores must fit the logits");
   }
   const StandardFloats floats;
   std::vector<std::optional<Sample>> samples(draws.size());

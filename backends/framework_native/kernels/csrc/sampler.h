@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <utility>
 
 #include "runtime.h"
@@ -25,6 +26,9 @@ struct Draw {
   Index prompt_length = 0;
   LogprobsMode mode = LogprobsMode::none;
   Index top_logprobs = 0;
+  int32_t given = -1;                // a token to report instead of choosing one
+  std::span<const uint8_t> allowed;  // a bit for each token; empty allows all
+  std::span<const float> processed;  // scores to start from, instead of the logits
 };
 
 struct Sample {

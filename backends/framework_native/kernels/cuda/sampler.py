@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 import triton
 from torch import Tensor
 
 from framework.backend import Token
-from framework.sampling import Draw
+from framework.sampling import Draw, ruled_out
 from framework_native.kernels.cuda import sampler_kernels as kernels
 from framework_native.kernels.cuda.gpu import Gpu, Ints
 
@@ -41,10 +42,31 @@ def sample(gpu: Gpu, logits_of: Callable[[slice], Tensor], draws: Sequence[Draw]
         common = buffer, first, scores, scratch, results, results.shape[1]
         sizes = {"VOCAB": vocab, "BLOCK": min(4096, max(256, triton.next_power_of_2(vocab))), "num_warps": 16}
         kernels.adjust[len(group),](*common, logits, group[0].row, **sizes)
+        for index, draw in enumerate(group):
+            if draw.process is not None:  # adjusted again, from its own scores
+                own = buffer, first + index, scores[index:], scratch[index:], results, results.shape[1]
+                kernels.adjust[1,](*own, draw.process(logits[draw.row - group[0].row]), draw.row, **sizes)
+        _constrain(gpu, scores, group)
         kernels.choose[len(group),](*common, **sizes)
+        _put_given(gpu, results[first : first + len(group), 0], group)
         if any(draw.rules.logprobs_mode for draw in group):
             kernels.report[len(group),](*common, logits, group[0].row, **sizes)
     return results
+
+
+def _constrain(gpu: Gpu, scores: Tensor, draws: Sequence[Draw]) -> None:
+    if masks := {index: draw.allowed for index, draw in enumerate(draws) if draw.allowed is not None}:
+        width = -(-scores.shape[1] // 32) * 4
+        words = np.frombuffer(b"".join(mask[:width].ljust(width, b"\0") for mask in masks.values()), np.int32)
+        uploaded = gpu.upload(np.concatenate([np.array([*masks], np.int32), words]))
+        rows, bits = uploaded[: len(masks)], uploaded[len(masks) :].view(torch.uint8).view(len(masks), width)
+        scores[rows] = scores[rows].masked_fill(ruled_out(bits, scores.shape[1]), -torch.inf)
+
+
+def _put_given(gpu: Gpu, chosen: Tensor, draws: Sequence[Draw]) -> None:
+    if any(draw.given >= 0 for draw in draws):
+        given = gpu.upload(np.array([draw.given for draw in draws], np.int32))
+        chosen.copy_(torch.where((given >= 0) & (chosen >= 0), given, chosen))
 
 
 def read_tokens(results: Ints) -> list[Token | None]:

@@ -1,0 +1,1 @@
+"""The plugin's entry point. It imports nothing heavy."""
