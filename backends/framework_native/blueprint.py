@@ -7,7 +7,7 @@ import torch
 from framework_native.kernels.interface import CacheShape
 from framework_native.models.architecture import Architecture
 from framework_native.models.shard import Shard
-from framework_native.models.weights import WeightFiles
+from framework_native.models.weights import Weights
 from framework_native.options import NativeOptions
 
 
@@ -15,7 +15,7 @@ from framework_native.options import NativeOptions
 class Blueprint:
     name: str
     architecture: Architecture
-    weights: WeightFiles
+    weights: Weights
     options: NativeOptions
     context: int
     gpu: int | None  # the first rank's; None on the CPU
@@ -28,6 +28,10 @@ class Blueprint:
     @property
     def max_tokens(self) -> int:
         return self.options.max_num_batched_tokens or (512 if self.gpu is None else 8192)
+
+    def only_dtype(self, resolved: torch.dtype) -> torch.dtype | None:
+        """The one dtype that new matrices may have, where others would be rounded without the user having asked."""
+        return resolved if self.options.dtype == "auto" and resolved != torch.float32 else None
 
     def cache_shape(self, shard: Shard) -> CacheShape:
         model = self.architecture

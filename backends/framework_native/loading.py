@@ -30,7 +30,7 @@ def _load_on_cpu(blueprint: Blueprint, shard: Shard) -> tuple[Runner, Loaded]:
     if shard.ranks > 1:
         blocks = collectives.least(blocks)
 
-    decoder = Decoder(blueprint.architecture, weights, kernels, shard)
+    decoder = Decoder(blueprint.architecture, weights, kernels, shard, blueprint.only_dtype(kernels.dtype))
     return kernels.runner(decoder, blueprint.cache_shape(shard), blocks, blueprint.max_tokens), Loaded(
         dtype=kernels.dtype,
         kernels=kernels.name,

@@ -73,7 +73,7 @@ def run_case(family, settings, given, changes):
     options = NativeOptions(max_num_seqs=2, num_blocks=8, **given)
     checkpoint = Checkpoint(folder, options)
     model = replace(describe(checkpoint, options), **changes)
-    weights = WeightFiles(checkpoint, model.names.prefix)
+    weights = WeightFiles(checkpoint, model)
     blueprint = Blueprint(name=family, architecture=model, weights=weights, options=options, context=512, gpu=0)
     runner, _ = loading.load_on_gpu(blueprint, 0, 0)
     for length in (5, 100):

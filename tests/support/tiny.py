@@ -1,5 +1,6 @@
 """Tiny random models and tokenizers, built offline by transformers, which is also the oracle."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -92,3 +93,26 @@ def edit_config(folder, **settings):
 
 def random_ids(length, seed=0):
     return torch.randint(3, VOCAB, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def random_vectors(rows, width=48, seed=0):
+    return torch.randn(rows, width, generator=torch.Generator().manual_seed(seed)).numpy()
+
+
+def nudged(model, seed=1):
+    """A copy with every weight changed."""
+    model, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn(parameter.shape, generator=generator) * 0.05)
+    return model
+
+
+def random_image_text_model(family, text_family="llama", text_settings=None, **settings):
+    text = random_model(text_family, **text_settings or {}).config.to_dict()
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision |= {"image_size": 16, "patch_size": 4}
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision, **settings)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return nudged(transformers.AutoModelForImageTextToText.from_config(config).eval())

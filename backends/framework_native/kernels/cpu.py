@@ -1,8 +1,10 @@
 """The compiled CPU kernels. After loading, a step calls no torch operator, whose threads would fight ours."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy.typing as npt
 import torch
 
 from framework.backend import Token
@@ -16,6 +18,16 @@ from framework_native.scheduling.plan import Plan
 
 def _floats(tensor: torch.Tensor | None) -> list[float]:
     return [] if tensor is None else tensor.tolist()
+
+
+def _bits(tensor: torch.Tensor, dtype: torch.dtype) -> npt.NDArray[Any]:
+    """NumPy has no bfloat16."""
+    return tensor.to("cpu", dtype).view(torch.int32 if dtype == torch.float32 else torch.int16).numpy()
+
+
+def _dtype_of(matrix: _cpu.Matrix) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, matrix.storage.name)
+    return dtype
 
 
 class CpuKernels:
@@ -34,12 +46,27 @@ class CpuKernels:
         self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None, gated: bool = False
     ) -> _cpu.Matrix:
         dtype = self.stored_dtype(functools.reduce(torch.promote_types, (part.dtype for part in parts)))
-        bits = torch.int32 if dtype == torch.float32 else torch.int16  # NumPy has no bfloat16
-        arrays = [part.to(dtype).view(bits).numpy() for part in parts]
+        arrays = [_bits(part, dtype) for part in parts]
         return self._runtime.matrix(arrays, _cpu.Storage[str(dtype).removeprefix("torch.")], gated, _floats(bias))
 
     def norm(self, weight: torch.Tensor, bias: torch.Tensor | None, epsilon: float, centered: bool) -> _cpu.Norm:
         return self._runtime.norm(_floats(weight), _floats(bias), epsilon, centered)
+
+    def growth(self, matrix: _cpu.Matrix, dtype: torch.dtype) -> int:
+        if _dtype_of(matrix) in (torch.float32, self.stored_dtype(dtype)):
+            return 0
+        return 2 * matrix.inputs * matrix.outputs * (1 + matrix.gated)
+
+    def write_weights(self, matrix: _cpu.Matrix, first: int, part: torch.Tensor) -> None:
+        if self.growth(matrix, part.dtype):
+            self._runtime.widen(matrix)
+        self._runtime.write_weights(matrix, first, _bits(part, _dtype_of(matrix)))
+
+    def write_bias(self, matrix: _cpu.Matrix, first: int, part: torch.Tensor) -> None:
+        self._runtime.write_bias(matrix, first, _floats(part))
+
+    def write_norm(self, norm: _cpu.Norm, values: torch.Tensor, is_bias: bool) -> None:
+        norm.write(_floats(values), is_bias)
 
     def runner(self, model: Model, shape: CacheShape, blocks: int, max_tokens: int) -> "CpuRunner":
         return CpuRunner(self._runtime, model, shape, blocks, max_tokens)
@@ -48,15 +75,14 @@ class CpuKernels:
 class CpuRunner(InlineRunner):
     def __init__(self, runtime: _cpu.Runtime, model: Model, shape: CacheShape, blocks: int, max_tokens: int) -> None:
         self._runtime = runtime
+        self._model = model
         self._cache = _cpu.KvCache(runtime, blocks, shape.block_size, shape.layers, shape.kv_heads, shape.head_dim)
+        self._head_dim = shape.head_dim
 
         body = Recorder(runtime, self._cache, shape.head_dim)
-        hidden: Value = model.forward(body)
-        self._body, hidden_rows = body.build(hidden, max_tokens, given={})
-
-        head = Recorder(runtime, self._cache, shape.head_dim)
-        logits: Value = model.logits(head, head.select(hidden))
-        self._head, self._logits = head.build(logits, LOGIT_ROWS, given={hidden: hidden_rows})
+        self._hidden: Value = model.forward(body)
+        self._body, self._hidden_rows = body.build(self._hidden, max_tokens, given={})
+        self._head, self._logits = self._record_from_hidden(model.logits)
         self._logits_tensor = torch.from_numpy(self._logits.array())
 
     def forward(self, plan: Plan) -> None:
@@ -67,6 +93,23 @@ class CpuRunner(InlineRunner):
     def compute_logits(self, rows: range) -> torch.Tensor:
         self._head.run([], rows)
         return self._logits_tensor[: len(rows)]
+
+    def compute_states(self, rows: range) -> torch.Tensor:
+        program, states = self._states
+        program.run([], rows)
+        return torch.from_numpy(states.array()[: len(rows)])
+
+    def sleep(self) -> None:
+        self._cache.release()
+
+    @functools.cached_property
+    def _states(self) -> tuple[_cpu.Program, _cpu.Rows]:
+        return self._record_from_hidden(self._model.states)
+
+    def _record_from_hidden(self, compute: Callable[[Recorder, Value], Value]) -> tuple[_cpu.Program, _cpu.Rows]:
+        recorder = Recorder(self._runtime, self._cache, self._head_dim)
+        result = compute(recorder, recorder.select(self._hidden))
+        return recorder.build(result, LOGIT_ROWS, given={self._hidden: self._hidden_rows})
 
     def sample(self, draws: Sequence[Draw]) -> list[Token | None]:
         processed = [

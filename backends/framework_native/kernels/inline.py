@@ -8,7 +8,8 @@ import torch
 
 from framework.backend import Token
 from framework.sampling import Draw
-from framework_native.kernels.interface import ReadTokens
+from framework_native.kernels.interface import Model, ReadTokens, with_states
+from framework_native.models.weights import Weights
 from framework_native.scheduling.plan import Plan
 
 # Logits are computed this many rows at a time, so their memory does not grow with the batch.
@@ -16,9 +17,10 @@ LOGIT_ROWS = 64
 
 
 class InlineRunner(ABC):
-    """Each abstract method works on the result of the one above it."""
+    """`compute_logits` and `compute_states` work on the result of `forward`, and `sample` on those logits."""
 
     runs_ahead = False
+    _model: Model
 
     @abstractmethod
     def forward(self, plan: Plan) -> None: ...
@@ -30,13 +32,28 @@ class InlineRunner(ABC):
     @abstractmethod
     def sample(self, draws: Sequence[Draw]) -> list[Token | None]: ...
 
+    @abstractmethod
+    def compute_states(self, rows: range) -> torch.Tensor:
+        """As `compute_logits`, but the hidden states after the final norm."""
+
     def start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
         self.forward(plan)
         tokens: list[Token | None] = []
         for first, group in itertools.groupby(draws, lambda draw: draw.row - draw.row % LOGIT_ROWS):
-            self.compute_logits(range(first, min(first + LOGIT_ROWS, len(plan.logit_rows))))
-            tokens += self.sample([draw._replace(row=draw.row - first) if first else draw for draw in group])
+            rows = range(first, min(first + LOGIT_ROWS, len(plan.logit_rows)))
+            own = [draw._replace(row=draw.row - first) if first else draw for draw in group]
+            self.compute_logits(rows)
+            sampled = self.sample(own)
+            if wanted := [draw.row for draw in own if draw.rules.hidden_states]:
+                sampled = with_states(sampled, own, self.compute_states(rows).numpy()[wanted].tolist())
+            tokens += sampled
         return lambda: tokens
+
+    def update_weights(self, weights: Weights) -> int:
+        return self._model.update(weights)
+
+    def wake(self) -> None:  # noqa: B027 (the system commits the cache's memory as it is touched)
+        pass
 
     def interrupt(self) -> None:  # noqa: B027 (a step always ends)
         pass

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 import torch
 
-from framework import EngineError
+from framework import EngineError, InvalidRequestError, LoadError, UnsupportedError
 from framework.backend import Token
 from framework.sampling import Draw
 from framework_native.scheduling.plan import Plan
+
+if TYPE_CHECKING:
+    from framework_native.models.weights import Weights
 
 Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "relu"]
 Matrix: TypeAlias = Any
@@ -20,6 +23,9 @@ ReadTokens: TypeAlias = Callable[[], list[Token | None]]  # waits for a step, an
 
 class StepError(EngineError):
     """A step could not run. Its requests fail, and the runner is fit for the next."""
+
+
+REFUSALS = (InvalidRequestError, UnsupportedError, LoadError, StepError)
 
 
 @dataclass(frozen=True)
@@ -50,11 +56,23 @@ class CacheShape:
         return 2 * self.block_size * self.layers * self.kv_heads * self.head_dim * dtype.itemsize
 
 
+def with_states(
+    tokens: Sequence[Token | None], draws: Sequence[Draw], states: Sequence[Sequence[float]]
+) -> list[Token | None]:
+    """`states` has one for each draw that wants it."""
+    given = dict(zip((index for index, draw in enumerate(draws) if draw.rules.hidden_states), states, strict=True))
+    return [token and token._replace(hidden=given.get(index, ())) for index, token in enumerate(tokens)]
+
+
 class Operations(Protocol):
     """The calls of one forward pass. They may be recorded once and replayed, so a model cannot branch on rows."""
 
     def embed(self, tokens: Matrix, positions: Matrix | None, first_token: int | None = None) -> Rows:
-        """With `first_token`, the table is a shard that starts there, and tokens outside it give zeros."""
+        """Each token's row, or the vector that its chunk gives instead, plus its position's row.
+
+        With `first_token`, the table is a shard that starts there, and tokens outside it give zeros. So do the given
+        vectors, except in the first shard.
+        """
 
     def angles(self, rope: Rope) -> Rows:
         """The cosines, then the sines, for each token's position."""
@@ -69,6 +87,9 @@ class Operations(Protocol):
         residual: Rows | None = None,
     ) -> Rows:
         """activation(norm(rows) @ matrix + bias) + residual. A gated matrix gives activation(gate) * up."""
+
+    def norm(self, rows: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
+        """norm(rows) + residual, in float32."""
 
     def attention(self, qkv: Rows, angles: Rows | None, attention: Attention) -> Rows:
         """Norms and rotates, writes keys and values to the cache, and attends to it. May overwrite `qkv`."""
@@ -89,14 +110,30 @@ class Model(Protocol):
 
     def logits(self, operations: Operations, hidden: Rows) -> Rows: ...
 
+    def states(self, operations: Operations, hidden: Rows) -> Rows:
+        """The hidden states after the final norm."""
+
+    def update(self, weights: "Weights") -> int: ...
+
 
 class Runner(Protocol):
-    """A model with its KV cache."""
+    """A model with its KV cache.
+
+    What changes the model or the cache is called between steps. One of `REFUSALS` then means that nothing changed.
+    """
 
     runs_ahead: bool  # `start` returns while the step runs, and takes placeholders in tokens and histories
 
     def start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
         """The draws are in the order of their rows, which count the plan's `logit_rows`."""
+
+    def update_weights(self, weights: "Weights") -> int:
+        """Replaces those of the model's tensors that `weights` has. Returns by how many bytes the weights grew."""
+
+    def sleep(self) -> None:
+        """Gives the cache's memory back. Its contents are lost, and no step may start before `wake`."""
+
+    def wake(self) -> None: ...
 
     def interrupt(self) -> None:
         """From another thread, before `close`: ends any wait that might not end by itself."""
@@ -112,6 +149,16 @@ class Kernels(Protocol):
 
     def norm(self, weight: torch.Tensor, bias: torch.Tensor | None, epsilon: float, centered: bool) -> Norm:
         """LayerNorm if `centered`, otherwise RMSNorm."""
+
+    def growth(self, matrix: Matrix, dtype: torch.dtype) -> int:
+        """How many more bytes of the host's memory the matrix takes once weights of this dtype are written to it."""
+
+    def write_weights(self, matrix: Matrix, first: int, part: torch.Tensor) -> None:
+        """Replaces the outputs from `first` on, counted over all the parts. It rounds only where `matrix` would."""
+
+    def write_bias(self, matrix: Matrix, first: int, part: torch.Tensor) -> None: ...
+
+    def write_norm(self, norm: Norm, values: torch.Tensor, is_bias: bool) -> None: ...
 
 
 class HostKernels(Kernels, Protocol):

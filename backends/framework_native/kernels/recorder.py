@@ -46,6 +46,9 @@ class Recorder:
         output = Value(matrix.outputs, rows.selected)
         return self._record(_cpu.Program.linear, output, rows, matrix, norm, _cpu.Activation[activation], residual)
 
+    def norm(self, rows: Value, norm: _cpu.Norm, residual: Value | None = None) -> Value:
+        return self._record(_cpu.Program.normalise, Value(rows.width, rows.selected), rows, norm, residual)
+
     def attention(self, qkv: Value, angles: Value | None, attention: Attention) -> Value:
         if attention.softcap is not None:
             raise UnsupportedError("the compiled CPU kernels cannot cap attention scores")

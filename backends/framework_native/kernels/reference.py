@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -46,7 +47,7 @@ class _Norm:
 
 def _own_floats(tensor: Tensor) -> Tensor:
     """A copy, since a checkpoint's tensors are views of its file."""
-    return tensor.to(torch.float32, copy=True)
+    return tensor.to("cpu", torch.float32, copy=True)
 
 
 class ReferenceKernels:
@@ -61,11 +62,23 @@ class ReferenceKernels:
         return torch.float32  # torch cannot widen weights as it multiplies
 
     def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False) -> _Matrix:
-        weight = torch.cat([part.to(self.dtype) for part in parts]).float()
+        weight = torch.cat([part.to("cpu", self.dtype) for part in parts]).float()
         return _Matrix(weight, None if bias is None else _own_floats(bias), gated)
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool) -> _Norm:
         return _Norm(_own_floats(weight), None if bias is None else _own_floats(bias), epsilon, centered)
+
+    def growth(self, matrix: _Matrix, dtype: torch.dtype) -> int:
+        return 0
+
+    def write_weights(self, matrix: _Matrix, first: int, part: Tensor) -> None:
+        matrix.weight[first : first + len(part)] = part.to("cpu", self.dtype)
+
+    def write_bias(self, matrix: _Matrix, first: int, part: Tensor) -> None:
+        cast(Tensor, matrix.bias)[first : first + len(part)].copy_(part)
+
+    def write_norm(self, norm: _Norm, values: Tensor, is_bias: bool) -> None:
+        cast(Tensor, norm.bias if is_bias else norm.weight).copy_(values)
 
     def runner(self, model: Model, shape: CacheShape, blocks: int, max_tokens: int) -> "ReferenceRunner":
         size = (blocks, shape.layers, 2, shape.block_size, shape.kv_heads, shape.head_dim)
@@ -91,6 +104,14 @@ class ReferenceRunner(InlineRunner):
     def sample(self, draws: Sequence[sampling.Draw]) -> list[Token | None]:
         return sampling.sample(self._logits, draws)
 
+    def compute_states(self, rows: range) -> Tensor:
+        states: Tensor = self._model.states(self._operations, self._hidden[rows.start : rows.stop])
+        return states
+
+    def sleep(self) -> None:
+        vars(self).pop("_operations", None)  # it holds the cache
+        self._cache = torch.empty_like(self._cache)
+
 
 class _Operations:
     def __init__(self, plan: Plan, cache: Tensor) -> None:
@@ -106,7 +127,12 @@ class _Operations:
         self._positions = torch.cat([chunk.first_position + torch.arange(len(chunk.tokens)) for chunk in plan.chunks])
 
     def embed(self, tokens: _Matrix, positions: _Matrix | None, first_token: int | None = None) -> Tensor:
-        rows = collectives.look_up(tokens.weight, self._tokens, first_token)
+        ids, given = self._tokens.clone(), self._plan.embedded_rows()
+        for own, _ in given:
+            ids[own.start : own.stop] = 0
+        rows = collectives.look_up(tokens.weight, ids, first_token)
+        for own, vectors in given:
+            rows[own.start : own.stop] = 0 if first_token else torch.tensor(vectors)
         return rows if positions is None else rows + positions.weight[self._positions]
 
     def angles(self, rope: Rope) -> Tensor:
@@ -130,6 +156,9 @@ class _Operations:
         else:
             rows = _ACTIVATIONS[activation](rows)
         return rows if residual is None else rows + residual
+
+    def norm(self, rows: Tensor, norm: _Norm, residual: Tensor | None = None) -> Tensor:
+        return norm(rows) if residual is None else norm(rows) + residual
 
     def attention(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
         kv_heads, head_dim = self._cache.shape[-2:]

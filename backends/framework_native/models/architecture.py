@@ -1,10 +1,14 @@
 """Everything that tells one decoder from another."""
 
+import re
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Literal
 
 from framework_native.kernels.interface import Activation, Rope
+
+# What DistributedDataParallel, torch.compile and activation checkpointing put into names.
+_WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|\b(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +31,17 @@ class TensorNames:
     mlp_out: str
     transposed: bool = False  # the layers' matrices are [inputs, outputs]
     buffers: tuple[str, ...] = ()  # endings of saved tensors that are not weights
+    renames: tuple[tuple[str, str], ...] = ()  # patterns of other layouts' names, and what replaces them
+    vision: str | None = None  # the pattern that starts the names of a vision tower and its connector
+
+    def own_name(self, key: str) -> str | None:
+        """What the decoder calls a checkpoint's or state dict's tensor; None where it belongs to the vision side."""
+        name = _WRAPPERS.sub("", key)
+        if self.vision and re.match(self.vision, name):
+            return None
+        for pattern, replacement in self.renames:
+            name = re.sub(pattern, replacement, name)
+        return name.removeprefix(self.prefix)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,3 +64,4 @@ class Architecture:
     windows: Sequence[int | None]  # for each layer
     attention_scales: Sequence[float]  # for each layer
     attention_softcap: float | None = None
+    takes_images: bool = False  # its vision side gives vectors that stand in for tokens, and attention stays causal

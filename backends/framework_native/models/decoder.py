@@ -2,18 +2,29 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from framework_native.kernels.interface import Kernels, Matrix, Operations, Rows
 from framework_native.models.architecture import Architecture
 from framework_native.models.parts import PartLoader
 from framework_native.models.shard import Shard
-from framework_native.models.weights import WeightFiles
+from framework_native.models.slots import Slots
+from framework_native.models.weights import Weights
 
 
 class Decoder:
     """One rank's shard of the model. Every rank holds the whole residual stream."""
 
-    def __init__(self, architecture: Architecture, weights: WeightFiles, kernels: Kernels, shard: Shard) -> None:
-        loader, names = PartLoader(architecture, weights, kernels, shard), architecture.names
+    def __init__(
+        self,
+        architecture: Architecture,
+        weights: Weights,
+        kernels: Kernels,
+        shard: Shard,
+        only_dtype: torch.dtype | None,
+    ) -> None:
+        self._slots = Slots(kernels, only_dtype)
+        loader, names = PartLoader(architecture, weights, kernels, shard, self._slots), architecture.names
         self._rope = architecture.rope
         self._activation = architecture.activation
         # The largest first, while there is most room for a tensor and its packed copy together.
@@ -21,7 +32,7 @@ class Decoder:
         self._positions = loader.positions()
         self._layers = [loader.layer(index) for index in range(architecture.layers)]
         self._final_norm = loader.norm(names.final_norm, architecture.hidden_size)
-        weights.refuse_unread(names.buffers)
+        weights.refuse_unread()
 
         self._shard = shard
         self._first_token = shard.part(architecture.vocab_size).start
@@ -46,6 +57,12 @@ class Decoder:
     def logits(self, operations: Operations, hidden: Rows) -> Rows:
         logits = operations.linear(hidden, self._head, norm=self._final_norm)
         return logits if self._shard.ranks == 1 else operations.join(logits, self._logit_widths)
+
+    def states(self, operations: Operations, hidden: Rows) -> Rows:
+        return operations.norm(hidden, self._final_norm)
+
+    def update(self, weights: Weights) -> int:
+        return self._slots.update(weights)
 
     def _embed(self, operations: Operations) -> Rows:
         if self._shard.ranks == 1:

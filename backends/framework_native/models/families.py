@@ -147,24 +147,61 @@ def _gpt2(settings: Settings, max_model_len: int | None) -> Architecture:
     )
 
 
+def _text_decoder(settings: Settings, max_model_len: int | None, text: str, vision: str) -> Architecture:
+    """Of an image-text model. The other outer settings are its vision side's, which transformers runs."""
+    inner = Settings(settings.take("text_config"), "text_config.")
+    for name in ("perceiver_config", "pixel_shuffle_factor", "neftune_noise_alpha"):  # SmolVLM's, which nothing reads
+        inner.take(name, None)
+    decoder = _describe(inner, max_model_len)
+    settings.expect("quantization_config", None)
+    tied_head = settings.take("tie_word_embeddings", False)
+    settings.take_rest()
+    renames = ((rf"^(model\.)?{text}\.", ""), *decoder.names.renames)
+    names = replace(decoder.names, renames=renames, vision=rf"(model\.)?({vision})\.")
+    return replace(decoder, names=names, tied_head=tied_head, takes_images=True)
+
+
+def _idefics3(settings: Settings, max_model_len: int | None) -> Architecture:
+    return _text_decoder(settings, max_model_len, "text_model", "vision_model|connector")
+
+
+def _llava(settings: Settings, max_model_len: int | None) -> Architecture:
+    return _text_decoder(settings, max_model_len, "language_model", "vision_tower|multi_modal_projector")
+
+
 FAMILIES: Mapping[str, Callable[[Settings, int | None], Architecture]] = {
     "llama": _llama,
     "mistral": _mistral,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
     "gpt2": _gpt2,
+    "idefics3": _idefics3,
+    "smolvlm": _idefics3,
+    "llava": _llava,
 }
 
 
 def describe(checkpoint: Checkpoint, options: LocalOptions) -> Architecture:
     """Raises UnsupportedError for anything in the config that the decoder does not implement."""
-    model_type = str(checkpoint.raw_config.get("model_type"))
-    if model_type not in FAMILIES:
-        raise UnsupportedError(f"it runs {', '.join(FAMILIES)}, and this model's type is {model_type!r}")
+    _family(checkpoint.raw_config.get("model_type"))  # before transformers is asked, which may not know the type
     if options.trust_remote_code and "AutoModelForCausalLM" in checkpoint.raw_config.get("auto_map", {}):
         raise UnsupportedError("it cannot run a model's own code")
-    settings = Settings(checkpoint.config().to_dict())
+    return describe_config(checkpoint.config(), options)
+
+
+def describe_config(config: Any, options: LocalOptions) -> Architecture:
+    return _describe(Settings(config.to_dict()), options.max_model_len)
+
+
+def _family(model_type: Any) -> Callable[[Settings, int | None], Architecture]:
+    if str(model_type) not in FAMILIES:
+        raise UnsupportedError(f"it runs {', '.join(FAMILIES)}, and this model's type is {str(model_type)!r}")
+    return FAMILIES[model_type]
+
+
+def _describe(settings: Settings, max_model_len: int | None) -> Architecture:
+    family = _family(settings.take("model_type"))
     settings.expect("is_causal", True)
-    architecture = FAMILIES[model_type](settings, options.max_model_len)
+    architecture = family(settings, max_model_len)
     settings.refuse_unread()
     return architecture

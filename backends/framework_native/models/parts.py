@@ -1,15 +1,16 @@
 """Turns a checkpoint's tensors into the decoder's parts. They are views of the files, so only a shard is ever read."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
 from framework_native.kernels.interface import Attention, Kernels, Matrix, Norm
 from framework_native.models.architecture import Architecture
 from framework_native.models.shard import Shard
-from framework_native.models.weights import WeightFiles
+from framework_native.models.slots import Slot, Slots, same_values
+from framework_native.models.weights import Weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,43 +24,74 @@ class Layer:
     mlp_out: Matrix
 
 
-class _Linear(NamedTuple):
-    weight: torch.Tensor  # [outputs, inputs]
-    bias: torch.Tensor | None
+@dataclass(frozen=True)
+class Piece:
+    """Some of the outputs and inputs of a checkpoint's linear module or table."""
 
-    def outputs(self, kept: range) -> "_Linear":
-        rows = slice(kept.start, kept.stop)
-        return _Linear(self.weight[rows], None if self.bias is None else self.bias[rows])
+    module: str
+    shape: tuple[int, int]  # the module's outputs and inputs
+    outputs: range
+    inputs: range
+    transposed: bool = False
+    biased: bool = False
+
+    def with_outputs(self, kept: range) -> "Piece":
+        return replace(self, outputs=self.outputs[kept.start : kept.stop])
+
+    def own_outputs(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor[self.outputs.start : self.outputs.stop]
+
+    def own_inputs(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor[:, self.inputs.start : self.inputs.stop]
+
+    def own_weights(self, weight: torch.Tensor) -> torch.Tensor:
+        return self.own_inputs(self.own_outputs(weight.T if self.transposed else weight))
 
 
 def _scaled(heads: range, head_dim: int) -> range:
     return range(heads.start * head_dim, heads.stop * head_dim)
 
 
+def _write(
+    write: Callable[[Matrix, int, torch.Tensor], None],
+    matrix: Matrix,
+    first: int,
+    cut: Callable[[torch.Tensor], torch.Tensor],
+    tensor: torch.Tensor,
+) -> None:
+    write(matrix, first, cut(tensor))
+
+
 @dataclass(frozen=True)
 class PartLoader:
     architecture: Architecture
-    weights: WeightFiles
+    weights: Weights
     kernels: Kernels
     shard: Shard
+    slots: Slots  # notes where each tensor goes
 
     def embedding_and_head(self) -> tuple[Matrix, Matrix]:
-        names, tied, size = self.architecture.names, self.architecture.tied_head, self.architecture.vocab_size
-        modules = [names.embedding, names.head]
-        if tied:  # a tied checkpoint may hold either, or both; transformers unties two that differ
-            modules = [module for module in modules if f"{module}.weight" in self.weights] or modules
-        own = self.shard.part(size)
-        tables = [self._table(module, size)[own.start : own.stop] for module in modules]
-        if tied and len(tables) == 2 and torch.equal(*tables):
-            tables.pop()
-        matrices = [self.kernels.matrix([tables.pop(0)]) for _ in range(len(tables))]
+        names, size = self.architecture.names, self.architecture.vocab_size
+        modules = both = [names.embedding, names.head]
+        if self.architecture.tied_head:  # its checkpoint may hold either, or both; transformers unties two that differ
+            modules = [module for module in both if f"{module}.weight" in self.weights.unread] or both[:1]
+            entries = [self.weights.unread.get(f"{module}.weight") for module in both]
+            if entries[0] and entries[1] and same_values(entries[0].read(), entries[1].read()):
+                del self.weights.unread[f"{modules.pop()}.weight"]
+        matrices = [self._matrix([self._table(module, size).with_outputs(self.shard.part(size))]) for module in modules]
+        for module in both:
+            self.slots.by_name.setdefault(f"{module}.weight", self.slots.by_name[f"{modules[0]}.weight"])
         return matrices[0], matrices[-1]
 
     def positions(self) -> Matrix | None:
         """Only the first rank adds them."""
-        module = self.architecture.names.positions
-        table = None if module is None else self._table(module, self.architecture.context)
-        return None if table is None or self.shard.rank else self.kernels.matrix([table])
+        if (module := self.architecture.names.positions) is None:
+            return None
+        table = self._table(module, self.architecture.context)
+        if self.shard.rank:
+            self._take(f"{module}.weight", *table.shape)
+            return None
+        return self._matrix([table])
 
     def layer(self, index: int) -> Layer:
         shape, names = self.architecture, self.architecture.names
@@ -73,7 +105,7 @@ class PartLoader:
         qkv = zip(self._qkv(prefix), (queries, keys, keys), strict=True)
         return Layer(
             attention_norm=self.norm(prefix + names.attention_norm, hidden),
-            qkv=self._matrix([linear.outputs(own) for linear, own in qkv]),
+            qkv=self._matrix([piece.with_outputs(own) for piece, own in qkv]),
             attention=Attention(
                 layer=index,
                 query_heads=len(query_heads),
@@ -85,25 +117,33 @@ class PartLoader:
             ),
             attention_out=self._second_of_pair(attention_out, queries),
             mlp_norm=self.norm(prefix + names.mlp_norm, hidden),
-            mlp_in=self._matrix([linear.outputs(inner) for linear in mlp_in], gated=len(mlp_in) == 2),
+            mlp_in=self._matrix([piece.with_outputs(inner) for piece in mlp_in], gated=len(mlp_in) == 2),
             mlp_out=self._second_of_pair(self._linear(prefix + names.mlp_out, hidden, shape.mlp_size, "mlp"), inner),
         )
 
     def norm(self, module: str, width: int) -> Norm:
-        centered = self.architecture.layer_norm
-        weight = self.weights.take(f"{module}.weight", width)
-        bias = self.weights.take(f"{module}.bias", width) if centered else None
-        return self.kernels.norm(weight, bias, self.architecture.norm_epsilon, centered)
+        centered, kernels, slots = self.architecture.layer_norm, self.kernels, self.slots.by_name
+        weight = self._take(f"{module}.weight", width)
+        bias = self._take(f"{module}.bias", width) if centered else None
+        norm = kernels.norm(weight, bias, self.architecture.norm_epsilon, centered)
+        slots[f"{module}.weight"].writes.append(lambda new: kernels.write_norm(norm, new, False))
+        if centered:
+            slots[f"{module}.bias"].writes.append(lambda new: kernels.write_norm(norm, new, True))
+        return norm
 
-    def _table(self, module: str, rows: int) -> torch.Tensor:
-        return self.weights.take(f"{module}.weight", rows, self.architecture.hidden_size)
+    def _take(self, name: str, *shape: int) -> torch.Tensor:
+        self.slots.by_name[name] = Slot(shape)
+        return self.weights.take(name, *shape)
 
-    def _linear(self, module: str, outputs: int, inputs: int, kind: str) -> _Linear:
-        take, name = self.weights.take, f"{module}.weight"
-        weight = take(name, inputs, outputs).T if self.architecture.names.transposed else take(name, outputs, inputs)
-        return _Linear(weight, take(f"{module}.bias", outputs) if kind in self.architecture.biases else None)
+    def _table(self, module: str, rows: int) -> Piece:
+        width = self.architecture.hidden_size
+        return Piece(module, (rows, width), range(rows), range(width))
 
-    def _qkv(self, prefix: str) -> list[_Linear]:
+    def _linear(self, module: str, outputs: int, inputs: int, kind: str) -> Piece:
+        transposed, biased = self.architecture.names.transposed, kind in self.architecture.biases
+        return Piece(module, (outputs, inputs), range(outputs), range(inputs), transposed, biased)
+
+    def _qkv(self, prefix: str) -> list[Piece]:
         shape, modules = self.architecture, self.architecture.names.qkv
         queries, keys = shape.query_heads * shape.head_dim, shape.kv_heads * shape.head_dim
         if len(modules) == 3:
@@ -111,15 +151,35 @@ class PartLoader:
             return [self._linear(prefix + module, size, shape.hidden_size, "qkv") for module, size in sizes]
         fused = self._linear(prefix + modules[0], queries + 2 * keys, shape.hidden_size, "qkv")
         values = queries + keys
-        return [fused.outputs(part) for part in (range(queries), range(queries, values), range(values, values + keys))]
+        parts = range(queries), range(queries, values), range(values, values + keys)
+        return [fused.with_outputs(part) for part in parts]
 
-    def _second_of_pair(self, linear: _Linear, own_inputs: range) -> Matrix:
+    def _second_of_pair(self, piece: Piece, own_inputs: range) -> Matrix:
         """A product that writes to the residual stream, from inputs that the ranks computed a part of each."""
         if not self.shard.splits_sums:
-            return self._matrix([linear.outputs(self.shard.part(len(linear.weight)))])
-        weight = linear.weight[:, own_inputs.start : own_inputs.stop]
-        return self._matrix([_Linear(weight, None if self.shard.rank else linear.bias)])
+            return self._matrix([piece.with_outputs(self.shard.part(len(piece.outputs)))])
+        if piece.biased and self.shard.rank:  # the first rank adds it
+            self._take(f"{piece.module}.bias", len(piece.outputs))
+            piece = replace(piece, biased=False)
+        return self._matrix([replace(piece, inputs=own_inputs)])
 
-    def _matrix(self, parts: Sequence[_Linear], gated: bool = False) -> Matrix:
-        biases = [part.bias for part in parts if part.bias is not None]
-        return self.kernels.matrix([part.weight for part in parts], torch.cat(biases) if biases else None, gated)
+    def _matrix(self, pieces: Sequence[Piece], gated: bool = False) -> Matrix:
+        take, kernels, slots = functools.cache(self._take), self.kernels, self.slots.by_name  # pieces share modules
+        weights, biases = [], []
+        for piece in pieces:
+            saved_shape = piece.shape[::-1] if piece.transposed else piece.shape
+            weights.append(piece.own_weights(take(f"{piece.module}.weight", *saved_shape)))
+            if piece.biased:
+                biases.append(piece.own_outputs(take(f"{piece.module}.bias", piece.shape[0])))
+        matrix = kernels.matrix(weights, torch.cat(biases) if biases else None, gated)
+
+        first = 0
+        for piece in pieces:
+            slot = slots[f"{piece.module}.weight"]
+            slot.matrix = matrix
+            slot.writes.append(functools.partial(_write, kernels.write_weights, matrix, first, piece.own_weights))
+            if piece.biased:
+                write_bias = functools.partial(_write, kernels.write_bias, matrix, first, piece.own_outputs)
+                slots[f"{piece.module}.bias"].writes.append(write_bias)
+            first += len(piece.outputs)
+        return matrix

@@ -14,6 +14,7 @@ _HARMLESS = re.compile(
     | summary_.* | task_specific_params | problem_type | tokenizer_class | chunk_size_feed_forward | pretraining_tp
     | gradient_checkpointing | attn_implementation | transformers\.js_config | is_llama_config | unsloth_.* | n_ctx
     | max_sequence_length | is_decoder | do_sample | temperature | top_[kp] | repetition_penalty | max_length
+    | length_penalty | num_beams | num_beam_groups | num_return_sequences | typical_p | cache_implementation
     """,
     re.VERBOSE,
 )
@@ -31,6 +32,10 @@ class Settings:
         if value is None and default is _REQUIRED:
             raise UnsupportedError(f"it needs the setting {self._where}{name}")
         return default if value is None else value
+
+    def take_rest(self) -> dict[str, Any]:
+        rest, self._unread = self._unread, {}
+        return rest
 
     def expect(self, name: str, implemented: Any) -> None:
         if (value := self.take(name, implemented)) != implemented:

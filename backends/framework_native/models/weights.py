@@ -1,66 +1,138 @@
-"""A checkpoint's tensors, read straight from safetensors."""
+"""A model's tensors under the decoder's names, from safetensors or from memory. None is copied before it is taken."""
 
+import copy
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
 
-from framework import LoadError, UnsupportedError
+from framework import InvalidRequestError, LoadError, UnsupportedError
 from framework.backend import Checkpoint
+from framework_native.models.architecture import Architecture
 
-_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_SAVED_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# No arithmetic here is wider than float32.
+_DTYPES = {dtype: dtype for dtype in _SAVED_DTYPES.values()} | {torch.float64: torch.float32}
 
 
-@dataclass(frozen=True)
-class _Entry:
-    file: Path
+@dataclass(frozen=True, eq=False)
+class Entry:
+    source: Path | torch.Tensor
     key: str
-    dtype: str
+    dtype: torch.dtype | str  # a name, where it cannot be read
     shape: tuple[int, ...]
 
+    def readable_dtype(self) -> torch.dtype:
+        if isinstance(self.dtype, str):
+            raise UnsupportedError(f"it reads float32, float16 and bfloat16 weights, and {self.key} is {self.dtype}")
+        return self.dtype
 
-class WeightFiles:
-    def __init__(self, checkpoint: Checkpoint, prefix: str) -> None:
-        self._model = checkpoint.name
-        self._unread: dict[str, _Entry] = {}
+    def read(self) -> torch.Tensor:
+        if isinstance(self.source, torch.Tensor):
+            return self.source.to(self.dtype) if isinstance(self.dtype, torch.dtype) else self.source
+        # Mapped anew for each tensor: pages of one long-lived mapping would count as memory until the load ended.
+        with safe_open(self.source, "pt") as tensors:
+            tensor: torch.Tensor = tensors.get_tensor(self.key)
+        return tensor
+
+
+class Weights:
+    def __init__(self, model: str, entries: Iterable[Entry], architecture: Architecture) -> None:
+        self._model = model
+        self._vision: list[Entry] = []
+        self.unread: dict[str, Entry] = {}
+        names = architecture.names
+        for entry in entries:
+            if (name := names.own_name(entry.key)) is None:
+                self._vision.append(entry)
+            elif not name.endswith(names.buffers) and self.unread.setdefault(name, entry) is not entry:
+                raise InvalidRequestError(f"the weights hold {name} twice: {self.unread[name].key} and {entry.key}")
+        head, embedding = (self.unread.get(f"{module}.weight") for module in (names.head, names.embedding))
+        if architecture.tied_head and head and embedding and _share_memory(head, embedding):
+            del self.unread[f"{names.head}.weight"]
+        self._matrices = [
+            (math.prod(entry.shape), entry.dtype)
+            for entry in self.unread.values()
+            if len(entry.shape) == 2 and isinstance(entry.dtype, torch.dtype)
+        ]
+        self.matrix_dtypes = {dtype for _, dtype in self._matrices}
+
+    def size(self, stored_dtype: Callable[[torch.dtype], torch.dtype]) -> int:
+        return sum(count * stored_dtype(dtype).itemsize for count, dtype in self._matrices)
+
+    def vision_tensors(self) -> dict[str, torch.Tensor]:
+        """Those of a vision tower and its connector, by their keys as given. The decoder leaves them unread."""
+        return {entry.key: entry.read() for entry in self._vision}
+
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        entry = self.unread.pop(name, None)
+        if entry is None:
+            raise LoadError(f"cannot load {self._model}: its weights lack {name}")
+        entry.readable_dtype()
+        if entry.shape != shape:
+            raise LoadError(f"cannot load {self._model}: {name} is {entry.shape}, but config.json makes it {shape}")
+        return entry.read()
+
+    def refuse_unread(self) -> None:
+        for name in self.unread:
+            raise UnsupportedError(f"it has no use for the checkpoint's tensor {name}")
+
+    def in_files(self, folder: Path) -> "Weights":
+        """The decoder's tensors, for other processes to map. Those in memory are saved to `folder`, one at a time."""
+        saved = copy.copy(self)
+        saved.unread, saved._vision = dict(self.unread), []
+        for number, (name, entry) in enumerate(self.unread.items()):
+            if isinstance(entry.source, torch.Tensor):
+                file = folder / f"{number}.safetensors"
+                save_file({entry.key: entry.read().cpu().contiguous()}, file)
+                saved.unread[name] = replace(entry, source=file)
+        return saved
+
+
+class WeightFiles(Weights):
+    def __init__(self, checkpoint: Checkpoint, architecture: Architecture | str) -> None:
+        if isinstance(architecture, str):
+            from framework_native.models.families import describe
+
+            architecture = describe(checkpoint, checkpoint._options)
         files = checkpoint.safetensors_files()
         if not files:
             if checkpoint.find("pytorch_model.bin.index.json") or checkpoint.find("pytorch_model.bin"):
                 raise UnsupportedError("it reads safetensors, and this model's weights are in PyTorch's own format")
-            raise LoadError(f"cannot load {self._model}: model.safetensors is missing")
-        for file in files:
-            with safe_open(file, "pt") as tensors:
-                for key in tensors.keys():  # noqa: SIM118 (it is not a dict)
-                    header = tensors.get_slice(key)
-                    self._unread[key.removeprefix(prefix)] = _Entry(
-                        file, key, header.get_dtype(), tuple(header.get_shape())
-                    )
-        self._matrices = [entry for entry in self._unread.values() if len(entry.shape) == 2 and entry.dtype in _DTYPES]
-        self.matrix_dtypes = {_DTYPES[entry.dtype] for entry in self._matrices}
+            raise LoadError(f"cannot load {checkpoint.name}: model.safetensors is missing")
+        super().__init__(checkpoint.name, (entry for file in files for entry in _saved_entries(file)), architecture)
 
-    def size(self, stored_dtype: Callable[[torch.dtype], torch.dtype]) -> int:
-        return sum(math.prod(entry.shape) * stored_dtype(_DTYPES[entry.dtype]).itemsize for entry in self._matrices)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._unread
+class WeightsInMemory(Weights):
+    def __init__(self, model: str, tensors: Iterable[tuple[str, torch.Tensor]], architecture: Architecture) -> None:
+        given = list(tensors)
+        super().__init__(model, [_entry_in_memory(key, tensor) for key, tensor in given], architecture)
+        # The engine reads on a stream of its own, where a trainer's last step may not have finished.
+        for device in {tensor.device for _, tensor in given if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
 
-    def take(self, name: str, *shape: int) -> torch.Tensor:
-        entry = self._unread.pop(name, None)
-        if entry is None:
-            raise LoadError(f"cannot load {self._model}: its weights lack {name}")
-        if entry.dtype not in _DTYPES:
-            raise UnsupportedError(f"it reads float32, float16 and bfloat16 weights, and {name} is {entry.dtype}")
-        if entry.shape != shape:
-            raise LoadError(f"cannot load {self._model}: {name} is {entry.shape}, but config.json makes it {shape}")
-        # Mapped anew for each tensor: pages of one long-lived mapping would count as memory until the load ended.
-        with safe_open(entry.file, "pt") as tensors:
-            tensor: torch.Tensor = tensors.get_tensor(entry.key)
-        return tensor
 
-    def refuse_unread(self, buffers: tuple[str, ...]) -> None:
-        for name in self._unread:
-            if not name.endswith(buffers):
-                raise UnsupportedError(f"it has no use for the checkpoint's tensor {name}")
+def _saved_entries(file: Path) -> Iterator[Entry]:
+    with safe_open(file, "pt") as tensors:
+        for key in tensors.keys():  # noqa: SIM118 (it is not a dict)
+            header = tensors.get_slice(key)
+            yield Entry(file, key, _SAVED_DTYPES.get(header.get_dtype(), header.get_dtype()), tuple(header.get_shape()))
+
+
+def _entry_in_memory(key: str, tensor: torch.Tensor) -> Entry:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        raise UnsupportedError(f"it copies plain tensors, and {key} is sharded, quantised or sparse; give it whole")
+    if tensor.is_meta:
+        raise UnsupportedError(f"it copies weights, and {key} has none: it is on the meta device")
+    return Entry(tensor.detach(), key, _DTYPES.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape))
+
+
+def _share_memory(first: Entry, second: Entry) -> bool:
+    one, other = first.source, second.source
+    if not (isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)):
+        return False
+    return len({(each.device, each.data_ptr(), each.dtype, each.shape, each.stride()) for each in (one, other)}) == 1

@@ -1,5 +1,6 @@
 """The engine's side of the ranks. The caller's process holds none, so it can end them all whatever they wait for."""
 
+import contextlib
 import os
 import pickle
 import shutil
@@ -9,16 +10,18 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
-from typing import Any, NoReturn, cast
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, cast
 
-from framework import EngineError, InferError
-from framework.backend import Token
+from framework import EngineError, InferError, LoadError
+from framework.backend import Token, one_line
 from framework.sampling import Draw
 from framework_native.blueprint import Blueprint, Loaded
 from framework_native.kernels.interface import ReadTokens, Runner
+from framework_native.models.weights import Weights
 from framework_native.scheduling.plan import Plan
 
 # Run afresh: a fork would inherit CUDA and threads, and multiprocessing's spawn would run the caller's script again.
@@ -26,6 +29,18 @@ WORKER = [sys.executable, "-P", "-m", "framework_native.parallel.worker"]
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _MOMENT_SECONDS = 0.2
 _EXIT_SECONDS = 5
+
+
+class Call(NamedTuple):
+    """Of a method of every rank's runner, between steps."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+
+class Answer(NamedTuple):
+    value: Any = None
+    refusal: Exception | None = None
 
 
 def start_ranks(blueprint: Blueprint) -> tuple[Runner, Loaded]:
@@ -53,8 +68,9 @@ class Ranks:
             self._spawn(rank, count)
         for rank in range(count):
             threading.Thread(target=self._watch, args=(rank,), name="framework-rank", daemon=True).start()
-        self._send(self._connections, blueprint)
-        reports: list[Loaded] = self._receive(self._connections)
+        with self._in_files(blueprint.weights) as weights:
+            self._send(self._connections, replace(blueprint, weights=weights))
+            reports: list[Loaded] = self._receive(self._connections)
         self.runs_ahead = blueprint.gpu is not None
         return replace(
             reports[0],
@@ -65,6 +81,16 @@ class Ranks:
     def start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
         self._send(self._connections, (plan, draws))
         return self._read
+
+    def update_weights(self, weights: Weights) -> int:
+        with self._in_files(weights) as saved:
+            return sum(self._call("update_weights", saved))
+
+    def sleep(self) -> None:
+        self._call("sleep")
+
+    def wake(self) -> None:
+        self._call("wake")
 
     def interrupt(self) -> None:
         for process in self._processes:
@@ -77,6 +103,27 @@ class Ranks:
         for connection in self._connections:
             connection.close()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _in_files(self, weights: Weights) -> Iterator[Weights]:
+        """Each rank maps its own shard of a file, where a message would give every rank a copy of everything."""
+        with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as folder:
+            try:
+                saved = weights.in_files(Path(folder))
+            except Exception as error:
+                where = f"the ranks get weights in memory through {folder}"
+                raise LoadError(f"{where}, which failed ({one_line(error)}); point TMPDIR at another disk") from error
+            yield saved
+
+    def _call(self, method: str, *arguments: Any) -> list[Any]:
+        self._send(self._connections, Call(method, arguments))
+        answers: list[Answer] = self._receive(self._connections)
+        refusals = [answer.refusal for answer in answers if answer.refusal is not None]
+        if len(refusals) == len(answers):
+            raise refusals[0]
+        if refusals:
+            self._fail(EngineError(f"only some ranks could {method}, so load the engine again: {refusals[0]}"))
+        return [answer.value for answer in answers]
 
     def _read(self) -> list[Token | None]:
         """The tokens of the oldest step that has not been read."""

@@ -34,8 +34,9 @@ def _serve(rank: int, count: int, folder: Path, engine: Connection) -> None:
     from framework import EngineError
     from framework.backend import explain_failures
     from framework_native.blueprint import Blueprint
-    from framework_native.kernels.interface import ReadTokens, StepError
+    from framework_native.kernels.interface import REFUSALS, ReadTokens, StepError
     from framework_native.loading import load_rank
+    from framework_native.parallel.ranks import Answer, Call
 
     blueprint: Blueprint = engine.recv()
     options = blueprint.options
@@ -54,6 +55,12 @@ def _serve(rank: int, count: int, folder: Path, engine: Connection) -> None:
     while True:
         if (step := engine.recv()) is None:
             engine.send(unread.popleft()())
+            continue
+        if isinstance(step, Call):
+            try:
+                engine.send(Answer(getattr(runner, step.method)(*step.arguments)))
+            except REFUSALS as error:
+                engine.send(Answer(refusal=error))
             continue
         try:
             unread.append(runner.start(*step))

@@ -2,12 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 def placeholder(draw: int) -> int:
     """Stands for the token that the step before drew, until it is read. It is negative, and its own inverse."""
     return ~draw
+
+
+class Embedded(NamedTuple):
+    """Vectors that stand in for the embeddings of consecutive tokens, such as an image's."""
+
+    position: int  # of the first, in its sequence
+    vectors: Any  # a float32 NumPy array, [rows, hidden size]
+
+
+def embedded_within(embedded: Sequence[Embedded], start: int, end: int) -> tuple[Embedded, ...]:
+    """The parts that fall on the positions from `start` up to `end`."""
+    return tuple(
+        Embedded(max(position, start), vectors[max(start - position, 0) : end - position])
+        for position, vectors in embedded
+        if position < end and start < position + len(vectors)
+    )
 
 
 class Chunk(NamedTuple):
@@ -16,6 +32,8 @@ class Chunk(NamedTuple):
     first_position: int
     tokens: Sequence[int]
     blocks: list[int]
+    embedded: Sequence[Embedded] = ()  # all within the chunk
+    adapter: str | None = None  # the digest of a loaded one
 
 
 @dataclass(slots=True)
@@ -25,3 +43,13 @@ class Plan:
     chunks: list[Chunk] = field(default_factory=list)
     logit_rows: list[int] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # from block, to block; in order, before all else
+
+    def embedded_rows(self) -> list[tuple[range, Any]]:
+        """The rows that are given as vectors, and those vectors."""
+        found, first_row = [], 0
+        for chunk in self.chunks:
+            for position, vectors in chunk.embedded:
+                row = first_row + position - chunk.first_position
+                found.append((range(row, row + len(vectors)), vectors))
+            first_row += len(chunk.tokens)
+        return found

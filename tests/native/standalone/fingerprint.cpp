@@ -40,10 +40,10 @@ class RandomWeights {
 
   Norm norm(Index width, bool centered) {
     const float* weight = runtime.copy_of(floats(width, 1));
-    return {weight, centered ? runtime.copy_of(floats(width, 0)) : nullptr, 1e-5f, centered};
+    return {weight, centered ? runtime.copy_of(floats(width, 0)) : nullptr, 1e-5f, centered, width};
   }
 
-  Matrix matrix(Index outputs, Index inputs, bool gated = false) {
+  const Matrix& matrix(Index outputs, Index inputs, bool gated = false) {
     const std::vector<float> wide = floats(2 * outputs * inputs, 0);
     std::vector<uint16_t> narrow;
     for (float value : wide) {
@@ -73,8 +73,8 @@ Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, St
     return output;
   };
   Rows hidden = rows(kHidden), angles = rows(kHeadDim);
-  const Matrix embedding = weights.matrix(kVocabulary, kHidden), positions = weights.matrix(kTokens, kHidden);
-  program.embed(hidden, embedding, positions);
+  const Matrix &embedding = weights.matrix(kVocabulary, kHidden), &positions = weights.matrix(kTokens, kHidden);
+  program.embed(hidden, embedding, &positions);
   program.angles(angles, weights.floats(kHeadDim / 2, 0.3f), 1.1f);
   for (Index layer = 0; layer < cache.layers; layer++) {
     const bool other = layer == 1;  // the two layers take different paths

@@ -28,7 +28,7 @@ class _Overlay:
 def installed(interpret=True):
     from framework_native import placement
     from framework_native.kernels.cuda import gpu, loading
-    from framework_native.models.weights import WeightFiles
+    from framework_native.models.weights import Entry
     from framework_native.parallel import collectives, ranks
 
     cuda = runtime.Cuda()
@@ -39,7 +39,7 @@ def installed(interpret=True):
         patch.setattr(gpu, "torch_device", lambda index: torch.device("cpu"))
         patch.setattr(loading, "DRAWS_AT_ONCE", 2)  # the trial step's 256 would take the interpreter ten seconds
         patch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
-        patch.setattr(WeightFiles, "take", cuda.recorded(WeightFiles.take))  # files are not the GPU's memory
+        patch.setattr(Entry, "read", cuda.recorded(Entry.read))  # files are not the GPU's memory
         patch.setattr(collectives, "distributed", _Overlay(torch.distributed, **recorded))
         patch.setattr(ranks, "WORKER", [sys.executable, "-P", str(Path(__file__).with_name("rank.py"))])
         xformers_shims.install(patch, cuda)

@@ -1,6 +1,7 @@
 #include "arena.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <new>
@@ -8,6 +9,17 @@
 namespace infer {
 
 constexpr Index kHugePage = Index{2} << 20, kSmallestMapping = Index{128} << 20, kAlignment = 64;
+
+void give_back(char* start, Index count) {
+  const Index page = sysconf(_SC_PAGESIZE), address = reinterpret_cast<Index>(start);
+  const Index first = round_up(address, page), size = (address + count) / page * page - first;
+  if (size <= 0) return;
+#ifdef __linux__
+  madvise(reinterpret_cast<void*>(first), size, MADV_DONTNEED);
+#else  // where that advice is only a hint
+  mmap(reinterpret_cast<void*>(first), size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+#endif
+}
 
 Arena::~Arena() {
   for (const Mapping& mapping : mappings) munmap(mapping.start, mapping.size);

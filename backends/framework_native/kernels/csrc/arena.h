@@ -10,6 +10,9 @@ namespace infer {
 constexpr Index ceil_div(Index count, Index unit) { return (count + unit - 1) / unit; }
 constexpr Index round_up(Index count, Index unit) { return ceil_div(count, unit) * unit; }
 
+// Returns the whole pages within some of an arena's bytes to the system. They stay usable, and read as zeros.
+void give_back(char* start, Index count);
+
 class Arena {
  public:
   Arena() = default;

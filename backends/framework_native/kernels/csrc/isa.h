@@ -33,6 +33,7 @@ struct Norm {
   const float* bias = nullptr;
   float epsilon = 0;
   bool centered = false;  // LayerNorm rather than RMSNorm
+  Index width = 0;
 };
 
 // Weights in panels two vectors wide, at the width they were stored in. A panel lists its columns input by input;

@@ -42,6 +42,9 @@ class KvCache {
     std::memmove(data + to * block_bytes, data + from * block_bytes, block_bytes);
   }
 
+  // Loses every block's contents.
+  void release() { give_back(data, blocks * block_bytes); }
+
   const Index blocks, block_size, layers, heads, head_dim;
 
  private:

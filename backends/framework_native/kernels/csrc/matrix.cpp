@@ -13,14 +13,46 @@ Index place_in_panel(Storage storage, Index panel_width, Index column, Index inp
   return input * panel_width + column;
 }
 
-template <class Element>
-void pack_column(const Matrix& matrix, Index panel_width, Index column, const MatrixPart& part, Index output) {
-  const Element* from = static_cast<const Element*>(part.data) + output * part.output_stride;
-  Element* panel = reinterpret_cast<Element*>(matrix.data + column / panel_width * matrix.panel_bytes);
-  column %= panel_width;
-  for (Index input = 0; input < matrix.inputs; input++) {
-    panel[place_in_panel(matrix.storage, panel_width, column, input)] = from[input * part.input_stride];
+// Outputs are packed this many at a time, so that the cache lines they share are written once, by one thread.
+constexpr Index kPackedTogether = 16;
+
+Index column_of(const Isa& isa, const Matrix& matrix, Index output) {
+  if (!matrix.gated) return output;
+  const Index within = output % matrix.outputs;
+  return (within / isa.lanes * 2 + output / matrix.outputs) * isa.lanes + within % isa.lanes;
+}
+
+void require_outputs(const Matrix& matrix, Index first, Index count) {
+  require(0 <= first && first + count <= matrix.outputs * (1 + matrix.gated), "a matrix has no such outputs");
+}
+
+template <class Element, Storage S>
+void pack_outputs(const Isa& isa, const Matrix& matrix, Index first, const MatrixPart& part, Index begin) {
+  const Index panel_width = 2 * isa.lanes, count = std::min(kPackedTogether, part.outputs - begin);
+  const Index inputs = matrix.inputs, stride = part.input_stride;
+  Element* columns[kPackedTogether];
+  for (Index at = 0; at < count; at++) {
+    const Index column = column_of(isa, matrix, first + begin + at);
+    columns[at] = reinterpret_cast<Element*>(matrix.data + column / panel_width * matrix.panel_bytes) +
+                  place_in_panel(S, panel_width, column % panel_width, 0);
   }
+  for (Index block = 0; block < inputs; block += kInputPadding) {
+    const Index length = std::min(kInputPadding, inputs - block);
+    for (Index at = 0; at < count; at++) {
+      const Element* from = static_cast<const Element*>(part.data) + (begin + at) * part.output_stride + block * stride;
+      Element* to = columns[at] + block * panel_width;
+      for (size_t input = 0; input < size_t(length); input++) {
+        to[place_in_panel(S, panel_width, 0, input)] = from[input * stride];
+      }
+    }
+  }
+}
+
+void allocate(Runtime& runtime, Matrix& matrix, Storage storage) {
+  constexpr Index kLeadIn = 64;  // products read a little before the first weight
+  const Index panel_bytes = matrix.padded_inputs * 2 * runtime.isa.lanes * (storage == Storage::f32 ? 4 : 2);
+  matrix.data = runtime.weights.bytes(kLeadIn + matrix.panels * panel_bytes) + kLeadIn;
+  matrix.storage = storage, matrix.panel_bytes = panel_bytes;
 }
 
 float widen(uint16_t bits, Storage storage) {
@@ -38,36 +70,66 @@ float widen(uint16_t bits, Storage storage) {
 
 }  // namespace
 
-Matrix pack_matrix(Runtime& runtime, const std::vector<MatrixPart>& parts, Index inputs, Storage storage, bool gated,
-                   const std::vector<float>& bias) {
+Matrix& pack_matrix(Runtime& runtime, const std::vector<MatrixPart>& parts, Index inputs, Storage storage, bool gated,
+                    const std::vector<float>& bias) {
   require(!gated || (parts.size() == 2 && parts[0].outputs == parts[1].outputs), "a gate and its up must match");
   require(runtime.precision == Precision::f32 || storage == Storage::bf16, "bf16 arithmetic needs bf16 weights");
   Index columns = 0;
   for (const MatrixPart& part : parts) columns += part.outputs;
   require(bias.empty() || Index(bias.size()) == columns, "a bias needs one value for each output");
 
-  const Index lanes = runtime.isa.lanes, panel_width = 2 * lanes;
-  Matrix matrix;
-  matrix.storage = storage, matrix.gated = gated;
+  const Index panel_width = 2 * runtime.isa.lanes;
+  Matrix& matrix = runtime.matrices.emplace_back();
+  matrix.gated = gated;
   matrix.inputs = inputs, matrix.outputs = gated ? columns / 2 : columns;
   matrix.panels = round_up(ceil_div(columns, panel_width), 2);
   matrix.padded_inputs = round_up(inputs, kInputPadding);
-  matrix.panel_bytes = matrix.padded_inputs * panel_width * (storage == Storage::f32 ? 4 : 2);
-  constexpr Index kLeadIn = 64;  // products read a little before the first weight
-  matrix.data = runtime.weights.bytes(kLeadIn + matrix.panels * matrix.panel_bytes) + kLeadIn;
-  if (!bias.empty()) matrix.bias = runtime.activations.floats(matrix.panels * panel_width);
-
-  const auto pack = storage == Storage::f32 ? pack_column<uint32_t> : pack_column<uint16_t>;
+  allocate(runtime, matrix, storage);
+  if (!bias.empty()) {
+    matrix.bias = runtime.activations.floats(matrix.panels * panel_width);
+    write_bias(runtime.isa, matrix, 0, bias);
+  }
   Index first = 0;
   for (const MatrixPart& part : parts) {
-    runtime.pool.for_each(part.outputs, [&](Index output, int) {
-      const Index column = gated ? output / lanes * panel_width + (first ? lanes : 0) + output % lanes : first + output;
-      pack(matrix, panel_width, column, part, output);
-      if (matrix.bias) matrix.bias[column] = bias[first + output];
-    });
+    write_weights(runtime, matrix, first, part);
     first += part.outputs;
   }
   return matrix;
+}
+
+void write_weights(Runtime& runtime, const Matrix& matrix, Index first, const MatrixPart& part) {
+  require_outputs(matrix, first, part.outputs);
+  // In the order of Storage.
+  constexpr decltype(&pack_outputs<uint32_t, Storage::f32>) by_storage[] = {
+      pack_outputs<uint32_t, Storage::f32>, pack_outputs<uint16_t, Storage::f16>, pack_outputs<uint16_t, Storage::bf16>};
+  runtime.pool.for_each(ceil_div(part.outputs, kPackedTogether), [&](Index item, int) {
+    by_storage[int(matrix.storage)](runtime.isa, matrix, first, part, item * kPackedTogether);
+  });
+}
+
+void write_bias(const Isa& isa, const Matrix& matrix, Index first, const std::vector<float>& bias) {
+  require(matrix.bias, "a matrix has no bias");
+  require_outputs(matrix, first, bias.size());
+  for (float value : bias) matrix.bias[column_of(isa, matrix, first++)] = value;
+}
+
+void widen_matrix(Runtime& runtime, Matrix& matrix) {
+  require(runtime.precision == Precision::f32, "bf16 arithmetic needs bf16 weights");
+  if (matrix.storage == Storage::f32) return;
+  const Matrix narrow = matrix;
+  const Index panel_width = 2 * runtime.isa.lanes;
+  allocate(runtime, matrix, Storage::f32);
+  runtime.pool.for_each(matrix.panels, [&](Index panel, int) {
+    const Storage storage = narrow.storage;
+    const Index step = place_in_panel(storage, panel_width, 1, 0);
+    const auto* weights = reinterpret_cast<const uint16_t*>(narrow.data + panel * narrow.panel_bytes);
+    float* to = reinterpret_cast<float*>(matrix.data + panel * matrix.panel_bytes);
+    for (Index input = 0; input < narrow.inputs; input++, to += panel_width) {
+      const uint16_t* from = weights + place_in_panel(storage, panel_width, 0, input);
+      for (Index column = 0; column < panel_width; column++) to[column] = widen(from[column * step], storage);
+    }
+  });
+  give_back(narrow.data, narrow.panels * narrow.panel_bytes);
 }
 
 void add_matrix_row(const Isa& isa, const Matrix& matrix, Index output, float* to) {

@@ -13,8 +13,15 @@ struct MatrixPart {
 
 // The parts' outputs follow one another. A gated matrix has two parts of one size: the gate, then up.
 // `bias` is empty, or has a value for each output of each part.
-Matrix pack_matrix(Runtime& runtime, const std::vector<MatrixPart>& parts, Index inputs, Storage storage, bool gated,
-                   const std::vector<float>& bias);
+Matrix& pack_matrix(Runtime& runtime, const std::vector<MatrixPart>& parts, Index inputs, Storage storage, bool gated,
+                    const std::vector<float>& bias);
+
+// These replace the outputs from `first` on, counted over all the parts.
+void write_weights(Runtime& runtime, const Matrix& matrix, Index first, const MatrixPart& part);
+void write_bias(const Isa& isa, const Matrix& matrix, Index first, const std::vector<float>& bias);
+
+// Stores the same weights as float32.
+void widen_matrix(Runtime& runtime, Matrix& matrix);
 
 // Adds one output's weights to `to`. This is how an embedding is looked up, so a tied one is stored once.
 void add_matrix_row(const Isa& isa, const Matrix& matrix, Index output, float* to);

@@ -21,23 +21,38 @@ namespace {
 using Tensor = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 using Floats = std::vector<float>;
 using Ids = std::vector<int32_t>;
+using Vectors = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using ChunkFields = std::tuple<Index, Ids, Ids, std::vector<std::pair<Index, Vectors>>, nb::handle>;
 
-Matrix make_matrix(Runtime& runtime, const std::vector<Tensor>& tensors, Storage storage, bool gated,
-                   const Floats& bias) {
+MatrixPart part_of(const Tensor& tensor, Index inputs, Storage storage) {
+  require(Index(tensor.shape(1)) == inputs && tensor.itemsize() == (storage == Storage::f32 ? 4 : 2),
+          "a matrix's parts must share their inputs and storage");
+  return {tensor.data(), Index(tensor.shape(0)), Index(tensor.stride(0)), Index(tensor.stride(1))};
+}
+
+Matrix& make_matrix(Runtime& runtime, const std::vector<Tensor>& tensors, Storage storage, bool gated,
+                    const Floats& bias) {
   require(!tensors.empty(), "a matrix needs weights");
   std::vector<MatrixPart> parts;
-  for (const Tensor& tensor : tensors) {
-    require(tensor.shape(1) == tensors[0].shape(1) && tensor.itemsize() == (storage == Storage::f32 ? 4 : 2),
-            "a matrix's parts must share their inputs and storage");
-    parts.push_back({tensor.data(), Index(tensor.shape(0)), Index(tensor.stride(0)), Index(tensor.stride(1))});
-  }
+  for (const Tensor& tensor : tensors) parts.push_back(part_of(tensor, tensors[0].shape(1), storage));
   const nb::gil_scoped_release unlocked;
   return pack_matrix(runtime, parts, tensors[0].shape(1), storage, gated, bias);
 }
 
-void run_program(Program& program, std::vector<std::tuple<Index, Ids, Ids>> parts, const std::vector<Index>& selected) {
+void write_norm(const Norm& norm, const Floats& values, bool is_bias) {
+  float* to = const_cast<float*>(is_bias ? norm.bias : norm.weight);
+  require(to && Index(values.size()) == norm.width, "a norm has no such weights");
+  std::copy(values.begin(), values.end(), to);
+}
+
+void run_program(Program& program, std::vector<ChunkFields> fields, const std::vector<Index>& selected) {
   std::vector<Chunk> chunks;
-  for (auto& [position, tokens, blocks] : parts) chunks.push_back({position, std::move(tokens), std::move(blocks)});
+  for (auto& [position, tokens, blocks, embedded, adapter] : fields) {
+    chunks.push_back({position, std::move(tokens), std::move(blocks)});
+    for (const auto& [first, vectors] : embedded) {
+      chunks.back().embedded.push_back({first, Index(vectors.shape(0)), Index(vectors.shape(1)), vectors.data()});
+    }
+  }
   const nb::gil_scoped_release unlocked;
   program.run(Step(chunks, selected));
 }
@@ -64,8 +79,12 @@ NB_MODULE(_cpu, module) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu);
 
-  nb::class_<Matrix>(module, "Matrix").def_ro("inputs", &Matrix::inputs).def_ro("outputs", &Matrix::outputs);
-  nb::class_<Norm>(module, "Norm");
+  nb::class_<Matrix>(module, "Matrix")
+      .def_ro("inputs", &Matrix::inputs)
+      .def_ro("outputs", &Matrix::outputs)
+      .def_ro("gated", &Matrix::gated)
+      .def_ro("storage", &Matrix::storage);
+  nb::class_<Norm>(module, "Norm").def("write", write_norm);
   nb::class_<Rows>(module, "Rows")
       .def(
           "array",
@@ -78,11 +97,20 @@ NB_MODULE(_cpu, module) {
   // Matrices, norms and rows point into the runtime's memory, so each keeps it alive.
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int, bool>())
-      .def("matrix", make_matrix, nb::keep_alive<0, 1>())
+      .def("matrix", make_matrix, nb::rv_policy::reference_internal)
+      .def("widen", widen_matrix, nb::call_guard<nb::gil_scoped_release>())
+      .def("write_weights",
+           [](Runtime& runtime, const Matrix& matrix, Index first, const Tensor& tensor) {
+             const MatrixPart part = part_of(tensor, matrix.inputs, matrix.storage);
+             const nb::gil_scoped_release unlocked;
+             write_weights(runtime, matrix, first, part);
+           })
+      .def("write_bias", [](Runtime& runtime, const Matrix& matrix, Index first,
+                            const Floats& bias) { write_bias(runtime.isa, matrix, first, bias); })
       .def(
           "norm",
           [](Runtime& runtime, const Floats& weight, const Floats& bias, float epsilon, bool centered) {
-            return Norm{runtime.copy_of(weight), runtime.copy_of(bias), epsilon, centered};
+            return Norm{runtime.copy_of(weight), runtime.copy_of(bias), epsilon, centered, Index(weight.size())};
           },
           nb::keep_alive<0, 1>())
       .def("rows", &Runtime::rows, nb::keep_alive<0, 1>())
@@ -90,16 +118,25 @@ NB_MODULE(_cpu, module) {
 
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<const Runtime&, Index, Index, Index, Index, Index>())
-      .def("copy_block", &KvCache::copy_block);
+      .def("copy_block", &KvCache::copy_block)
+      .def("release", &KvCache::release);
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<Runtime&>(), nb::keep_alive<1, 2>())
-      .def("embed", &Program::embed)
+      .def("embed",
+           [](Program& program, Rows output, const Matrix& tokens, std::optional<const Matrix*> positions,
+              std::optional<Index> first_token) {
+             program.embed(output, tokens, positions.value_or(nullptr), first_token);
+           })
       .def("angles", &Program::angles)
       .def("linear",
            [](Program& program, Rows output, Rows input, const Matrix& matrix, std::optional<Norm> norm,
               Activation activation, std::optional<Rows> residual) {
              program.linear(output, input, matrix, norm.value_or(Norm{}), activation, residual.value_or(Rows{}));
+           })
+      .def("normalise",
+           [](Program& program, Rows output, Rows input, const Norm& norm, std::optional<Rows> residual) {
+             program.normalise(output, input, norm, residual.value_or(Rows{}));
            })
       .def(
           "attention",

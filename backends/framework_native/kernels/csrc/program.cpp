@@ -18,6 +18,11 @@ struct alignas(128) Staged {
   Index first_row = -1;
 };
 
+void require_residual(Rows output, Rows residual) {
+  require(!residual.data || (residual.width == output.width && residual.capacity >= output.capacity),
+          "a residual does not fit its output");
+}
+
 }  // namespace
 
 void Program::add(Rows output, std::function<void(const Step&, Index)> operation) {
@@ -33,19 +38,26 @@ void Program::run(const Step& step) {
   for (const auto& operation : operations) operation(step);
 }
 
-void Program::embed(Rows output, const Matrix& tokens, const std::optional<Matrix>& positions,
-                    std::optional<Index> first_token) {
+void Program::embed(Rows output, const Matrix& tokens, const Matrix* positions, std::optional<Index> first_token) {
   require(!output.selected && tokens.inputs == output.width && (!positions || positions->inputs == output.width),
           "an embedding does not fit its output");
-  add(output, [=, this](const Step& step, Index rows) {
+  add(output, [=, this, &tokens](const Step& step, Index rows) {
+    for (const Chunk& chunk : step.chunks) {
+      for (const Embedded& each : chunk.embedded) require(each.width == output.width, "an embedding has another width");
+    }
     for (const Step::Row& row : step.rows) {
-      require(0 <= row.token && (first_token || row.token < tokens.outputs), "a token has no embedding");
+      require(0 <= row.token && (first_token || row.token < tokens.outputs || row.chunk->vector_at(row.position)),
+              "a token has no embedding");
       require(0 <= row.position && (!positions || row.position < positions->outputs), "a position has no embedding");
     }
     runtime.pool.for_each(rows, [&](Index row, int) {
       std::fill_n(output[row], output.width, 0.0f);
       const Index token = step.rows[row].token - first_token.value_or(0);
-      if (0 <= token && token < tokens.outputs) add_matrix_row(runtime.isa, tokens, token, output[row]);
+      if (const float* vector = step.rows[row].chunk->vector_at(step.rows[row].position)) {
+        if (first_token.value_or(0) == 0) std::copy_n(vector, output.width, output[row]);
+      } else if (0 <= token && token < tokens.outputs) {
+        add_matrix_row(runtime.isa, tokens, token, output[row]);
+      }
       if (positions) add_matrix_row(runtime.isa, *positions, step.rows[row].position, output[row]);
     });
   });
@@ -70,15 +82,15 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
                      Rows residual) {
   require(input.width == matrix.inputs && output.width == matrix.outputs && input.capacity >= output.capacity,
           "a matrix does not fit its input and output");
-  require(!residual.data || (residual.width == output.width && residual.capacity >= output.capacity),
-          "a residual does not fit its output");
+  require_residual(output, residual);
   const Isa& isa = runtime.isa;
   const Index padded = matrix.padded_inputs, strips = matrix.panels / 2;
   const Index row_bytes = padded * (runtime.precision == Precision::bf16_dot ? 2 : 4);
   const Index most_rows = round_up(std::clamp(kBandBytes / row_bytes, kFewestBandRows, kMostBandRows), isa.tile_rows);
   runtime.reserve_scratch((most_rows + 1) * padded);
 
-  add(output, [=, this, &isa, staged = std::vector<Staged>(runtime.pool.size())](const Step&, Index rows) mutable {
+  std::vector<Staged> staged(runtime.pool.size());
+  add(output, [=, this, &isa, &matrix](const Step&, Index rows) mutable {
     const Index band_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), isa.tile_rows);
     std::fill(staged.begin(), staged.end(), Staged{});
     runtime.pool.for_each(ceil_div(rows, band_rows) * strips, [&](Index item, int thread) {
@@ -90,6 +102,18 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
       }
       isa.product({&matrix, item % strips, band, activation, residual.data ? residual[first] : nullptr, output[first],
                    output.stride});
+    });
+  });
+}
+
+void Program::normalise(Rows output, Rows input, const Norm& norm, Rows residual) {
+  require(input.width == output.width && input.capacity >= output.capacity && norm.width == input.width,
+          "a norm does not fit its input and output");
+  require_residual(output, residual);
+  add(output, [=, this](const Step&, Index rows) {
+    runtime.pool.for_each(rows, [&](Index row, int) {
+      runtime.isa.normalise(input[row], input.width, norm, output[row]);
+      if (residual.data) std::transform(output[row], output[row] + output.width, residual[row], output[row], std::plus());
     });
   });
 }

@@ -14,14 +14,17 @@ class Program {
  public:
   explicit Program(Runtime& runtime) : runtime(runtime) {}
 
-  // Each token's row of `tokens`, plus its position's row of `positions` if that is given.
+  // Matrices must be the runtime's own, and not copies.
+
+  // Each token's row of `tokens` or its chunk's vector for it, plus its position's row of `positions` if that is given.
   // With `first_token`, the table is a shard that starts there, and tokens outside it give zeros.
-  void embed(Rows output, const Matrix& tokens, const std::optional<Matrix>& positions,
-             std::optional<Index> first_token = {});
+  void embed(Rows output, const Matrix& tokens, const Matrix* positions, std::optional<Index> first_token = {});
   // The cosines and sines of each token's position times the frequencies, times `scale`.
   void angles(Rows output, const std::vector<float>& frequencies, float scale);
   // activation(norm(input) x matrix + bias) + residual; `residual` may be empty.
   void linear(Rows output, Rows input, const Matrix& matrix, const Norm& norm, Activation activation, Rows residual);
+  // norm(input) + residual; `residual` may be empty.
+  void normalise(Rows output, Rows input, const Norm& norm, Rows residual);
   void attention(const Attention& attention);
   void select(Rows output, Rows input);
   // Has `write` fill `output`, given the step's number of rows.

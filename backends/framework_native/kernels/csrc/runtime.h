@@ -1,6 +1,7 @@
 // What one engine's kernels share: an instruction set, threads and memory. One thread drives it at a time.
 #pragma once
 
+#include <deque>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -42,6 +43,7 @@ class Runtime {
   const Precision precision;
   ThreadPool pool;
   Arena weights, activations;
+  std::deque<Matrix> matrices;  // programs refer to these, so they see one that has been stored anew
 
  private:
   float* scratch_start = nullptr;

@@ -7,11 +7,27 @@
 
 namespace infer {
 
+// Vectors that stand in for the embeddings of consecutive tokens.
+struct Embedded {
+  Index position, rows, width;
+  const float* vectors;
+};
+
 // Consecutive tokens of one sequence.
 struct Chunk {
   Index first_position;
   std::vector<int32_t> tokens;
   std::vector<int32_t> blocks;
+  std::vector<Embedded> embedded = {};
+
+  // Null where the token's own embedding is meant.
+  const float* vector_at(Index position) const {
+    for (const Embedded& each : embedded) {
+      const Index row = position - each.position;
+      if (0 <= row && row < each.rows) return each.vectors + row * each.width;
+    }
+    return nullptr;
+  }
 };
 
 // The chunks' tokens, in order, are the rows of the activations.

@@ -79,6 +79,7 @@ class Batch(NamedTuple):
     selected: Tensor
     singles: Chunks
     spans: Chunks
+    embedded: tuple[Tensor, Tensor] | None = None  # some rows, and the vectors that stand in for their tokens
 
     @classmethod
     def within(cls, buffer: Tensor, layout: Layout) -> "Batch":
@@ -118,10 +119,25 @@ def pack(plan: Plan, buckets: Buckets, block_size: int) -> tuple[Layout, Ints]:
         positions[rows] = rows + (lengths[: len(chunks)] - ends)[owners]
         slots[rows] = tables[owners, positions[rows] // block_size] * block_size + positions[rows] % block_size
 
-    counts = np.array([len(chunk.tokens) for chunk in plan.chunks])
-    planned_rows = np.argsort((counts > 1).repeat(counts), kind="stable")
-    selected[: len(plan.logit_rows)] = np.argsort(planned_rows)[plan.logit_rows]
+    places = _places(plan)
+    selected[: len(plan.logit_rows)] = places[plan.logit_rows]
+    for own, _ in plan.embedded_rows():
+        tokens[places[own]] = 0
     return layout, buffer
+
+
+def pack_embedded(plan: Plan) -> tuple[Ints, Ints] | None:
+    """The batch's rows that are given as vectors, and those vectors' bits."""
+    if not (given := plan.embedded_rows()):
+        return None
+    rows = _places(plan)[[row for own, _ in given for row in own]]
+    return rows, np.concatenate([vectors for _, vectors in given], dtype=np.float32).view(np.int32)
+
+
+def _places(plan: Plan) -> Ints:
+    """Where each of the plan's rows is in the batch."""
+    counts = np.array([len(chunk.tokens) for chunk in plan.chunks])
+    return np.argsort(np.argsort((counts > 1).repeat(counts), kind="stable")).astype(np.int32)
 
 
 def _layout(singles: Sequence[Chunk], spans: Sequence[Chunk], selected: int, buckets: Buckets) -> Layout:

@@ -77,6 +77,10 @@ class Gpu:
             result = work()
         return graph.replay, result
 
+    def forget_graphs(self) -> None:
+        """Once every graph is gone, torch frees their memory, and takes no more captures into it."""
+        self._graph_pool = torch.cuda.graph_pool_handle()
+
     def memory(self) -> tuple[int, int]:
         """Free and total bytes, once the stream's work is done. What torch has cached counts as taken."""
         self.wait()

@@ -65,7 +65,8 @@ def _load(blueprint: Blueprint, rank: int, gpu: Gpu) -> tuple[CudaRunner, Loaded
     free, total = gpu.memory()
     budget = _budget(options.gpu_memory_utilization, free, total)
     _require(weight_bytes // ranks, budget, "the weights")
-    model = Decoder(blueprint.architecture, blueprint.weights, CudaKernels(gpu.device, dtype), shard)
+    kernels = CudaKernels(gpu.device, dtype)
+    model = Decoder(blueprint.architecture, blueprint.weights, kernels, shard, blueprint.only_dtype(dtype))
     toolkit, warnings = _toolkit(blueprint, gpu, shard, dtype)
 
     def runner_with(blocks: int) -> CudaRunner:

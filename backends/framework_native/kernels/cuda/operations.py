@@ -51,6 +51,9 @@ class CudaOperations:
 
     def embed(self, tokens: Matrix, positions: Matrix | None, first_token: int | None = None) -> Stream:
         rows = collectives.look_up(tokens.weight, self._batch.tokens, first_token).float()
+        if self._batch.embedded is not None:
+            places, vectors = self._batch.embedded
+            rows[places] = torch.zeros_like(vectors) if first_token else vectors
         return Stream(rows, None if positions is None else positions.weight.index_select(0, self._batch.positions))
 
     def angles(self, rope: Rope) -> Tensor:
@@ -79,6 +82,10 @@ class CudaOperations:
         if matrix.gated or activation != "none":
             outputs = rowwise.activate(outputs, activation, matrix.gated)
         return _onto(residual, outputs)
+
+    def norm(self, rows: Tensor | Stream, norm: Norm, residual: Stream | None = None) -> Tensor | Stream:
+        stream = rows if isinstance(rows, Stream) else Stream(rows.float())
+        return _onto(residual, rowwise.add_and_norm(stream.rows, stream.delta, norm, torch.float32)[1])
 
     def attention(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
         keys, values = self._cache[attention.layer].flatten(1, 2)

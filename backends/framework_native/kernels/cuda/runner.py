@@ -4,15 +4,18 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from framework.sampling import Draw
 from framework_native.kernels.cuda import sampler
-from framework_native.kernels.cuda.batch import Batch, Buckets, Layout, pack, padding_only
+from framework_native.kernels.cuda.batch import Batch, Buckets, Layout, pack, pack_embedded, padding_only
 from framework_native.kernels.cuda.cache import copy_block, new_cache
-from framework_native.kernels.cuda.gpu import Gpu, is_out_of_memory
+from framework_native.kernels.cuda.gpu import Gpu, Result, is_out_of_memory
 from framework_native.kernels.cuda.operations import CudaOperations, Stream, Toolkit
-from framework_native.kernels.interface import CacheShape, Model, ReadTokens, StepError
+from framework_native.kernels.interface import CacheShape, Model, ReadTokens, StepError, with_states
+from framework_native.models.weights import Weights
 from framework_native.parallel import collectives
 from framework_native.scheduling.plan import Plan
 
@@ -20,6 +23,7 @@ _OUT_OF_MEMORY = (
     "the GPU ran out of memory, perhaps because something else took it after the engine loaded; "
     "free some and try again, or lower gpu_memory_utilization or max_num_batched_tokens"
 )
+_CANNOT_WAKE = "the GPU has too little free memory for the KV pool, so the engine still sleeps; free some and wake it"
 
 
 class _Graph(NamedTuple):
@@ -30,7 +34,7 @@ class _Graph(NamedTuple):
 
 
 class CudaRunner:
-    """`start` and `close` make the GPU active themselves; the rest needs it active."""
+    """A `Runner`'s methods make the GPU active themselves; the rest need it active."""
 
     runs_ahead = True
 
@@ -40,15 +44,19 @@ class CudaRunner:
         self._gpu = gpu
         self._model = model
         self._toolkit = toolkit
-        self._block_size = shape.block_size
+        self._shape = shape
+        self._blocks = blocks
         self._buckets = buckets
         self._ranks = ranks
         self._cache = new_cache(shape, blocks, toolkit.dtype, gpu.device)
+        self._asleep = False
+        self._uses_graphs = False
         self._graphs: dict[Layout, _Graph] = {}
         self._drawn: Tensor | None = None  # the results of the step before
 
     def capture_graphs(self) -> int:
         """All at load: while a graph is captured, other threads can neither wait for the GPU nor draw on it."""
+        self._uses_graphs = True
         for rows in reversed(self._buckets.rows):  # the largest first, so that the rest fit in its memory
             for width in reversed(self._buckets.widths):
                 layout = Layout.of_singles(rows, width)
@@ -60,13 +68,30 @@ class CudaRunner:
         return len(self._graphs)
 
     def start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
-        try:
-            with self._gpu.active():
-                return self._start(plan, draws)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
+        return self._within_memory(lambda: self._start(plan, draws), _OUT_OF_MEMORY)
+
+    def update_weights(self, weights: Weights) -> int:
+        with self._gpu.active():
+            grown = self._model.update(weights)
+            self._gpu.wait()  # then the caller may change its tensors
+        return grown
+
+    def sleep(self) -> None:
+        with self._gpu.active():
+            self._gpu.wait()
+            self._asleep, self._drawn = True, None
+            self._graphs.clear()  # they hold the cache's address
+            self._gpu.forget_graphs()
+            self._cache = self._cache.new_empty(0)
+            self._gpu.release_cached_memory()
+
+    def wake(self) -> None:
+        if self._asleep:
+            try:
+                self._within_memory(self._wake, _CANNOT_WAKE)
+            except StepError:
+                self.sleep()
                 raise
-        raise StepError(_OUT_OF_MEMORY)  # outside the handler, whose traceback holds the step's tensors
 
     def interrupt(self) -> None:
         pass
@@ -81,12 +106,35 @@ class CudaRunner:
         except RuntimeError:  # after a fault CUDA refuses every call, and the engine has reported that fault
             vars(self).clear()
 
+    def _within_memory(self, work: Callable[[], Result], complaint: str) -> Result:
+        try:
+            with self._gpu.active():
+                return work()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        raise StepError(complaint)  # outside the handler, whose traceback holds the work's tensors
+
+    def _wake(self) -> None:
+        self._gpu.release_cached_memory()  # what a trainer in this process has cached, too
+        fits = self._blocks * self._shape.block_bytes(self._toolkit.dtype) <= self._gpu.memory()[0]
+        if not (collectives.least(int(fits), self._gpu.device) if self._ranks > 1 else fits):  # all wake, or none
+            raise StepError(_CANNOT_WAKE)
+        self._cache = new_cache(self._shape, self._blocks, self._toolkit.dtype, self._gpu.device)
+        if self._uses_graphs:
+            self.capture_graphs()
+        self._asleep = False
+
     def _start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
         for source, target in plan.copies:
             copy_block(self._cache, source, target)
-        layout, packed = pack(plan, self._buckets, self._block_size)
-        if (graph := self._graphs.get(layout)) is None:
+        layout, packed = pack(plan, self._buckets, self._shape.block_size)
+        embedded = pack_embedded(plan)
+        if embedded or (graph := self._graphs.get(layout)) is None:
             batch = Batch.within(self._gpu.upload(packed), layout)
+            if embedded:
+                rows, bits = map(self._gpu.upload, embedded)
+                batch = batch._replace(embedded=(rows, bits.view(torch.float32)))
             sampler.fill_placeholders(batch.tokens, self._drawn)
             hidden = self._forward(batch)
         else:
@@ -106,7 +154,13 @@ class CudaRunner:
         if self._ranks > 1:  # GPUs of different kinds might round differently
             collectives.follow_first_rank(self._drawn)
         read = self._gpu.download(self._drawn)
-        return lambda: sampler.read_tokens(read())
+        if not (wanted := [draw.row for draw in draws if draw.rules.hidden_states]):
+            return lambda: sampler.read_tokens(read())
+        picked = self._gpu.upload(np.array(wanted, np.int32))
+        operations = CudaOperations(self._toolkit, self._cache, batch)
+        states = self._model.states(operations, hidden.map(lambda tensor: tensor.index_select(0, picked)))
+        read_states = self._gpu.download(states)
+        return lambda: with_states(sampler.read_tokens(read()), draws, read_states().tolist())
 
     def _forward(self, batch: Batch) -> Stream:
         hidden: Stream = self._model.forward(CudaOperations(self._toolkit, self._cache, batch))

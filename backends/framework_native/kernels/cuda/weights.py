@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -39,3 +40,16 @@ class CudaKernels:
             return tensor.to(self.device, torch.float32, copy=True)
 
         return Norm(floats(weight), None if bias is None else floats(bias), epsilon, centered)
+
+    def growth(self, matrix: Matrix, dtype: torch.dtype) -> int:
+        return 0
+
+    # In place, where the graphs look for them.
+    def write_weights(self, matrix: Matrix, first: int, part: Tensor) -> None:
+        matrix.weight[first : first + len(part)].copy_(part)
+
+    def write_bias(self, matrix: Matrix, first: int, part: Tensor) -> None:
+        cast(Tensor, matrix.bias)[first : first + len(part)].copy_(part)
+
+    def write_norm(self, norm: Norm, values: Tensor, is_bias: bool) -> None:
+        cast(Tensor, norm.bias if is_bias else norm.weight).copy_(values)

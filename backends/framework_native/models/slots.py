@@ -1,0 +1,68 @@
+"""Where each of a model's tensors went in the kernels' layout, so that it can be replaced."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from framework import InvalidRequestError
+from framework.backend import require_memory, unknown_name
+from framework_native.kernels.interface import Kernels, Matrix
+from framework_native.models.weights import Entry, Weights
+
+
+@dataclass
+class Slot:
+    shape: tuple[int, ...]
+    writes: list[Callable[[torch.Tensor], None]] = field(default_factory=list)  # none where this rank holds none of it
+    matrix: Matrix | None = None
+
+
+@dataclass
+class Slots:
+    kernels: Kernels
+    # The 16-bit dtype that `auto` chose because it kept the weights exact. With others, it would not have.
+    only_dtype: torch.dtype | None
+    by_name: dict[str, Slot] = field(default_factory=dict)  # tied tensors share one
+
+    def update(self, weights: Weights) -> int:
+        """Checks everything, and only then writes. Returns by how many bytes the weights grew."""
+        chosen: dict[int, tuple[Slot, Entry]] = {}
+        for name, entry in weights.unread.items():
+            slot = self._checked_slot(name, entry)
+            _, twin = chosen.setdefault(id(slot), (slot, entry))
+            if twin is not entry and not same_values(twin.read(), entry.read()):
+                raise InvalidRequestError(f"{twin.key} and {entry.key} are tied in this model, but were given unlike")
+        grown: dict[int, int] = {}
+        for slot, entry in chosen.values():
+            if slot.matrix is not None and (growth := self.kernels.growth(slot.matrix, entry.readable_dtype())):
+                grown[id(slot.matrix)] = growth
+        if grown:  # a matrix is held twice while it is widened
+            needed = sum(grown.values()) + max(grown.values())
+            require_memory(needed, "keeping the new weights in float32", "give them in the checkpoint's dtype")
+
+        with torch.inference_mode():  # in which the engine's own tensors may have been made
+            for slot, entry in chosen.values():
+                tensor = entry.read()
+                for write in slot.writes:
+                    write(tensor)
+        return sum(grown.values())
+
+    def _checked_slot(self, name: str, entry: Entry) -> Slot:
+        if (slot := self.by_name.get(name)) is None:
+            complaint = unknown_name("tensor", name, self.by_name).partition("; choose from")[0]
+            raise InvalidRequestError(complaint.replace(repr(name), repr(entry.key), 1))
+        if entry.shape != slot.shape:
+            raise InvalidRequestError(f"{entry.key} is {entry.shape}, but the model's is {slot.shape}")
+        dtype = entry.readable_dtype()
+        if len(slot.shape) == 2 and self.only_dtype not in (None, dtype):
+            given, own = (str(each).removeprefix("torch.") for each in (dtype, self.only_dtype))
+            raise InvalidRequestError(
+                f"{entry.key} is {given}, which this engine's {own} would round; "
+                f"load it with dtype=float32 to keep new weights exact, or with dtype={own} to have them rounded"
+            )
+        return slot
+
+
+def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.equal(first, second.to(first.device))

@@ -1,0 +1,92 @@
+"""What users give as a model or as new weights: a hub id, a folder, a model in memory, or its tensors."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from framework import InvalidRequestError, UnsupportedError
+from framework.backend import Checkpoint, LocalOptions, explain_failures
+from framework_native.models.architecture import Architecture
+from framework_native.models.families import describe, describe_config
+from framework_native.models.weights import WeightFiles, Weights, WeightsInMemory
+
+_PEFT_ADVICE = "merge its adapter with merge_and_unload(), or save the adapter and pass that to load_adapter"
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    architecture: Architecture
+    weights: Weights
+    checkpoint: Checkpoint | None = None
+    module: Any = None  # the model in memory, without its wrappers
+
+
+def model_name(model: Any) -> str:
+    if isinstance(model, str | os.PathLike):
+        return str(os.fspath(model))
+    model = _unwrapped(model)
+    return getattr(model, "name_or_path", "") or type(model).__name__
+
+
+def open_model(model: Any, options: LocalOptions) -> Source:
+    if isinstance(model, str | os.PathLike):
+        checkpoint = Checkpoint(model, options)
+        architecture = describe(checkpoint, options)
+        return Source(checkpoint.name, architecture, WeightFiles(checkpoint, architecture), checkpoint)
+
+    module, name = _unwrapped(model), model_name(model)
+    if not (isinstance(module, torch.nn.Module) and hasattr(module, "config")):
+        raise InvalidRequestError(f"model must be a hub id, a folder or a transformers model, not {model!r:.60}")
+    if options.revision is not None:
+        raise InvalidRequestError("revision applies to hub models, and this one is in memory")
+    tensors = _named_tensors(module.state_dict())
+    if not type(module).__module__.startswith("transformers."):
+        raise UnsupportedError(f"it cannot run a model's own code, and {type(module).__name__} is not transformers'")
+    architecture = describe_config(module.config, options)
+    return Source(name, architecture, WeightsInMemory(name, tensors, architecture), module=module)
+
+
+def new_weights(given: Any, architecture: Architecture, options: LocalOptions) -> Weights:
+    """For `Runner.update_weights`. Tensors in memory are not copied, and must not change until that returns."""
+    if not isinstance(given, str | os.PathLike | torch.nn.Module):
+        return WeightsInMemory("the new weights", _named_tensors(given), architecture)
+    with explain_failures(model_name(given)):
+        source = open_model(given, options.model_copy(update={"revision": None}))
+    for field in fields(architecture):
+        if getattr(source.architecture, field.name) != getattr(architecture, field.name):
+            what = "family" if field.name == "names" else field.name
+            raise InvalidRequestError(f"{source.name} is another model than the engine's: they differ in {what}")
+    return source.weights
+
+
+def _unwrapped(model: Any) -> Any:
+    while True:
+        if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+            model = model.module
+        elif isinstance(model, torch.nn.Module) and "_orig_mod" in model._modules:  # from torch.compile
+            model = model._orig_mod
+        else:
+            return model
+
+
+def _named_tensors(given: Any) -> list[tuple[str, torch.Tensor]]:
+    def refuse(what: Any) -> InvalidRequestError:
+        expected = "weights are a state dict, pairs of a name and a tensor, a model or a folder"
+        return InvalidRequestError(f"{expected}, not {' '.join(repr(what).split()):.60}")
+
+    if not isinstance(given, Iterable):
+        raise refuse(given)
+    pairs = []
+    for pair in given.items() if isinstance(given, Mapping) else given:
+        match pair:
+            case (str(key), torch.Tensor() as tensor):
+                pairs.append((key, tensor))
+            case _:
+                raise refuse(pair)
+        if key.startswith("base_model.") or ".base_layer." in key or ".lora_" in key:
+            raise UnsupportedError(f"it copies a plain model's weights, and {key} is a PEFT model's; {_PEFT_ADVICE}")
+    return pairs
