@@ -3,14 +3,17 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
 from framework.backend import Token
 from framework.sampling import Draw
 from framework_native.kernels.interface import Model, ReadTokens, with_states
-from framework_native.models.weights import Weights
 from framework_native.scheduling.plan import Plan
+
+if TYPE_CHECKING:
+    from framework_native.models.weights import Weights
 
 # Logits are computed this many rows at a time, so their memory does not grow with the batch.
 LOGIT_ROWS = 64
@@ -49,7 +52,7 @@ class InlineRunner(ABC):
             tokens += sampled
         return lambda: tokens
 
-    def update_weights(self, weights: Weights) -> int:
+    def update_weights(self, weights: "Weights") -> int:
         return self._model.update(weights)
 
     def wake(self) -> None:  # noqa: B027 (the system commits the cache's memory as it is touched)
