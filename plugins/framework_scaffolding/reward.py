@@ -1,0 +1,94 @@
+"""A transformers sequence classifier as a reward model."""
+
+import os
+import threading
+from typing import Any
+
+from framework import InferRequest, InvalidRequestError, LoadError
+from framework.backend import Checkpoint, LocalOptions, explain_failures, unknown_name
+
+
+class _Options(LocalOptions):
+    label: str | None = None
+    sigmoid: bool = False
+    truncate: bool = False
+
+
+class RewardModel:
+    """The reward is the logit where there is one label, and otherwise the probability of `label`, by default the last.
+
+    Answers are scored one at a time, so that a reward does not depend on its neighbours.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], /, **given: Any) -> None:
+        import torch
+        from transformers import AutoModelForSequenceClassification
+
+        options = self._options = _Options(**given)
+        checkpoint = Checkpoint(model, options)
+        device = options.device if options.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+        dtype = "float32" if options.dtype == "auto" and device == "cpu" else options.dtype
+        with explain_failures(checkpoint.name):
+            loaded, report = AutoModelForSequenceClassification.from_pretrained(
+                **checkpoint.source, dtype=dtype, output_loading_info=True
+            )
+            if report["missing_keys"]:  # transformers has filled them with random numbers
+                lacking = min(report["missing_keys"])
+                raise LoadError(f"{checkpoint.name} is not a sequence classifier: its weights lack {lacking}")
+            self._model = loaded.to(device).eval()
+        self._tokenizer = checkpoint.tokenizer()
+        labels = {str(name): index for index, name in sorted(loaded.config.id2label.items())}
+        if options.label is not None and options.label not in labels:
+            raise InvalidRequestError(unknown_name("label", options.label, labels))
+        self._label = -1 if options.label is None else labels[options.label]
+        positions = getattr(loaded.config, "max_position_embeddings", None) or self._tokenizer.model_max_length
+        self._limit = options.max_model_len or min(positions, self._tokenizer.model_max_length)
+        self._name = checkpoint.name
+        self._lock = threading.Lock()
+
+    def __call__(self, request: InferRequest | str, text: str) -> float:
+        return self.measure(InferRequest([_said("user", request)]) if isinstance(request, str) else request, text)[0]
+
+    def measure(self, request: InferRequest, text: str) -> tuple[float, int]:
+        """The reward, and how many tokens were read."""
+        import torch
+
+        with self._lock, torch.inference_mode():
+            inputs = self._encode(request, text)
+            if (length := inputs["input_ids"].shape[1]) > self._limit:
+                raise InvalidRequestError(
+                    f"the prompt and answer have {length} tokens, but {self._name} reads {self._limit}; "
+                    "its option truncate cuts them"
+                )
+            logits = self._model(**inputs.to(self._model.device)).logits[0].double()
+        if len(logits) > 1:
+            return float(logits.softmax(0)[self._label]), length
+        return float(logits.sigmoid() if self._options.sigmoid else logits), length
+
+    def _encode(self, request: InferRequest, text: str) -> Any:
+        cut = {"truncation": True, "max_length": self._limit} if self._options.truncate else {"verbose": False}
+        messages, text = conversation(request, text)
+        if template := self._options.chat_template or self._tokenizer.chat_template:
+            whole = self._tokenizer.apply_chat_template(
+                [*messages, _said("assistant", text)],
+                chat_template=template if isinstance(template, str) else None,
+                tokenize=False,
+            )
+            return self._tokenizer([whole], add_special_tokens=False, return_tensors="pt", **cut)
+        question = "\n\n".join(message["content"] for message in messages)
+        return self._tokenizer([question], [text], return_tensors="pt", **cut)
+
+
+def conversation(request: InferRequest, text: str) -> tuple[list[dict[str, Any]], str]:
+    """What was asked, and the whole answer, of which the request may hold the start."""
+    if request.prompt_token_ids is not None:
+        raise InvalidRequestError("scoring an answer needs the prompt as text or messages, not as ids")
+    if request.messages is None:
+        return [_said("user", request.prompt or "")], text
+    if request.continue_final_message:
+        return request.messages[:-1], request.messages[-1]["content"] + text
+    return request.messages, text
+
+
+def _said(role: str, content: str) -> dict[str, Any]:
+    return {"role": role, "content": content}

@@ -1,0 +1,88 @@
+"""Gives each task to the engine or model that has its role."""
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from framework import BaseInferEngine, InferEngine, InvalidRequestError, UnsupportedError
+from framework.backend import unknown_name
+from framework_scaffolding.record import Step
+from framework_scaffolding.reward import RewardModel
+from framework_scaffolding.sampling import generate
+from framework_scaffolding.tasks import Call, Detokenize, Generate, Reward, Score
+
+CALL_THREADS = 32
+
+
+class Workers:
+    def __init__(self, by_role: Mapping[str, Any]) -> None:
+        self._by_role = by_role
+        self._calls = ThreadPoolExecutor(CALL_THREADS, "framework-call")
+        # One thread, so that what waits for a reward model can still be cancelled.
+        self._rewards = ThreadPoolExecutor(1, "framework-reward")
+
+    async def close(self) -> None:
+        self._calls.shutdown(wait=False, cancel_futures=True)
+        self._rewards.shutdown(cancel_futures=True)
+
+    async def perform(self, step: Step) -> None:
+        """Fills in the step's result and its counts."""
+        match task := step.task:
+            case Generate():
+                await generate(self.engine(task.role), task, step)
+            case Score():
+                await self._score(task, step)
+            case Reward():
+                await self._reward(task, step)
+            case Call():
+                step.result = await _call(self._calls, task.function, *task.arguments, **task.keywords)
+            case Detokenize():
+                step.result = self._full_engine(task.role).detokenize(task.token_ids, skip_special_tokens=True)
+
+    async def _score(self, task: Score, step: Step) -> None:
+        engine = self._full_engine(task.role)
+        (step.result,) = await engine.score_async([(task.context, task.continuation)])
+        is_ids = isinstance(task.context, list | tuple) and all(isinstance(each, int) for each in task.context)
+        step.prompt_tokens = len(task.context if is_ids else engine.tokenize(task.context)) + len(step.result.tokens)
+
+    async def _reward(self, task: Reward, step: Step) -> None:
+        worker = self._worker(task.role)
+        if isinstance(worker, RewardModel):
+            step.result, step.prompt_tokens = await _call(self._rewards, worker.measure, task.request, task.text)
+        elif callable(worker):
+            step.result = await _call(self._calls, worker, task.request, task.text)
+        else:
+            raise InvalidRequestError(
+                f"the {task.role} worker must be a RewardModel or a function; an engine can judge"
+            )
+
+    def _worker(self, role: str) -> Any:
+        if role not in self._by_role:
+            raise InvalidRequestError(unknown_name("role", role, self._by_role))
+        return self._by_role[role]
+
+    def engine(self, role: str) -> BaseInferEngine:
+        if not isinstance(engine := self._worker(role), BaseInferEngine):
+            raise InvalidRequestError(f"the {role} worker must be an engine, not {type(engine).__name__}")
+        return engine
+
+    def _full_engine(self, role: str) -> InferEngine:
+        if not isinstance(engine := self.engine(role), InferEngine):
+            raise UnsupportedError(f"the {role} engine can only generate")
+        return engine
+
+
+async def _call(threads: ThreadPoolExecutor, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return await function(*arguments, **keywords)
+
+    def call() -> Any:
+        with contextlib.suppress(StopIteration):  # a future cannot carry it, and its waiter would hang
+            return function(*arguments, **keywords)
+        raise RuntimeError("the function raised StopIteration")
+
+    result = await asyncio.get_running_loop().run_in_executor(threads, call)
+    return await result if inspect.isawaitable(result) else result
