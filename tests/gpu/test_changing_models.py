@@ -1,4 +1,4 @@
-"""Rows given as vectors, hidden states, new weights and sleep, on the GPU kernels."""
+"""Rows given as vectors, hidden states, new weights, sleep and adapters, on the GPU kernels."""
 
 import pytest
 import tiny
@@ -42,3 +42,23 @@ def test_graphs_see_new_weights_and_come_back_after_sleep(cuda):
         native.runner.wake()
         assert native.run(IDS) == expected
         assert not cuda or cuda.counts["replays"] == 1
+
+
+def test_adapters_share_a_graph_and_do_not_change_each_others_bits(tmp_path, cuda):
+    model = tiny.random_model(num_hidden_layers=1)
+    first = tiny.random_adapter(tmp_path / "a", model, target_modules=["v_proj", "down_proj"])
+    second = tiny.random_adapter(tmp_path / "b", model, 1, r=18, target_modules=["q_proj", "v_proj", "up_proj"])
+    tiny.random_adapter(tmp_path / "c", model, 2, r=20)
+    with driver(model, batch_invariant=True, max_num_seqs=3) as native:
+        native.runner.sleep()  # so that graphs are captured less often
+        a = {"ids": tiny.random_ids(19), "adapter": native.load_adapter(tmp_path / "a")}
+        native.runner.wake()
+        alone = native.run(a)
+        native.runner.unload_adapter(native.load_adapter(tmp_path / "c"))  # the tensors grow, and b gets its slot
+        texts = [a, IDS[:2], {"ids": IDS, "adapter": native.load_adapter(tmp_path / "b")}]
+        replays = cuda and cuda.counts["replays"]
+        together = native.run(*texts)
+        assert not cuda or cuda.counts["replays"] == replays + 1
+    assert together[:1] == alone
+    for oracle, tokens, text in zip((first, model, second), together, texts, strict=True):
+        assert_like(oracle, tokens, text)

@@ -7,6 +7,7 @@ import torch
 from framework.sampling import SamplingRules
 from framework_native.blueprint import Blueprint
 from framework_native.loading import load_rank
+from framework_native.models.adapter import read_adapter
 from framework_native.models.sources import new_weights, open_model
 from framework_native.options import NativeOptions
 from framework_native.parallel.ranks import start_ranks
@@ -35,6 +36,11 @@ class Driver:
 
     def update(self, given):
         return self.runner.update_weights(new_weights(given, self.architecture, self.options))
+
+    def load_adapter(self, folder):
+        adapter = read_adapter(folder, self.architecture)
+        self.runner.load_adapter(adapter)
+        return adapter.digest
 
     def run(self, *texts):
         """A text is its ids, or a dict with `ids` and a chunk's other fields. All but its last token run in one step,

@@ -116,3 +116,16 @@ def random_image_text_model(family, text_family="llama", text_settings=None, **s
     with torch.random.fork_rng():
         torch.manual_seed(0)
         return nudged(transformers.AutoModelForImageTextToText.from_config(config).eval())
+
+
+def random_adapter(folder, model, seed=0, **settings):
+    """Saves a LoRA adapter that changes the results, and returns PEFT's model with it."""
+    import peft
+
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False} | settings
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        config = peft.LoraConfig(fan_in_fan_out=model.config.model_type == "gpt2", **settings)
+        adapted = peft.get_peft_model(copy.deepcopy(model), config).eval()
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted

@@ -1,7 +1,7 @@
 """The compiled CPU kernels. After loading, a step calls no torch operator, whose threads would fight ours."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy.typing as npt
@@ -11,7 +11,7 @@ from framework.backend import Token
 from framework.sampling import Draw
 from framework_native.kernels import _cpu
 from framework_native.kernels.inline import LOGIT_ROWS, InlineRunner
-from framework_native.kernels.interface import CacheShape, Model
+from framework_native.kernels.interface import CacheShape, Correction, Model
 from framework_native.kernels.recorder import Recorder, Value
 from framework_native.scheduling.plan import Plan
 
@@ -72,10 +72,10 @@ class CpuKernels:
         return CpuRunner(self._runtime, model, shape, blocks, max_tokens)
 
 
-class CpuRunner(InlineRunner):
+class CpuRunner(InlineRunner[_cpu.Adapter]):
     def __init__(self, runtime: _cpu.Runtime, model: Model, shape: CacheShape, blocks: int, max_tokens: int) -> None:
+        super().__init__(model)
         self._runtime = runtime
-        self._model = model
         self._cache = _cpu.KvCache(runtime, blocks, shape.block_size, shape.layers, shape.kv_heads, shape.head_dim)
         self._head_dim = shape.head_dim
 
@@ -88,16 +88,22 @@ class CpuRunner(InlineRunner):
     def forward(self, plan: Plan) -> None:
         for source, target in plan.copies:
             self._cache.copy_block(source, target)
-        self._body.run(plan.chunks, plan.logit_rows)
+        self._body.run(plan.chunks, plan.logit_rows, self._adapters)
 
     def compute_logits(self, rows: range) -> torch.Tensor:
-        self._head.run([], rows)
+        self._head.run([], rows, {})
         return self._logits_tensor[: len(rows)]
 
     def compute_states(self, rows: range) -> torch.Tensor:
         program, states = self._states
-        program.run([], rows)
+        program.run([], rows, {})
         return torch.from_numpy(states.array()[: len(rows)])
+
+    def pack_adapter(self, corrections: Iterable[Correction]) -> _cpu.Adapter:
+        adapter = _cpu.Adapter(self._runtime)
+        for matrix, down, up in corrections:
+            adapter.add(matrix, down.numpy(), up.numpy())
+        return adapter
 
     def sleep(self) -> None:
         self._cache.release()

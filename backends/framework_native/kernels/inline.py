@@ -2,28 +2,34 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import torch
 
 from framework.backend import Token
 from framework.sampling import Draw
-from framework_native.kernels.interface import Model, ReadTokens, with_states
+from framework_native.kernels.interface import Correction, Model, ReadTokens, with_states
 from framework_native.scheduling.plan import Plan
 
 if TYPE_CHECKING:
+    from framework_native.models.adapter import Adapter
     from framework_native.models.weights import Weights
 
 # Logits are computed this many rows at a time, so their memory does not grow with the batch.
 LOGIT_ROWS = 64
 
+Packed = TypeVar("Packed")
 
-class InlineRunner(ABC):
+
+class InlineRunner(ABC, Generic[Packed]):
     """`compute_logits` and `compute_states` work on the result of `forward`, and `sample` on those logits."""
 
     runs_ahead = False
-    _model: Model
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._adapters: dict[str, Packed] = {}
 
     @abstractmethod
     def forward(self, plan: Plan) -> None: ...
@@ -38,6 +44,9 @@ class InlineRunner(ABC):
     @abstractmethod
     def compute_states(self, rows: range) -> torch.Tensor:
         """As `compute_logits`, but the hidden states after the final norm."""
+
+    @abstractmethod
+    def pack_adapter(self, corrections: Iterable[Correction]) -> Packed: ...
 
     def start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
         self.forward(plan)
@@ -55,11 +64,18 @@ class InlineRunner(ABC):
     def update_weights(self, weights: "Weights") -> int:
         return self._model.update(weights)
 
-    def wake(self) -> None:  # noqa: B027 (the system commits the cache's memory as it is touched)
+    def load_adapter(self, adapter: "Adapter") -> None:
+        if adapter.digest not in self._adapters:
+            self._adapters[adapter.digest] = self.pack_adapter(self._model.corrections(adapter))
+
+    def unload_adapter(self, digest: str) -> None:
+        self._adapters.pop(digest, None)
+
+    def wake(self) -> None:
         pass
 
-    def interrupt(self) -> None:  # noqa: B027 (a step always ends)
+    def interrupt(self) -> None:
         pass
 
-    def close(self) -> None:  # noqa: B027 (the memory goes with the runner)
+    def close(self) -> None:
         pass

@@ -1,8 +1,8 @@
 """What a model may ask of kernels. Matrices, norms, activations and the KV cache are in the kernels' own layout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import torch
 
@@ -12,6 +12,7 @@ from framework.sampling import Draw
 from framework_native.scheduling.plan import Plan
 
 if TYPE_CHECKING:
+    from framework_native.models.adapter import Adapter
     from framework_native.models.weights import Weights
 
 Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "relu"]
@@ -56,6 +57,14 @@ class CacheShape:
         return 2 * self.block_size * self.layers * self.kv_heads * self.head_dim * dtype.itemsize
 
 
+class Correction(NamedTuple):
+    """What an adapter adds to a matrix's product, before any activation: rows @ down.T @ up.T. Both are float32."""
+
+    matrix: Matrix
+    down: torch.Tensor  # [ranks, inputs]
+    up: torch.Tensor  # [outputs of all the parts, ranks]
+
+
 def with_states(
     tokens: Sequence[Token | None], draws: Sequence[Draw], states: Sequence[Sequence[float]]
 ) -> list[Token | None]:
@@ -86,7 +95,10 @@ class Operations(Protocol):
         activation: Activation = "none",
         residual: Rows | None = None,
     ) -> Rows:
-        """activation(norm(rows) @ matrix + bias) + residual. A gated matrix gives activation(gate) * up."""
+        """activation(norm(rows) @ matrix + bias) + residual. A gated matrix gives activation(gate) * up.
+
+        A row whose chunk names an adapter also gets that adapter's correction of the matrix.
+        """
 
     def norm(self, rows: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
         """norm(rows) + residual, in float32."""
@@ -95,7 +107,7 @@ class Operations(Protocol):
         """Norms and rotates, writes keys and values to the cache, and attends to it. May overwrite `qkv`."""
 
     def select(self, rows: Rows) -> Rows:
-        """Keeps the rows that want logits."""
+        """Keeps the rows that want logits. From then on, a model works on no others."""
 
     def join(self, rows: Rows, widths: Sequence[int], residual: Rows | None = None) -> Rows:
         """Every rank's columns side by side, plus `residual`. `widths` says how many each rank has."""
@@ -115,6 +127,8 @@ class Model(Protocol):
 
     def update(self, weights: "Weights") -> int: ...
 
+    def corrections(self, adapter: "Adapter") -> Iterator[Correction]: ...
+
 
 class Runner(Protocol):
     """A model with its KV cache.
@@ -129,6 +143,11 @@ class Runner(Protocol):
 
     def update_weights(self, weights: "Weights") -> int:
         """Replaces those of the model's tensors that `weights` has. Returns by how many bytes the weights grew."""
+
+    def load_adapter(self, adapter: "Adapter") -> None:
+        """Chunks may then name its digest. Loading it again does nothing."""
+
+    def unload_adapter(self, digest: str) -> None: ...
 
     def sleep(self) -> None:
         """Gives the cache's memory back. Its contents are lost, and no step may start before `wake`."""

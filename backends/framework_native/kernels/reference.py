@@ -1,9 +1,9 @@
 """Every kernel in plain torch: the twins that tests compare with, and the fallback where nothing is compiled."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch.nn import functional
 from framework import sampling
 from framework.backend import Token
 from framework_native.kernels.inline import InlineRunner
-from framework_native.kernels.interface import Activation, Attention, CacheShape, Model, Rope
+from framework_native.kernels.interface import Activation, Attention, CacheShape, Correction, Model, Rope
 from framework_native.parallel import collectives
 from framework_native.scheduling.plan import Plan
 
@@ -24,7 +24,7 @@ _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Matrix:
     weight: Tensor
     bias: Tensor | None
@@ -43,6 +43,9 @@ class _Norm:
             rows = rows - rows.mean(-1, keepdim=True)
         rows = rows * (rows.square().mean(-1, keepdim=True) + self.epsilon).rsqrt() * self.weight
         return rows if self.bias is None else rows + self.bias
+
+
+_Adapter: TypeAlias = dict[_Matrix, Correction]
 
 
 def _own_floats(tensor: Tensor) -> Tensor:
@@ -85,15 +88,15 @@ class ReferenceKernels:
         return ReferenceRunner(model, torch.empty(size, dtype=self.dtype, device="cpu"))
 
 
-class ReferenceRunner(InlineRunner):
+class ReferenceRunner(InlineRunner[_Adapter]):
     def __init__(self, model: Model, cache: Tensor) -> None:
-        self._model = model
+        super().__init__(model)
         self._cache = cache
 
     def forward(self, plan: Plan) -> None:
         for source, target in plan.copies:
             self._cache[target] = self._cache[source]
-        self._operations = _Operations(plan, self._cache)
+        self._operations = _Operations(plan, self._cache, self._adapters)
         self._hidden = self._model.forward(self._operations)
 
     def compute_logits(self, rows: range) -> Tensor:
@@ -108,17 +111,25 @@ class ReferenceRunner(InlineRunner):
         states: Tensor = self._model.states(self._operations, self._hidden[rows.start : rows.stop])
         return states
 
+    def pack_adapter(self, corrections: Iterable[Correction]) -> _Adapter:
+        return {correction.matrix: correction for correction in corrections}
+
     def sleep(self) -> None:
         vars(self).pop("_operations", None)  # it holds the cache
         self._cache = torch.empty_like(self._cache)
 
 
 class _Operations:
-    def __init__(self, plan: Plan, cache: Tensor) -> None:
+    def __init__(self, plan: Plan, cache: Tensor, adapters: Mapping[str, _Adapter]) -> None:
         self._plan = plan
         self._cache = cache
         self._tokens = torch.tensor([token for chunk in plan.chunks for token in chunk.tokens])
         self._lengths = [len(chunk.tokens) for chunk in plan.chunks]
+        self._adapted = []  # each adapter in use, and for each row whether it uses it
+        for digest in {chunk.adapter for chunk in plan.chunks if chunk.adapter is not None}:
+            uses = torch.tensor([chunk.adapter == digest for chunk in plan.chunks for _ in chunk.tokens])
+            self._adapted.append((adapters[digest], uses))
+        self._selected = False  # from `select` on, all rows are those that want logits
         self._places = []  # for each chunk, the block and offset of every position up to its last
         for chunk in plan.chunks:
             positions = torch.arange(chunk.first_position + len(chunk.tokens))
@@ -148,8 +159,12 @@ class _Operations:
         activation: Activation = "none",
         residual: Tensor | None = None,
     ) -> Tensor:
-        rows = (rows if norm is None else norm(rows)).to(self._cache.dtype).float()
-        rows = functional.linear(rows, matrix.weight, matrix.bias)
+        inputs = rows if norm is None else norm(rows)
+        rows = functional.linear(inputs.to(self._cache.dtype).float(), matrix.weight, matrix.bias)
+        for adapter, uses in self._adapted:
+            if correction := adapter.get(matrix):
+                own = uses[self._plan.logit_rows] if self._selected else uses
+                rows[own] += inputs[own] @ correction.down.T @ correction.up.T
         if matrix.gated:
             gate, up = rows.chunk(2, dim=-1)
             rows = _ACTIVATIONS[activation](gate) * up
@@ -178,6 +193,7 @@ class _Operations:
         return torch.cat(outputs).flatten(1)
 
     def select(self, rows: Tensor) -> Tensor:
+        self._selected = True
         return rows[self._plan.logit_rows]
 
     def join(self, rows: Tensor, widths: Sequence[int], residual: Tensor | None = None) -> Tensor:

@@ -65,3 +65,14 @@ class Architecture:
     attention_scales: Sequence[float]  # for each layer
     attention_softcap: float | None = None
     takes_images: bool = False  # its vision side gives vectors that stand in for tokens, and attention stays causal
+
+    def projections(self, layer: int) -> dict[str, tuple[int, int]]:
+        """The linear modules of a layer's attention and MLP, with the outputs and inputs of each."""
+        names, hidden = self.names, self.hidden_size
+        queries, keys = self.query_heads * self.head_dim, self.kv_heads * self.head_dim
+        qkv = (queries, keys, keys) if len(names.qkv) == 3 else (queries + 2 * keys,)
+        shapes = {module: (outputs, hidden) for module, outputs in zip(names.qkv, qkv, strict=True)}
+        shapes[names.attention_out] = hidden, queries
+        shapes |= dict.fromkeys(names.mlp_in, (self.mlp_size, hidden))
+        shapes[names.mlp_out] = hidden, self.mlp_size
+        return {names.layer.format(layer) + module: shape for module, shape in shapes.items()}

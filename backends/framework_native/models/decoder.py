@@ -1,10 +1,11 @@
 """The one decoder, for every family and every set of kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from framework_native.kernels.interface import Kernels, Matrix, Operations, Rows
+from framework_native.kernels.interface import Correction, Kernels, Matrix, Operations, Rows
+from framework_native.models.adapter import Adapter
 from framework_native.models.architecture import Architecture
 from framework_native.models.parts import PartLoader
 from framework_native.models.shard import Shard
@@ -63,6 +64,9 @@ class Decoder:
 
     def update(self, weights: Weights) -> int:
         return self._slots.update(weights)
+
+    def corrections(self, adapter: Adapter) -> Iterator[Correction]:
+        return self._slots.corrections(adapter)
 
     def _embed(self, operations: Operations) -> Rows:
         if self._shard.ranks == 1:

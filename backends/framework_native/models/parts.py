@@ -9,7 +9,7 @@ import torch
 from framework_native.kernels.interface import Attention, Kernels, Matrix, Norm
 from framework_native.models.architecture import Architecture
 from framework_native.models.shard import Shard
-from framework_native.models.slots import Slot, Slots, same_values
+from framework_native.models.slots import Piece, Slot, Slots, same_values
 from framework_native.models.weights import Weights
 
 
@@ -22,30 +22,6 @@ class Layer:
     mlp_norm: Norm
     mlp_in: Matrix
     mlp_out: Matrix
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Some of the outputs and inputs of a checkpoint's linear module or table."""
-
-    module: str
-    shape: tuple[int, int]  # the module's outputs and inputs
-    outputs: range
-    inputs: range
-    transposed: bool = False
-    biased: bool = False
-
-    def with_outputs(self, kept: range) -> "Piece":
-        return replace(self, outputs=self.outputs[kept.start : kept.stop])
-
-    def own_outputs(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor[self.outputs.start : self.outputs.stop]
-
-    def own_inputs(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor[:, self.inputs.start : self.inputs.stop]
-
-    def own_weights(self, weight: torch.Tensor) -> torch.Tensor:
-        return self.own_inputs(self.own_outputs(weight.T if self.transposed else weight))
 
 
 def _scaled(heads: range, head_dim: int) -> range:
@@ -173,6 +149,7 @@ class PartLoader:
                 biases.append(piece.own_outputs(take(f"{piece.module}.bias", piece.shape[0])))
         matrix = kernels.matrix(weights, torch.cat(biases) if biases else None, gated)
 
+        self.slots.matrices.append((matrix, pieces))
         first = 0
         for piece in pieces:
             slot = slots[f"{piece.module}.weight"]

@@ -21,6 +21,7 @@ from framework.backend import Token, one_line
 from framework.sampling import Draw
 from framework_native.blueprint import Blueprint, Loaded
 from framework_native.kernels.interface import ReadTokens, Runner
+from framework_native.models.adapter import Adapter
 from framework_native.models.weights import Weights
 from framework_native.scheduling.plan import Plan
 
@@ -85,6 +86,12 @@ class Ranks:
     def update_weights(self, weights: Weights) -> int:
         with self._in_files(weights) as saved:
             return sum(self._call("update_weights", saved))
+
+    def load_adapter(self, adapter: Adapter) -> None:
+        self._call("load_adapter", adapter)
+
+    def unload_adapter(self, digest: str) -> None:
+        self._call("unload_adapter", digest)
 
     def sleep(self) -> None:
         self._call("sleep")

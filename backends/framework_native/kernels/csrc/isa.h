@@ -45,6 +45,25 @@ struct Matrix {
   Index inputs = 0, padded_inputs = 0, outputs = 0;
   Index panels = 0, panel_bytes = 0;
   bool gated = false;
+  Index number = 0;  // among its runtime's matrices
+};
+
+// An adapter adds (input x down) x up to a product. `down` is kept in blocks of [inputs][kRankBlock].
+constexpr Index kRankBlock = 16;
+
+// What `up` has for the first or the second vector of both of a strip's panels. Other ranks would add only zeros.
+struct HalfStrip {
+  const float* weights;  // [ranks][2][lanes]
+  Index first_rank, ranks;
+};
+
+// The rows of a band that use one adapter.
+struct AdaptedRows {
+  const HalfStrip* up;  // two for each strip
+  const int32_t* rows;  // counted from the step's first
+  Index count;
+  const float* reduced;  // for each of `rows`, its input x down
+  Index reduced_stride;
 };
 
 // Some rows of input, normed and laid out for the tiles that will multiply them.
@@ -63,6 +82,8 @@ struct ProductTask {
   const float* residual;  // null: none; has the output's stride
   float* output;
   Index output_stride;
+  const AdaptedRows* adapted = nullptr;
+  Index adapters = 0, first_row = 0;
 };
 
 // One KV head of one layer. In a block, keys are [head_dim][block_size], then values [block_size][head_dim].
@@ -92,6 +113,9 @@ struct Isa {
   void (*normalise)(const float* from, Index width, const Norm& norm, float* to);
   void (*fill_band)(const Band& band, const float* rows, Index stride, Index width, const Norm& norm);
   void (*product)(const ProductTask& task);
+  // Rows times one block of an adapter's `down`.
+  void (*reduce)(const float* rows, Index count, Index stride, Index inputs, const float* down, float* to,
+                 Index to_stride);
   // `angles` is head_dim / 2 cosines, then as many sines.
   void (*rotate)(float* head, Index head_dim, const float* angles);
   void (*store_key_value)(const CacheHead& cache, Index block, Index offset, const float* key, const float* value);

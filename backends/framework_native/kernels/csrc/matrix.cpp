@@ -16,12 +16,6 @@ Index place_in_panel(Storage storage, Index panel_width, Index column, Index inp
 // Outputs are packed this many at a time, so that the cache lines they share are written once, by one thread.
 constexpr Index kPackedTogether = 16;
 
-Index column_of(const Isa& isa, const Matrix& matrix, Index output) {
-  if (!matrix.gated) return output;
-  const Index within = output % matrix.outputs;
-  return (within / isa.lanes * 2 + output / matrix.outputs) * isa.lanes + within % isa.lanes;
-}
-
 void require_outputs(const Matrix& matrix, Index first, Index count) {
   require(0 <= first && first + count <= matrix.outputs * (1 + matrix.gated), "a matrix has no such outputs");
 }
@@ -55,7 +49,7 @@ void allocate(Runtime& runtime, Matrix& matrix, Storage storage) {
   matrix.storage = storage, matrix.panel_bytes = panel_bytes;
 }
 
-float widen(uint16_t bits, Storage storage) {
+inline float widen(uint16_t bits, Storage storage) {
   if (storage == Storage::bf16) {
     const uint32_t word = uint32_t{bits} << 16;
     float value;
@@ -68,7 +62,22 @@ float widen(uint16_t bits, Storage storage) {
   return (bits >> 15 ? -1 : 1) * (exponent == 31 ? special : finite);
 }
 
+template <Storage S>
+void widen_panel(const uint16_t* from, Index inputs, Index panel_width, float* to) {
+  for (Index input = 0; input < inputs; input++, to += panel_width) {
+    for (Index column = 0; column < panel_width; column++) {
+      to[column] = widen(from[place_in_panel(S, panel_width, column, input)], S);
+    }
+  }
+}
+
 }  // namespace
+
+Index column_of(const Isa& isa, const Matrix& matrix, Index output) {
+  if (!matrix.gated) return output;
+  const Index within = output % matrix.outputs;
+  return (within / isa.lanes * 2 + output / matrix.outputs) * isa.lanes + within % isa.lanes;
+}
 
 Matrix& pack_matrix(Runtime& runtime, const std::vector<MatrixPart>& parts, Index inputs, Storage storage, bool gated,
                     const std::vector<float>& bias) {
@@ -80,7 +89,7 @@ Matrix& pack_matrix(Runtime& runtime, const std::vector<MatrixPart>& parts, Inde
 
   const Index panel_width = 2 * runtime.isa.lanes;
   Matrix& matrix = runtime.matrices.emplace_back();
-  matrix.gated = gated;
+  matrix.number = runtime.matrices.size() - 1, matrix.gated = gated;
   matrix.inputs = inputs, matrix.outputs = gated ? columns / 2 : columns;
   matrix.panels = round_up(ceil_div(columns, panel_width), 2);
   matrix.padded_inputs = round_up(inputs, kInputPadding);
@@ -117,17 +126,11 @@ void widen_matrix(Runtime& runtime, Matrix& matrix) {
   require(runtime.precision == Precision::f32, "bf16 arithmetic needs bf16 weights");
   if (matrix.storage == Storage::f32) return;
   const Matrix narrow = matrix;
-  const Index panel_width = 2 * runtime.isa.lanes;
+  const auto widen_one = narrow.storage == Storage::bf16 ? widen_panel<Storage::bf16> : widen_panel<Storage::f16>;
   allocate(runtime, matrix, Storage::f32);
   runtime.pool.for_each(matrix.panels, [&](Index panel, int) {
-    const Storage storage = narrow.storage;
-    const Index step = place_in_panel(storage, panel_width, 1, 0);
-    const auto* weights = reinterpret_cast<const uint16_t*>(narrow.data + panel * narrow.panel_bytes);
-    float* to = reinterpret_cast<float*>(matrix.data + panel * matrix.panel_bytes);
-    for (Index input = 0; input < narrow.inputs; input++, to += panel_width) {
-      const uint16_t* from = weights + place_in_panel(storage, panel_width, 0, input);
-      for (Index column = 0; column < panel_width; column++) to[column] = widen(from[column * step], storage);
-    }
+    widen_one(reinterpret_cast<const uint16_t*>(narrow.data + panel * narrow.panel_bytes), narrow.inputs,
+              2 * runtime.isa.lanes, reinterpret_cast<float*>(matrix.data + panel * matrix.panel_bytes));
   });
   give_back(narrow.data, narrow.panels * narrow.panel_bytes);
 }

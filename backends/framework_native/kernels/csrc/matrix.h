@@ -20,6 +20,9 @@ Matrix& pack_matrix(Runtime& runtime, const std::vector<MatrixPart>& parts, Inde
 void write_weights(Runtime& runtime, const Matrix& matrix, Index first, const MatrixPart& part);
 void write_bias(const Isa& isa, const Matrix& matrix, Index first, const std::vector<float>& bias);
 
+// Where an output, counted over all the parts, lies among the panels' columns.
+Index column_of(const Isa& isa, const Matrix& matrix, Index output);
+
 // Stores the same weights as float32.
 void widen_matrix(Runtime& runtime, Matrix& matrix);
 

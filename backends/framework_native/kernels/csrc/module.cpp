@@ -8,6 +8,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "adapter.h"
 #include "cpu.h"
 #include "matrix.h"
 #include "program.h"
@@ -45,10 +46,21 @@ void write_norm(const Norm& norm, const Floats& values, bool is_bias) {
   std::copy(values.begin(), values.end(), to);
 }
 
-void run_program(Program& program, std::vector<ChunkFields> fields, const std::vector<Index>& selected) {
+void add_correction(Adapter& adapter, const Matrix& matrix, const Vectors& down, const Vectors& up) {
+  require(Index(down.shape(1)) == matrix.inputs && Index(up.shape(0)) == matrix.outputs * (1 + matrix.gated) &&
+              down.shape(0) == up.shape(1),
+          "an adapter does not fit its matrix");
+  const nb::gil_scoped_release unlocked;
+  adapter.add(matrix, down.data(), up.data(), down.shape(0));
+}
+
+// A chunk's adapter is None, or a key of `adapters`.
+void run_program(Program& program, std::vector<ChunkFields> fields, const std::vector<Index>& selected,
+                 const nb::dict& adapters) {
   std::vector<Chunk> chunks;
   for (auto& [position, tokens, blocks, embedded, adapter] : fields) {
     chunks.push_back({position, std::move(tokens), std::move(blocks)});
+    if (!adapter.is_none()) chunks.back().adapter = nb::cast<const Adapter*>(adapters[adapter]);
     for (const auto& [first, vectors] : embedded) {
       chunks.back().embedded.push_back({first, Index(vectors.shape(0)), Index(vectors.shape(1)), vectors.data()});
     }
@@ -115,6 +127,8 @@ NB_MODULE(_cpu, module) {
           nb::keep_alive<0, 1>())
       .def("rows", &Runtime::rows, nb::keep_alive<0, 1>())
       .def("sample", sample_rows);
+
+  nb::class_<Adapter>(module, "Adapter").def(nb::init<const Runtime&>()).def("add", add_correction);
 
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<const Runtime&, Index, Index, Index, Index, Index>())

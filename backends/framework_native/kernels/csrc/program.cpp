@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "adapter.h"
 #include "cpu.h"
 #include "exact_math.h"
 #include "matrix.h"
@@ -12,11 +13,6 @@ namespace {
 
 // A band of input rows stays in the second-level cache while the weights stream past it.
 constexpr Index kBandBytes = 200 << 10, kFewestBandRows = 24;
-
-// Which band a thread has in its scratch space.
-struct alignas(128) Staged {
-  Index first_row = -1;
-};
 
 void require_residual(Rows output, Rows residual) {
   require(!residual.data || (residual.width == output.width && residual.capacity >= output.capacity),
@@ -90,8 +86,13 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
   runtime.reserve_scratch((most_rows + 1) * padded);
 
   std::vector<Staged> staged(runtime.pool.size());
-  add(output, [=, this, &isa, &matrix](const Step&, Index rows) mutable {
+  add(output, [=, this, &isa, &matrix](const Step& step, Index rows) mutable {
     const Index band_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), isa.tile_rows);
+    std::vector<std::vector<AdaptedRows>> adapted;  // for each band
+    if (const auto& groups = output.selected ? step.selected_groups : step.groups; !groups.empty()) {
+      const Reduction reduction(runtime, groups, matrix, input, norm);
+      for (Index first = 0; first < rows; first += band_rows) adapted.push_back(reduction.within(first, first + band_rows));
+    }
     std::fill(staged.begin(), staged.end(), Staged{});
     runtime.pool.for_each(ceil_div(rows, band_rows) * strips, [&](Index item, int thread) {
       const Index first = item / strips * band_rows;
@@ -100,8 +101,13 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
       if (std::exchange(staged[thread].first_row, first) != first) {
         isa.fill_band(band, input[first], input.stride, input.width, norm);
       }
-      isa.product({&matrix, item % strips, band, activation, residual.data ? residual[first] : nullptr, output[first],
-                   output.stride});
+      const float* addend = residual.data ? residual[first] : nullptr;
+      ProductTask task = {&matrix, item % strips, band, activation, addend, output[first], output.stride};
+      if (!adapted.empty()) {
+        task.adapted = adapted[item / strips].data(), task.adapters = adapted[item / strips].size();
+        task.first_row = first;
+      }
+      isa.product(task);
     });
   });
 }

@@ -21,6 +21,11 @@ Precision precision_for(const Isa& isa, bool bfloat16) {
 
 }  // namespace
 
+void copy_normed(const Isa& isa, const float* from, Index width, const Norm& norm, float* to) {
+  if (norm.weight) return isa.normalise(from, width, norm, to);
+  std::copy_n(from, width, to);
+}
+
 Runtime::Runtime(const std::string& isa_name, int threads, bool bfloat16)
     : isa(find_isa(isa_name)), precision(precision_for(isa, bfloat16)), pool(std::max(threads, 1)) {}
 
@@ -42,6 +47,15 @@ void Runtime::reserve_scratch(Index floats) {
   const Index size = round_up(std::max(floats, 2 * scratch_floats), kRowPadding);
   scratch_start = activations.floats(size * pool.size());
   scratch_floats = size;
+}
+
+float* Runtime::shared_scratch(Index floats) {
+  if (floats > shared_floats) {
+    const Index size = std::max(floats, 2 * shared_floats);
+    shared_start = activations.floats(size);
+    shared_floats = size;
+  }
+  return shared_start;
 }
 
 }  // namespace infer

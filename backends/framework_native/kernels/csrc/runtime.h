@@ -27,6 +27,14 @@ struct Rows {
 // The extra cache line keeps rows from competing for the same cache sets. Attention keeps a row's statistics there.
 constexpr Index row_stride(Index width) { return round_up(width, kRowPadding) + 16; }
 
+// Which rows a thread has in its scratch space.
+struct alignas(128) Staged {
+  Index first_row = -1;
+};
+
+// A plain copy, where there is no norm.
+void copy_normed(const Isa& isa, const float* from, Index width, const Norm& norm, float* to);
+
 class Runtime {
  public:
   // With `bfloat16`, the inputs of products and the KV cache are rounded to bf16.
@@ -38,6 +46,8 @@ class Runtime {
   // Grows every thread's scratch space to at least this. Call it outside ThreadPool::for_each.
   void reserve_scratch(Index floats);
   float* scratch(int thread) const { return scratch_start + thread * scratch_floats; }
+  // Room that all threads share, valid until the next call.
+  float* shared_scratch(Index floats);
 
   const Isa& isa;
   const Precision precision;
@@ -46,8 +56,8 @@ class Runtime {
   std::deque<Matrix> matrices;  // programs refer to these, so they see one that has been stored anew
 
  private:
-  float* scratch_start = nullptr;
-  Index scratch_floats = 0;
+  float *scratch_start = nullptr, *shared_start = nullptr;
+  Index scratch_floats = 0, shared_floats = 0;
 };
 
 }  // namespace infer

@@ -1,11 +1,14 @@
 // What changes from one step to the next.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "isa.h"
 
 namespace infer {
+
+class Adapter;
 
 // Vectors that stand in for the embeddings of consecutive tokens.
 struct Embedded {
@@ -19,6 +22,7 @@ struct Chunk {
   std::vector<int32_t> tokens;
   std::vector<int32_t> blocks;
   std::vector<Embedded> embedded = {};
+  const Adapter* adapter = nullptr;
 
   // Null where the token's own embedding is meant.
   const float* vector_at(Index position) const {
@@ -37,16 +41,34 @@ struct Step {
     Index token, position;
   };
 
+  // The rows that use one adapter, in order.
+  struct Group {
+    const Adapter* adapter;
+    std::vector<int32_t> rows;
+  };
+
   Step(const std::vector<Chunk>& chunks, const std::vector<Index>& selected) : chunks(chunks), selected(selected) {
     for (const Chunk& chunk : chunks) {
       Index position = chunk.first_position;
       for (int32_t token : chunk.tokens) rows.push_back({&chunk, token, position++});
+    }
+    for (size_t row = 0; row < rows.size(); row++) join(groups, rows[row].chunk->adapter, row);
+    for (size_t row = 0; row < selected.size(); row++) {
+      if (size_t(selected[row]) < rows.size()) join(selected_groups, rows[selected[row]].chunk->adapter, row);
     }
   }
 
   const std::vector<Chunk>& chunks;
   const std::vector<Index>& selected;
   std::vector<Row> rows;
+  std::vector<Group> groups, selected_groups;
+
+ private:
+  static void join(std::vector<Group>& groups, const Adapter* adapter, int32_t row) {
+    if (!adapter) return;
+    const auto own = std::find_if(groups.begin(), groups.end(), [&](auto& group) { return group.adapter == adapter; });
+    (own == groups.end() ? groups.emplace_back(Group{adapter, {}}) : *own).rows.push_back(row);
+  }
 };
 
 }  // namespace infer

@@ -5,7 +5,7 @@ Chunks of one token come first, padded to a bucket; longer chunks follow. Paddin
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,6 +49,7 @@ class Layout(NamedTuple):
     spans: tuple[Span, ...] = ()  # of the longer chunks
     first_span_row: int = 0
     span_width: int = 0
+    adapted: bool = False  # whether any row uses an adapter
 
     @classmethod
     def of_singles(cls, rows: int, width: int) -> "Layout":
@@ -58,7 +59,7 @@ class Layout(NamedTuple):
         """Of the buffer's sections, in the order of `Batch`'s fields."""
         singles, spans = self.singles, len(self.spans)
         chunk_sizes = (singles + 1, singles, singles * self.single_width, spans + 1, spans, spans * self.span_width)
-        return [self.rows, self.rows, self.rows, self.selected, *chunk_sizes]
+        return [self.rows, self.rows, self.rows, self.selected, *chunk_sizes, self.rows * self.adapted]
 
     def sections(self) -> list[slice]:
         starts = itertools.accumulate((size + -size % _ALIGNMENT for size in self.sizes()), initial=0)
@@ -79,6 +80,7 @@ class Batch(NamedTuple):
     selected: Tensor
     singles: Chunks
     spans: Chunks
+    adapters: Tensor  # each row's slot, or -1; empty unless the layout is `adapted`
     embedded: tuple[Tensor, Tensor] | None = None  # some rows, and the vectors that stand in for their tokens
 
     @classmethod
@@ -86,22 +88,25 @@ class Batch(NamedTuple):
         tokens, positions, slots, selected, *rest = (buffer[section] for section in layout.sections())
         singles = Chunks(rest[0], rest[1], rest[2].view(layout.singles, layout.single_width))
         spans = Chunks(rest[3], rest[4], rest[5].view(len(layout.spans), layout.span_width))
-        return cls(layout, tokens, positions, slots, selected, singles, spans)
+        return cls(layout, tokens, positions, slots, selected, singles, spans, rest[6])
 
 
 def padding_only(layout: Layout) -> Ints:
     sections = layout.sections()
     buffer = np.zeros(sections[-1].stop, np.int32)
-    buffer[sections[2]] = -1
+    buffer[sections[2]] = buffer[sections[-1]] = -1
     return buffer
 
 
-def pack(plan: Plan, buckets: Buckets, block_size: int) -> tuple[Layout, Ints]:
+def pack(
+    plan: Plan, buckets: Buckets, block_size: int, adapter_slots: Mapping[str, int] | None = None
+) -> tuple[Layout, Ints]:
     singles = [chunk for chunk in plan.chunks if len(chunk.tokens) == 1]
     spans = [chunk for chunk in plan.chunks if len(chunk.tokens) > 1]
     layout = _layout(singles, spans, len(plan.logit_rows), buckets)
+    layout = layout._replace(adapted=any(chunk.adapter is not None for chunk in plan.chunks))
     buffer = padding_only(layout)
-    tokens, positions, slots, selected, *rest = (buffer[section] for section in layout.sections())
+    tokens, positions, slots, selected, *rest, adapters = (buffer[section] for section in layout.sections())
 
     for chunks, first_row, (starts, lengths, flat_tables) in ((singles, 0, rest[:3]), (spans, len(singles), rest[3:])):
         if not chunks:
@@ -123,6 +128,11 @@ def pack(plan: Plan, buckets: Buckets, block_size: int) -> tuple[Layout, Ints]:
     selected[: len(plan.logit_rows)] = places[plan.logit_rows]
     for own, _ in plan.embedded_rows():
         tokens[places[own]] = 0
+    if layout.adapted:
+        owners = np.array(
+            [-1 if chunk.adapter is None else (adapter_slots or {})[chunk.adapter] for chunk in plan.chunks]
+        )
+        adapters[places] = owners.repeat([len(chunk.tokens) for chunk in plan.chunks])
     return layout, buffer
 
 

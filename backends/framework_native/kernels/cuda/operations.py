@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from framework_native.kernels.cuda import rowwise
+from framework_native.kernels.cuda.adapters import Adapters
 from framework_native.kernels.cuda.attention import Attend, AttentionKernels
 from framework_native.kernels.cuda.batch import Batch
+from framework_native.kernels.cuda.grouped import Groups
 from framework_native.kernels.cuda.product import Product
 from framework_native.kernels.cuda.weights import Matrix, Norm
 from framework_native.kernels.interface import Activation, Attention, Rope
@@ -42,12 +44,17 @@ class Toolkit:
 
 
 class CudaOperations:
-    def __init__(self, toolkit: Toolkit, cache: Tensor, batch: Batch, for_logits: bool = False) -> None:
+    def __init__(
+        self, toolkit: Toolkit, cache: Tensor, batch: Batch, adapters: Adapters | None = None, for_logits: bool = False
+    ) -> None:
         self._toolkit = toolkit
         self._cache = cache
         self._batch = batch
         self._for_logits = for_logits
         self._attend: Attend | None = None
+        self._adapters = adapters if batch.layout.adapted else None
+        self._groups: Groups | None = None  # of the rows, by adapter
+        self._selected = False
 
     def embed(self, tokens: Matrix, positions: Matrix | None, first_token: int | None = None) -> Stream:
         rows = collectives.look_up(tokens.weight, self._batch.tokens, first_token).float()
@@ -79,6 +86,12 @@ class CudaOperations:
             outputs = functional.linear(inputs, matrix.weight, matrix.bias)
         else:
             outputs = self._toolkit.product(inputs, matrix)
+        if self._adapters is not None:
+            if self._groups is None:
+                owners = self._batch.adapters
+                owners = owners.index_select(0, self._batch.selected) if self._selected else owners
+                self._groups = Groups.of(owners, self._adapters.capacity)
+            self._adapters.correct(outputs, inputs, matrix, self._groups)
         if matrix.gated or activation != "none":
             outputs = rowwise.activate(outputs, activation, matrix.gated)
         return _onto(residual, outputs)
@@ -97,6 +110,7 @@ class CudaOperations:
         def pick(tensor: Tensor) -> Tensor:
             return tensor.index_select(0, self._batch.selected)
 
+        self._selected, self._groups = True, None
         return rows.map(pick) if isinstance(rows, Stream) else pick(rows)
 
     def join(self, rows: Tensor, widths: Sequence[int], residual: Stream | None = None) -> Tensor | Stream:

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from framework.sampling import Draw
 from framework_native.kernels.cuda import sampler
+from framework_native.kernels.cuda.adapters import Adapters
 from framework_native.kernels.cuda.batch import Batch, Buckets, Layout, pack, pack_embedded, padding_only
 from framework_native.kernels.cuda.cache import copy_block, new_cache
 from framework_native.kernels.cuda.gpu import Gpu, Result, is_out_of_memory
 from framework_native.kernels.cuda.operations import CudaOperations, Stream, Toolkit
 from framework_native.kernels.interface import CacheShape, Model, ReadTokens, StepError, with_states
+from framework_native.models.adapter import Adapter
 from framework_native.models.weights import Weights
 from framework_native.parallel import collectives
 from framework_native.scheduling.plan import Plan
@@ -23,6 +25,7 @@ _OUT_OF_MEMORY = (
     "the GPU ran out of memory, perhaps because something else took it after the engine loaded; "
     "free some and try again, or lower gpu_memory_utilization or max_num_batched_tokens"
 )
+_NO_ROOM_FOR_ADAPTER = "the GPU has no memory left for this adapter; lower gpu_memory_utilization or num_blocks"
 _CANNOT_WAKE = "the GPU has too little free memory for the KV pool, so the engine still sleeps; free some and wake it"
 
 
@@ -49,22 +52,23 @@ class CudaRunner:
         self._buckets = buckets
         self._ranks = ranks
         self._cache = new_cache(shape, blocks, toolkit.dtype, gpu.device)
+        self._adapters = Adapters()
         self._asleep = False
         self._uses_graphs = False
         self._graphs: dict[Layout, _Graph] = {}
         self._drawn: Tensor | None = None  # the results of the step before
 
     def capture_graphs(self) -> int:
-        """All at load: while a graph is captured, other threads can neither wait for the GPU nor draw on it."""
+        """Never in a step: while a graph is captured, other threads can neither wait for the GPU nor draw on it."""
         self._uses_graphs = True
         for rows in reversed(self._buckets.rows):  # the largest first, so that the rest fit in its memory
             for width in reversed(self._buckets.widths):
-                layout = Layout.of_singles(rows, width)
-                inputs = self._gpu.upload(padding_only(layout))
-                batch = Batch.within(inputs, layout)
-                self._graphs[layout] = _Graph(
-                    inputs, batch, *self._gpu.capture(functools.partial(self._forward, batch))
-                )
+                for adapted in (False, True) if self._adapters.capacity else (False,):
+                    if (layout := Layout.of_singles(rows, width)._replace(adapted=adapted)) not in self._graphs:
+                        inputs = self._gpu.upload(padding_only(layout))
+                        batch = Batch.within(inputs, layout)
+                        replay, hidden = self._gpu.capture(functools.partial(self._forward, batch))
+                        self._graphs[layout] = _Graph(inputs, batch, replay, hidden)
         return len(self._graphs)
 
     def start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
@@ -75,6 +79,18 @@ class CudaRunner:
             grown = self._model.update(weights)
             self._gpu.wait()  # then the caller may change its tensors
         return grown
+
+    def load_adapter(self, adapter: Adapter) -> None:
+        if adapter.digest not in self._adapters.slots:
+            try:
+                self._within_memory(lambda: self._load_adapter(adapter), _NO_ROOM_FOR_ADAPTER)
+            except StepError:
+                self.unload_adapter(adapter.digest)
+                raise
+
+    def unload_adapter(self, digest: str) -> None:
+        """Its slot waits for the next adapter."""
+        self._adapters.slots.pop(digest, None)
 
     def sleep(self) -> None:
         with self._gpu.active():
@@ -115,6 +131,13 @@ class CudaRunner:
                 raise
         raise StepError(complaint)  # outside the handler, whose traceback holds the work's tensors
 
+    def _load_adapter(self, adapter: Adapter) -> None:
+        self._gpu.wait()
+        if self._adapters.add(adapter.digest, self._model.corrections(adapter)):
+            self._graphs = {layout: graph for layout, graph in self._graphs.items() if not layout.adapted}
+        if self._uses_graphs and not self._asleep:
+            self.capture_graphs()
+
     def _wake(self) -> None:
         self._gpu.release_cached_memory()  # what a trainer in this process has cached, too
         fits = self._blocks * self._shape.block_bytes(self._toolkit.dtype) <= self._gpu.memory()[0]
@@ -128,7 +151,7 @@ class CudaRunner:
     def _start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
         for source, target in plan.copies:
             copy_block(self._cache, source, target)
-        layout, packed = pack(plan, self._buckets, self._shape.block_size)
+        layout, packed = pack(plan, self._buckets, self._shape.block_size, self._adapters.slots)
         embedded = pack_embedded(plan)
         if embedded or (graph := self._graphs.get(layout)) is None:
             batch = Batch.within(self._gpu.upload(packed), layout)
@@ -163,5 +186,5 @@ class CudaRunner:
         return lambda: with_states(sampler.read_tokens(read()), draws, read_states().tolist())
 
     def _forward(self, batch: Batch) -> Stream:
-        hidden: Stream = self._model.forward(CudaOperations(self._toolkit, self._cache, batch))
+        hidden: Stream = self._model.forward(CudaOperations(self._toolkit, self._cache, batch, self._adapters))
         return hidden

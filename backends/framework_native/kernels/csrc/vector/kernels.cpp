@@ -9,7 +9,9 @@
 namespace infer {
 
 extern const Isa ISA_NAME;
-const Isa ISA_NAME = {NAME_OF(ISA_NAME), kLanes,      kTileRows,  normalise, fill_band,   product, rotate,
-                      store_key_value,   attend_span, merge_span, maximum,   exponentiate};
+const Isa ISA_NAME = {
+    NAME_OF(ISA_NAME), kLanes,      kTileRows,  normalise, fill_band,    product, reduce, rotate,
+    store_key_value,   attend_span, merge_span, maximum,   exponentiate,
+};
 
 }  // namespace infer

@@ -1,6 +1,7 @@
 // Rows times packed weights, with the bias, activation, gate and residual applied on the way out.
 #pragma once
 
+#include "low_rank.h"
 #include "rows.h"
 #include "tile.h"
 
@@ -49,9 +50,6 @@ struct Prefetcher {
 
 // How far ahead a lone tile prefetches. Further, into the next strip, measured slower than not prefetching at all.
 constexpr Index kStreamAhead = 768;
-
-// A strip's sums wait here, so that the activation runs in one loop that keeps the processor's pipelines full.
-using StripSums = Vec[kMostBandRows][4];
 
 // The two bf16 weights in each 32-bit word, widened.
 INLINE Vec load_high_bf16(const char* words) { return (Vec)((Bits)load(words) & 0xffff0000u); }
@@ -168,11 +166,13 @@ void product(const ProductTask& task) {
       finish_strip<Activation::relu>};
 
   StripSums sums;
+  prefetch_up(task);
   if (task.band.precision == Precision::bf16_dot) {
     multiply_strip<kHasBf16Dot ? Format::bf16_dot : Format::bf16>(task, sums);
   } else {
     by_storage[int(task.matrix->storage)](task, sums);
   }
+  if (task.adapters) expand(task, sums);
   by_activation[int(task.activation)](task, sums);
 }
 

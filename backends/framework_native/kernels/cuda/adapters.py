@@ -1,0 +1,66 @@
+"""The adapters on a GPU. Each has a slot in tensors that all share, so that one launch serves a mixed batch."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import triton
+from torch import Tensor
+from torch.nn import functional
+
+from framework_native.kernels.cuda.grouped import Groups, grouped_product
+from framework_native.kernels.cuda.weights import Matrix
+from framework_native.kernels.interface import Correction
+
+_FEWEST_SLOTS = 2
+_RANK_ALIGNMENT = 16
+
+
+class _Stack(NamedTuple):
+    """Ranks that an adapter lacks are zeros, which change none of its bits."""
+
+    down: Tensor  # [slot, ranks, inputs]
+    up: Tensor  # [slot, outputs, ranks]
+
+
+class Adapters:
+    def __init__(self) -> None:
+        self.slots: dict[str, int] = {}  # by digest
+        self.capacity = 0
+        self._stacks: dict[Matrix, _Stack] = {}
+
+    def add(self, digest: str, corrections: Iterable[Correction]) -> bool:
+        """Returns whether any tensor is new, so that graphs no longer see it. If this fails, nothing has changed."""
+        slot = min(set(range(len(self.slots) + 1)) - set(self.slots.values()))
+        capacity = max(self.capacity, _FEWEST_SLOTS, triton.next_power_of_2(slot + 1))
+        given = {correction.matrix: correction for correction in corrections}
+        stacks = {
+            matrix: self._with_room(matrix, capacity, len(given[matrix].down) if matrix in given else 0)
+            for matrix in self._stacks | given
+        }
+        for matrix, (down, up) in stacks.items():
+            down[slot].zero_()
+            up[slot].zero_()
+            if correction := given.get(matrix):
+                down[slot, : len(correction.down)].copy_(correction.down)
+                up[slot, :, : len(correction.down)].copy_(correction.up)
+        moved = any(stack is not self._stacks.get(matrix) for matrix, stack in stacks.items())
+        self.slots[digest], self.capacity, self._stacks = slot, capacity, stacks
+        return moved
+
+    def correct(self, outputs: Tensor, inputs: Tensor, matrix: Matrix, groups: Groups) -> None:
+        if stack := self._stacks.get(matrix):
+            reduced = grouped_product(inputs, stack.down, groups, inputs.new_empty(len(inputs), stack.down.shape[1]))
+            grouped_product(reduced, stack.up, groups, outputs, add=True)
+
+    def _with_room(self, matrix: Matrix, capacity: int, ranks: int) -> _Stack:
+        outputs, inputs = matrix.weight.shape
+        empty = matrix.weight.new_empty
+        stack = self._stacks.get(matrix) or _Stack(empty(0, 0, inputs), empty(0, outputs, 0))
+        more_slots = capacity - len(stack.down)
+        more_ranks = max(0, ranks + -ranks % _RANK_ALIGNMENT - stack.down.shape[1])
+        if not more_slots and not more_ranks:
+            return stack
+        return _Stack(
+            functional.pad(stack.down, (0, 0, 0, more_ranks, 0, more_slots)),
+            functional.pad(stack.up, (0, more_ranks, 0, 0, 0, more_slots)),
+        )
