@@ -29,6 +29,8 @@ __all__ = [
     "RequestCancelledError",
     "RequestConfig",
     "ResultTimeoutError",
+    "Score",
+    "ToolCall",
     "UnsupportedError",
     "UsageInfo",
     "compare",
@@ -81,6 +83,8 @@ if TYPE_CHECKING:
         ChatCompletionStreamResponse,
         ChatMessage,
         DeltaMessage,
+        Score,
+        ToolCall,
         UsageInfo,
     )
 else:

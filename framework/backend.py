@@ -1,10 +1,13 @@
-"""What a backend is built from. The other public modules are `framework`, `framework.sampling` and `.testing`."""
+"""What a backend is built from. The other public modules are `framework` and its `sampling`, `decoding`,
+`commands` and `testing`.
+"""
 
 from framework.async_engine import AsyncEngine, LoopThread, Worker
 from framework.capabilities import NEUTRAL_VALUES
 from framework.checkpoint import Checkpoint, context_length, given_tokenizer
 from framework.choice import Token
-from framework.errors import engine_error, missing_extra, one_line, unknown_name
+from framework.constraints.grammars import schema_of
+from framework.errors import AccessError, engine_error, missing_extra, one_line, unknown_name
 from framework.generation import Generation
 from framework.images import with_image_parts
 from framework.load_failures import explain_failures
@@ -13,11 +16,16 @@ from framework.options import EngineOptions, LocalOptions
 from framework.plugins import registered
 from framework.preparation import ModelText, PreparedRequest
 from framework.responses import FinishReason, TokenLogprob, TopLogprob
+from framework.schema import StrictModel
+from framework.seeds import RepeatSeeds, fresh_seed
 from framework.stepping import Stepper, SteppingEngine
+from framework.tools.definitions import with_arguments_as
+from framework.tools.formats import ToolFormat, WrittenCall
 from framework.vocabulary import Vocabulary
 
 __all__ = [
     "NEUTRAL_VALUES",
+    "AccessError",
     "AsyncEngine",
     "Checkpoint",
     "EngineOptions",
@@ -27,23 +35,30 @@ __all__ = [
     "LoopThread",
     "ModelText",
     "PreparedRequest",
+    "RepeatSeeds",
     "Stepper",
     "SteppingEngine",
+    "StrictModel",
     "Token",
     "TokenLogprob",
+    "ToolFormat",
     "TopLogprob",
     "Vocabulary",
     "Worker",
+    "WrittenCall",
     "available_cores",
     "available_memory",
     "context_length",
     "engine_error",
     "explain_failures",
+    "fresh_seed",
     "given_tokenizer",
     "missing_extra",
     "one_line",
     "registered",
     "require_memory",
+    "schema_of",
     "unknown_name",
+    "with_arguments_as",
     "with_image_parts",
 ]

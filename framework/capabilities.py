@@ -46,6 +46,8 @@ FEATURES = (
     "best_of",
 )
 
+_STEERED_FEATURES = frozenset(FEATURES) - {"images", "extra_body", "adapter", "return_hidden_states"}
+
 Condition: TypeAlias = "Callable[[RequestConfig], object]"
 
 
@@ -71,6 +73,11 @@ class Capabilities:
     def everything(cls) -> Self:
         """Every sampling field in this release. A backend released apart from the framework should name its own."""
         return cls(exact=frozenset(NEUTRAL_VALUES))
+
+    @classmethod
+    def steered(cls, *more: str) -> Self:
+        """All that a backend has by writing through `framework.decoding`, and `more`."""
+        return cls(exact=frozenset([*NEUTRAL_VALUES, *_STEERED_FEATURES, *more]))
 
     def honours(self, option: str) -> bool:
         """For some values at least. A field that needs no backend's help is honoured unless a caveat names it."""

@@ -1,15 +1,16 @@
 """One choice as it grows: its tokens, its text, and the rules that end it."""
 
 import codecs
+import json
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from framework.deltas import merge_delta
+from framework.errors import one_line
+from framework.message_reader import MessageReader
 from framework.preparation import PreparedRequest
-from framework.responses import ChoiceLogprobs, FinishReason, TokenLogprob, TopLogprob
-from framework.text_stream import TextStream
+from framework.responses import ChatCompletionResponseChoice, ChoiceLogprobs, FinishReason, TokenLogprob, TopLogprob
 from framework.vocabulary import CONTEXT_TOKENS, Vocabulary
 
 
@@ -31,7 +32,7 @@ def logprob_entry(vocabulary: Vocabulary, token: Token, before: Sequence[int]) -
     return TokenLogprob(**entry(token.id, token.logprob), top_logprobs=top)
 
 
-class Choice(ABC):
+class Choice:
     """It grows in steps, and each step is one chunk of a stream."""
 
     def __init__(self, index: int, request: PreparedRequest) -> None:
@@ -42,19 +43,18 @@ class Choice(ABC):
         self.first_token_time = self.last_token_time = 0.0
         self._stop_reason: str | int | None = None
         self._request = request
-        self._text = TextStream(request.config.stop, request.config.include_stop_str_in_output)
+        self._reader = MessageReader(request.reply, request.config, index)
+        self._fields: dict[int, dict[str, Any]] = {}  # what some steps added to the message besides content
 
     @property
     def stopped(self) -> bool:
         """Whether the text has met a stop string."""
-        return self._text.stopped_by is not None
+        return self._reader.stopped_by is not None
 
     def finish(self, reason: FinishReason, stop_reason: str | int | None, token_count: int | None) -> None:
         """A last step with no token, which releases what was held back."""
-        self._release("" if self.stopped else self._text.push(b"", may_stop=False, last=True))
-        self.finish_reason, self._stop_reason = (
-            ("stop", self._text.stopped_by) if self.stopped else (reason, stop_reason)
-        )
+        self._release(*(("", {}) if self.stopped else self._reader.push(b"", may_stop=False, last=True)))
+        self._end(reason, stop_reason)
         if token_count is not None:
             self.token_count = token_count
 
@@ -69,22 +69,41 @@ class Choice(ABC):
         }
 
     def delta(self, step: int) -> dict[str, Any]:
-        return {"content": self.texts[step]}
+        return _numbered({**self._fields.get(step, {}), "content": self.texts[step]})
 
     def message(self) -> dict[str, Any]:
-        return {"content": "".join(self.texts)}
+        message: dict[str, Any] = {}
+        for fields in self._fields.values():
+            merge_delta(message, fields)
+        message["content"] = content = "".join(self.texts)
+        if (schema := self._request.config.json_schema) is not None and self.finish_reason == "stop":
+            try:
+                message["parsed"] = (
+                    json.loads(content) if isinstance(schema, dict) else schema.model_validate_json(content)
+                )
+            except Exception as error:  # a class's validators may raise anything
+                message["parse_error"] = one_line(error)
+        return message
 
-    def _release(self, text: str) -> None:
+    def _end(self, reason: FinishReason, stop_reason: str | int | None) -> None:
+        if self.stopped:
+            reason, stop_reason = "stop", self._reader.stopped_by
+        self.finish_reason = "tool_calls" if reason == "stop" and self._reader.has_calls else reason
+        self._stop_reason = stop_reason
+
+    def _release(self, text: str, *more: Mapping[str, Any]) -> None:
+        for fields in filter(None, more):
+            merge_delta(self._fields.setdefault(len(self.texts), {}), fields)
         self.last_token_time = time.perf_counter()
         if not self.texts:
             self.first_token_time = self.last_token_time
         self.texts.append(text)
 
-    @abstractmethod
-    def _token_ids(self, start: int, end: int) -> list[int] | None: ...
+    def _token_ids(self, start: int, end: int) -> list[int] | None:
+        return None
 
-    @abstractmethod
-    def _logprobs(self, start: int, end: int) -> list[TokenLogprob]: ...
+    def _logprobs(self, start: int, end: int) -> list[TokenLogprob]:
+        return []
 
 
 class TokenChoice(Choice):
@@ -92,27 +111,36 @@ class TokenChoice(Choice):
         super().__init__(index, request)
         self._tokens: list[Token] = []
         self._vocabulary = vocabulary
+        self._length = len(request.continuations[index]) if request.continuations else request.max_tokens
 
     def add(self, token: Token) -> None:
         request, config = self._request, self._request.config
+        if config.max_tokens == 0:
+            return self.finish("length", None, None)
         position = self.token_count
         may_stop = position >= config.min_tokens
         is_stop = may_stop and token.id in request.stop_ids
-        is_last = is_stop or position + 1 == request.max_tokens
+        is_last = is_stop or position + 1 == self._length
         hidden = (is_stop and not config.include_stop_str_in_output) or (
-            config.skip_special_tokens and token.id in self._vocabulary.special_ids
+            config.skip_special_tokens
+            and token.id in self._vocabulary.special_ids
+            and token.id not in request.reply.marks
         )
         piece = b"" if hidden else self._vocabulary.piece(token.id, self._before(position))
-        self._release(self._text.push(piece, may_stop=may_stop, last=is_last))
+        self._release(*self._reader.push(piece, may_stop=may_stop, last=is_last))
         self._tokens.append(token)
         self.token_count += 1
 
-        if self.stopped:
-            self.finish_reason, self._stop_reason = "stop", self._text.stopped_by
-        elif is_stop:
-            self.finish_reason, self._stop_reason = "stop", token.id if token.id in config.stop_token_ids else None
+        if is_stop or self.stopped:
+            self._end("stop", token.id if token.id in config.stop_token_ids else None)
         elif is_last:
-            self.finish_reason, self._stop_reason = "length", request.length_reason
+            self._end("length", request.length_reason)
+
+    def describe(self, start: int, end: int, *, ends: bool) -> dict[str, Any]:
+        fields = super().describe(start, end, ends=ends)
+        if self._request.config.return_hidden_states:
+            fields["hidden_states"] = [token.hidden for token in self._tokens[start:end]]
+        return fields
 
     def _token_ids(self, start: int, end: int) -> list[int]:
         return [token.id for token in self._tokens[start:end]]
@@ -125,7 +153,10 @@ class TokenChoice(Choice):
         before = [token.id for token in self._tokens[max(0, position - CONTEXT_TOKENS) : position]]
         if self._request.continues_prompt:
             before = (self._request.prompt_token_ids[-CONTEXT_TOKENS:] + before)[-CONTEXT_TOKENS:]
-        return before
+        # A grammar counts a first token's space, so the text must keep it.
+        return before or (
+            self._vocabulary.mid_text if self._request.guidance and self._request.reply.constrained else []
+        )
 
 
 class TextChoice(Choice):
@@ -134,28 +165,40 @@ class TextChoice(Choice):
     def __init__(self, index: int, request: PreparedRequest) -> None:
         super().__init__(index, request)
         self._entries: list[Sequence[TokenLogprob]] = []
-        self._fields: list[Mapping[str, Any]] = []
         # JSON can carry half of a surrogate pair, and the next event the other half.
         self._pairs = codecs.getincrementaldecoder("utf-16-le")(errors="replace")
 
     def add(self, text: str, logprobs: Sequence[TokenLogprob], fields: Mapping[str, Any] | None) -> None:
         whole_characters = self._pairs.decode(text.encode("utf-16-le", "surrogatepass"))
         self._entries.append(logprobs)
-        self._fields.append(fields or {})
-        self._release(self._text.push(whole_characters.encode()))
+        self._release(*self._reader.push(whole_characters.encode()), fields or {})
         self.token_count += len(logprobs) or 1  # an estimate, until `finish` brings the server's count
-
-    def delta(self, step: int) -> dict[str, Any]:
-        return {**(self._fields[step] if step < len(self._fields) else {}), **super().delta(step)}
-
-    def message(self) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        for fields in self._fields:
-            merge_delta(merged, fields)
-        return merged | super().message()
-
-    def _token_ids(self, start: int, end: int) -> None:
-        return None
 
     def _logprobs(self, start: int, end: int) -> list[TokenLogprob]:
         return [entry for entries in self._entries[start:end] for entry in entries]
+
+
+class WholeChoice(Choice):
+    """Written by another request, and handed over in one step."""
+
+    def take(self, given: ChatCompletionResponseChoice, token_count: int) -> None:
+        self._given = given
+        self._release(given.message.content)
+        self.token_count, self.finish_reason = token_count, given.finish_reason or "stop"
+
+    def describe(self, start: int, end: int, *, ends: bool) -> dict[str, Any]:
+        fields = {name: value for name, value in self._given if name != "message"}
+        return fields | {"index": self.index, "finish_reason": self.finish_reason}
+
+    def delta(self, step: int) -> dict[str, Any]:
+        return _numbered(self._given.message.model_dump(exclude={"role", "parse_error"}, exclude_none=True))
+
+    def message(self) -> dict[str, Any]:
+        return dict(self._given.message)
+
+
+def _numbered(delta: dict[str, Any]) -> dict[str, Any]:
+    """In a stream, each tool call says which it is."""
+    if calls := delta.get("tool_calls"):
+        return delta | {"tool_calls": [{"index": index, **call} for index, call in enumerate(calls)]}
+    return delta

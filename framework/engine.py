@@ -5,7 +5,7 @@ import dataclasses
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, ClassVar
 
 from framework.base import BaseInferEngine
 from framework.batch import Collector, Configs, Outcome, pair_with_configs, raise_failures
@@ -18,12 +18,18 @@ from framework.options import EngineOptions
 from framework.preparation import ModelText, PreparedRequest, Preparer, TextPreparer, TokenPreparer
 from framework.reports import EngineInfo, EngineStats
 from framework.requests import ConfigLike, InferRequest, RequestLike
+from framework.responses import Score
+from framework.scoring import Pair, Scoring, shares
+from framework.search.driver import Searches
 from framework.seeds import RepeatSeeds
 from framework.support import Support
+from framework.vocabulary import Vocabulary
 
 
 class InferEngine(BaseInferEngine):
     """A backend subclasses this and supplies `start`. Any number of threads and event loops may share one engine."""
+
+    steered: ClassVar[bool] = False  # whether the backend writes through `framework.decoding`
 
     def __init__(
         self, info: EngineInfo, capabilities: Capabilities, text: ModelText | None, options: EngineOptions
@@ -33,7 +39,10 @@ class InferEngine(BaseInferEngine):
         self.capabilities = capabilities
         self.model_text = text  # for an engine that stands in front of this one
         support = Support(info.backend, capabilities, refuse_inexact=options.on_inexact == "error")
-        self._preparer: Preparer = TokenPreparer(text, options, support) if text else TextPreparer(options, support)
+        self._preparer: Preparer = (
+            TokenPreparer(text, options, support, self.steered) if text else TextPreparer(options, support)
+        )
+        self._searches = Searches()
         self._process = os.getpid()
         self._closed = False
 
@@ -53,6 +62,28 @@ class InferEngine(BaseInferEngine):
     def flush_cache(self) -> None:
         """Forgets every cached prefix."""
         raise UnsupportedError(f"the {self.info.backend} backend cannot flush its cache")
+
+    def update_weights(self, weights: Any) -> int:
+        """Takes a state dict, named tensors, a model or a folder, all or nothing. Returns the new `weight_version`.
+
+        Requests made before it finish on the old weights, and those made meanwhile wait for the new.
+        """
+        raise UnsupportedError(f"the {self.info.backend} backend cannot update its weights")
+
+    def sleep(self) -> None:
+        """Lets the requests made so far finish, then gives the KV memory back. Until `wake`, requests fail."""
+        raise UnsupportedError(f"the {self.info.backend} backend cannot sleep")
+
+    def wake(self) -> None:
+        raise UnsupportedError(f"the {self.info.backend} backend cannot sleep")
+
+    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        """Gives a PEFT adapter's folder or hub id a name for `InferRequest.adapter`, replacing any that had it."""
+        raise UnsupportedError(f"the {self.info.backend} backend cannot load adapters")
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that were already made with it still finish with it."""
+        raise UnsupportedError(f"the {self.info.backend} backend cannot load adapters")
 
     def close(self) -> None:
         self._closed = True
@@ -131,6 +162,60 @@ class InferEngine(BaseInferEngine):
                 raise
             yield from collector.drain()
 
+    def score(
+        self,
+        pairs: Iterable[Pair],
+        *,
+        temperature: float | None = None,
+        top_logprobs: int = 0,
+        use_tqdm: bool = False,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """A `Score` for each (context, continuation). Each is raw text or ids; a context may also be a request."""
+        self._require_usable()
+        scoring = Scoring(self._token_preparer(), self._prepare, temperature, top_logprobs)
+        requests = scoring.plan(pairs, return_exceptions)
+        with Collector((), use_tqdm, len(requests)) as collector:
+            for number, handle in enumerate(self._launch(requests)):
+                collector.add(number, handle)
+            for number, outcome in collector.drain():
+                scoring.record(number, outcome)
+        return scoring.ordered(return_exceptions)
+
+    async def score_async(
+        self,
+        pairs: Iterable[Pair],
+        *,
+        temperature: float | None = None,
+        top_logprobs: int = 0,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        self._require_usable()
+        scoring = Scoring(self._token_preparer(), self._prepare, temperature, top_logprobs)
+        handles = self._launch(await asyncio.to_thread(scoring.plan, pairs, return_exceptions))
+        try:
+            for number, handle in enumerate(handles):
+                try:
+                    scoring.record(number, await handle)
+                except InferError as error:
+                    scoring.record(number, error)
+        finally:
+            for handle in handles:
+                handle.cancel()
+        return scoring.ordered(return_exceptions)
+
+    def label_probabilities(
+        self, contexts: Iterable[Any], labels: Sequence[str | int], *, normalize: bool = True
+    ) -> list[dict[Any, float]]:
+        """For each context, how likely each label is to follow: text, or a token id. They sum to 1 if `normalize`."""
+        if isinstance(contexts, str | Mapping | InferRequest) or isinstance(labels, str) or not labels:
+            raise InvalidRequestError("expected a list of contexts and a list of labels")
+        labels = list(dict.fromkeys(labels))
+        continuations = [label if isinstance(label, str) else [label] for label in labels]
+        scores: list[Score] = self.score([(context, each) for context in contexts for each in continuations])
+        groups = (scores[first : first + len(labels)] for first in range(0, len(scores), len(labels)))
+        return [dict(zip(labels, shares(group, normalize), strict=True)) for group in groups]
+
     def tokenize(self, value: RequestLike) -> list[int]:
         """The ids of a bare text, with no special token added; or of a request, as the model would get them."""
         encoder = self._token_preparer().encoder
@@ -164,9 +249,16 @@ class InferEngine(BaseInferEngine):
     def _launch(self, requests: Sequence[PreparedRequest]) -> list[InferHandle]:
         vocabulary = self._preparer.vocabulary if isinstance(self._preparer, TokenPreparer) else None
         generations = [Generation(request, vocabulary, self.info.model) for request in requests]
-        handles = [InferHandle(generation, self) for generation in generations]
-        self.start(generations)
+        handles = [self._handle(generation) for generation in generations]
+        self._dispatch(generations, vocabulary)
         return handles
+
+    def _handle(self, generation: Generation) -> InferHandle:
+        return InferHandle(generation, self)
+
+    def _dispatch(self, generations: Sequence[Generation], vocabulary: Vocabulary | None) -> None:
+        """An engine that stands in front of another passes searches on whole instead."""
+        self._searches.start(generations, self.start, vocabulary, self.info.model)
 
     def _require_own_process(self) -> None:
         if os.getpid() != self._process:

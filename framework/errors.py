@@ -26,6 +26,10 @@ class LoadError(EngineError):
     """A model or backend could not be loaded."""
 
 
+class AccessError(EngineError):
+    """The server refused the key, or the quota is spent, so no request can succeed."""
+
+
 class RequestCancelledError(InferError):
     """The request was cancelled before it finished."""
 

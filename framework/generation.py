@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from framework import responses
-from framework.choice import Choice, TextChoice, Token, TokenChoice, logprob_entry
+from framework.choice import Choice, TextChoice, Token, TokenChoice, WholeChoice, logprob_entry
 from framework.errors import InferError
 from framework.preparation import PreparedRequest
 from framework.vocabulary import CONTEXT_TOKENS, Vocabulary
@@ -26,10 +26,11 @@ class Generation:
         self.inexact = list(request.inexact)
         self.extra: dict[str, Any] = {}  # a server's own fields, kept on the response
         self.arrives_whole = False  # so the time between tokens is not known
+        self.weight_version: int | str | None = None
         self.done = False
         self.error: InferError | None = None
         self._vocabulary = vocabulary
-        self._prompt_logprobs: list[responses.TokenLogprob | None] | None = None
+        self._prompt_scores: Sequence[Token] | None = None
         self._choices = [self._new_choice(index) for index in range(request.config.n)]
         self._unfinished = len(self._choices)
         self._events: list[tuple[Choice, int, bool]] = []  # choice, position, whether it ends there
@@ -90,15 +91,30 @@ class Generation:
 
     def score_prompt(self, tokens: Sequence[Token]) -> None:
         """Takes the logprobs of the prompt's last tokens."""
-        if (vocabulary := self._vocabulary) is None:
+        if self._vocabulary is None:
             raise TypeError("scoring a prompt needs a tokenizer")
+        self._prompt_scores = tokens
+
+    def _prompt_logprobs(self) -> list[responses.TokenLogprob | None] | None:
+        """Made by the reader, since the backend's thread has better things to do."""
+        if (tokens := self._prompt_scores) is None or (vocabulary := self._vocabulary) is None:
+            return None
         prompt = self.request.prompt_token_ids
         start = len(prompt) - len(tokens)
         scored = [
             logprob_entry(vocabulary, token, prompt[max(0, position - CONTEXT_TOKENS) : position])
             for position, token in enumerate(tokens, start)
         ]
-        self._prompt_logprobs = [*[None] * start, *scored]
+        return [*[None] * start, *scored]
+
+    def adopt(self, index: int, given: responses.ChatCompletionResponseChoice, token_count: int) -> None:
+        """Ends a choice that has nothing yet with another request's. `token_count` is what it cost."""
+        choice = self._choices[index] = WholeChoice(index, self.request)
+        self.arrives_whole = True
+        self._extend(choice, choice.take, given, token_count)
+
+    def token_count(self, index: int) -> int:
+        return self._choices[index].token_count
 
     def has_ended(self, index: int) -> bool:
         return self.done or self._choices[index].finish_reason is not None
@@ -165,7 +181,7 @@ class Generation:
             **self._header,
             choices=[responses.ChatCompletionResponseStreamChoice(delta=delta, **fields)],
             usage=self._usage() if is_last else None,
-            prompt_logprobs=self._prompt_logprobs if is_last else None,
+            prompt_logprobs=self._prompt_logprobs() if is_last else None,
         )
 
     def response(self) -> responses.ChatCompletionResponse:
@@ -186,7 +202,8 @@ class Generation:
             choices=choices,
             usage=self._usage(),
             prompt_token_ids=self.request.prompt_token_ids or None,
-            prompt_logprobs=self._prompt_logprobs,
+            prompt_logprobs=self._prompt_logprobs(),
+            weight_version=self.weight_version,
             config=self.request.config,
             inexact=list(dict.fromkeys(self.inexact)),
             timings=self._timings(),

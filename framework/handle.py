@@ -105,13 +105,19 @@ class ChunkStream:
     def __aiter__(self) -> Self:
         return self
 
+    @property
+    def ready(self) -> bool:
+        """Whether `next` has a chunk without waiting."""
+        return not self._closed and self._handle._generation.has_chunk(self._next)
+
     def __next__(self) -> ChatCompletionStreamResponse:
-        if not self._handle._generation.has_chunk(self._next):
+        if not self.ready:
             self._handle._wait(for_chunk=self._next)
         return self._take(StopIteration)
 
     async def __anext__(self) -> ChatCompletionStreamResponse:
-        await self._handle._await(for_chunk=self._next)
+        if not self.ready:
+            await self._handle._await(for_chunk=self._next)
         return self._take(StopAsyncIteration)
 
     def close(self) -> None:

@@ -16,6 +16,7 @@ class EngineOptions(StrictModel):
     generation_config: Literal["auto", "neutral"] = "auto"
     on_inexact: Literal["warn", "error"] = "warn"
     chat_template: str | None = Field(default=None, min_length=1)  # Jinja source, or the path of a file that holds it
+    tool_format: str | None = None  # how the model writes tool calls; unset reads it off the chat template
 
     @field_validator("chat_template", mode="before")
     @classmethod

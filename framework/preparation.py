@@ -2,15 +2,19 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from framework import defaults
+from framework.constraints.guide import Guidance
 from framework.errors import InvalidRequestError, UnsupportedError
+from framework.message_reader import Reply
 from framework.options import EngineOptions
 from framework.prompts import PromptEncoder, require_unicode, to_request
+from framework.reply_planning import ReplyPlanner, plain_reply
 from framework.requests import ConfigLike, InferRequest, RequestConfig, RequestLike
+from framework.search.rules import greedy_if_beams
 from framework.seeds import RepeatSeeds, fresh_seed
 from framework.support import Support
 from framework.vocabulary import Vocabulary
@@ -28,6 +32,7 @@ class ModelText:
     context: int  # the most tokens in a prompt and its output together
     context_option: str = "max_model_len"  # the option that set `context`, named in errors and stop reasons
     answers_in_ids: bool = True  # false for a server that takes ids but answers only in text
+    encoder_decoder: bool = False  # so an output is a text of its own, and does not continue the prompt
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -36,7 +41,7 @@ class PreparedRequest:
     prompt_token_ids: list[int]  # empty where there is no tokenizer
     continues_prompt: bool  # rather than starting a message, whose first word needs no space
     config: RequestConfig  # a sampling field is None only where it is left to a server
-    max_tokens: int
+    max_tokens: int  # at least 1: for `config.max_tokens` 0, the one token is dropped as it arrives
     stream: bool
     stop_ids: frozenset[int]  # the request's own, and the EOS ids unless it ignores them
     ids_without_token: tuple[int, ...]
@@ -46,6 +51,10 @@ class PreparedRequest:
     prompt_text: str | None = None  # what `prompt_token_ids` were made from
     live: bool = False  # whether the caller can see tokens as they come
     answers_in_ids: bool = True
+    reply: Reply = field(default_factory=Reply)
+    # The rest is only for a backend that writes through `framework.decoding`.
+    guidance: Guidance | None = None
+    continuations: Sequence[list[int]] = ()  # each choice's tokens, where they are scored and not drawn
 
 
 class Preparer(Protocol):
@@ -54,6 +63,8 @@ class Preparer(Protocol):
 
 def _with_defaults(config: RequestConfig, unset: Mapping[str, Any]) -> RequestConfig:
     fields = {**unset, **{name: value for name, value in config if value is not None}}
+    if regex := fields.pop("structured_outputs_regex", None):
+        fields.update(regex=regex, structured_outputs_regex=None)
     if "top_k" in fields:
         fields["top_k"] = max(fields["top_k"], 0)
     fields.update(top_logprobs=config.top_logprobs or 0, logprobs=config.logprobs or bool(config.top_logprobs))
@@ -65,15 +76,18 @@ class TextPreparer:
     """For a server that keeps the tokenizer, the template and the defaults to itself."""
 
     def __init__(self, options: EngineOptions, support: Support) -> None:
-        if options.chat_template is not None:
-            raise InvalidRequestError("chat_template needs a tokenizer; load the engine with tokenizer=")
+        for name in ("chat_template", "tool_format"):
+            if getattr(options, name) is not None:
+                raise InvalidRequestError(f"{name} needs a tokenizer; load the engine with tokenizer=")
         self._support = support
         self._defaults = defaults.sampling_defaults({}) if options.generation_config == "neutral" else {}
 
     def prepare(self, value: RequestLike, given: ConfigLike, repeats: RepeatSeeds | None = None) -> PreparedRequest:
         request = to_request(value, chat=True)
         asked = RequestConfig.snapshot({} if given is None else given)
-        config = _with_defaults(asked, self._defaults)
+        config = _with_defaults(greedy_if_beams(asked), self._defaults)
+        if config.max_tokens == 0:
+            raise UnsupportedError("max_tokens=0 needs a server that tells token ids, and a tokenizer")
         if request.prompt_token_ids is not None:
             raise UnsupportedError("prompt_token_ids need a tokenizer; load the engine with tokenizer=")
         inexact = self._support.check(request, config)
@@ -94,6 +108,7 @@ class TextPreparer:
             source=request,
             live=asked.stream,
             answers_in_ids=False,
+            reply=plain_reply(request, config),
         )
 
 
@@ -111,7 +126,10 @@ def _checked_text(request: InferRequest) -> str:
 
 
 class TokenPreparer:
-    def __init__(self, text: ModelText, options: EngineOptions, support: Support) -> None:
+    def __init__(self, text: ModelText, options: EngineOptions, support: Support, steered: bool = False) -> None:
+        self.steered = steered
+        self.context = text.context
+        self.encodes_apart = text.encoder_decoder
         self.encoder = PromptEncoder(text.tokenizer, options.chat_template)
         self.vocabulary = Vocabulary(text.tokenizer, text.vocab_size)
         self._text = text
@@ -121,15 +139,18 @@ class TokenPreparer:
         self._defaults = defaults.sampling_defaults(
             text.generation_config if options.generation_config == "auto" else {}
         )
+        self._replies = ReplyPlanner(self.encoder, self.vocabulary, self._eos_ids, options.tool_format, support)
 
     def prepare(self, value: RequestLike, given: ConfigLike, repeats: RepeatSeeds | None = None) -> PreparedRequest:
         request = self.encoder.to_request(value)
         asked = RequestConfig.snapshot({} if given is None else given)
-        config = _with_defaults(asked, self._defaults)
-        inexact = self._support.check(request, config)
+        config = _with_defaults(greedy_if_beams(asked), self._defaults)
+        inexact = self._support.check(request, config, emulated=["tools"] if self._text.answers_in_ids else [])
+        if config.max_tokens == 0 and not self._text.answers_in_ids:
+            raise UnsupportedError("max_tokens=0 needs a server that tells token ids")
 
         prompt, prompt_text = self.encoder.encode(request, self._text.context)
-        room = self._room_after(prompt)
+        room = self._room_after(prompt, needed=0 if config.max_tokens == 0 else 1)
         self.check_ids("the prompt", prompt)
         self.check_ids("stop_token_ids", config.stop_token_ids)
         self.check_ids("logit_bias", config.logit_bias)
@@ -140,27 +161,31 @@ class TokenPreparer:
                 f"prompt_logprobs_start is {config.prompt_logprobs_start}, but the prompt has {len(prompt)} tokens"
             )
 
-        max_tokens, seed = min(config.max_tokens or room, room), config.seed
+        max_tokens, seed = room if config.max_tokens is None else min(config.max_tokens, room), config.seed
         if seed is None:
             seed = fresh_seed() if self._support.takes_seed(config) else None
         elif repeats is not None:
             seed = repeats.next(seed, prompt)
         settled = {"seed": seed, "max_tokens": max_tokens, "min_tokens": min(config.min_tokens, max_tokens)}
+        config = config.model_copy(update=settled)
+        reply, near = self._replies.reply(request, config, prompt)
         return PreparedRequest(
             id=request.id,
             prompt_token_ids=prompt,
-            continues_prompt=request.messages is None or request.continue_final_message,
-            config=config.model_copy(update=settled),
-            max_tokens=max_tokens,
+            continues_prompt=(request.messages is None or request.continue_final_message) and not self.encodes_apart,
+            config=config,
+            max_tokens=max(max_tokens, 1),
             stream=asked.stream,
             stop_ids=frozenset(config.stop_token_ids) | (frozenset() if config.ignore_eos else self._eos_ids),
             ids_without_token=self.vocabulary.ids_without_token,
-            length_reason=self._text.context_option if max_tokens == room else None,
-            inexact=inexact,
+            length_reason=self._text.context_option if 0 < max_tokens == room else None,
+            inexact=(*inexact, *near),
             source=request,
             prompt_text=prompt_text,
             live=asked.stream,
             answers_in_ids=self._text.answers_in_ids,
+            reply=reply,
+            guidance=self._replies.guidance(request, config, reply) if self.steered else None,
         )
 
     def check_ids(self, where: str, token_ids: Iterable[int]) -> None:
@@ -169,12 +194,12 @@ class TokenPreparer:
             if not 0 <= token_id < size:
                 raise InvalidRequestError(f"{where} holds id {token_id}, but the model's ids run from 0 to {size - 1}")
 
-    def _room_after(self, prompt: list[int]) -> int:
+    def _room_after(self, prompt: list[int], needed: int) -> int:
         if not prompt:
             raise InvalidRequestError("the prompt is empty")
-        if len(prompt) >= self._text.context:
+        if len(prompt) + needed > self._text.context:
             raise InvalidRequestError(
                 f"the prompt has {len(prompt)} tokens, which leaves no room for an answer in the context of "
                 f"{self._text.context} (set by {self._text.context_option})"
             )
-        return self._text.context - len(prompt)
+        return self._text.context - (1 if self.encodes_apart else len(prompt))

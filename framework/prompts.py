@@ -1,5 +1,6 @@
 """From a request to its token ids."""
 
+import functools
 import inspect
 import re
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any
 from framework.errors import InvalidRequestError, LoadError, one_line
 from framework.images import with_image_parts
 from framework.requests import InferRequest, RequestLike
+from framework.tools.definitions import with_arguments_as
 
 # Text longer than this is measured a slice at a time, since tokenising megabytes at once takes seconds and gigabytes.
 _SLICE_LENGTH = 32_768
@@ -41,16 +43,28 @@ class PromptEncoder:
     def __init__(self, tokenizer: Any, chat_template: str | None) -> None:
         self._tokenizer = tokenizer
         self._template: str | None = None
+        self._tools_template: str | None = None
         if chat_template is not None:
             self._template = _read_template(chat_template)
         elif isinstance(tokenizer.chat_template, dict):
             self._template = tokenizer.chat_template.get("default")
+            self._tools_template = tokenizer.chat_template.get("tool_use")
             if self._template is None:
                 raise LoadError("the tokenizer has several chat templates and no default; pass one as chat_template")
         else:
             self._template = tokenizer.chat_template or None
         # The first call turns off any truncation saved with the tokenizer, which is not safe once threads share it.
         self.encode_text("a")
+
+    def template_for(self, *, tools: bool) -> str | None:
+        return (tools and self._tools_template) or self._template
+
+    def first_token(self) -> int:
+        """What stands for an empty context."""
+        ids = [each for each in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id) if each is not None]
+        if not ids:
+            raise InvalidRequestError("the context is empty, and the tokenizer has no BOS or EOS to stand for it")
+        return int(ids[0])
 
     def to_request(self, value: RequestLike) -> InferRequest:
         return to_request(value, chat=self._template is not None)
@@ -61,11 +75,13 @@ class PromptEncoder:
             return request.prompt_token_ids, None
         text = request.prompt if request.prompt is not None else self._apply_template(request, tokenize=False)
         if context is not None:
-            self._refuse_hopeless(text, context)
+            self.refuse_hopeless(text, context)
         if request.prompt is None:
             require_unicode(text)
             if request.images and repr(_IMAGE_PART) in text:
                 raise InvalidRequestError("the chat template has no place for images")
+            if request.tools and text == self._apply_template(request, with_tools=False, tokenize=False):
+                raise InvalidRequestError("the chat template ignores tools; load the engine with one that takes them")
             return list(self._apply_template(request, tokenize=True, tokenizer_kwargs={"verbose": False})), text
         ids = self.encode_text(text, add_special_tokens=True)
         bos = self._tokenizer.bos_token_id
@@ -77,7 +93,7 @@ class PromptEncoder:
         require_unicode(text)
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def _refuse_hopeless(self, text: str, context: int) -> None:
+    def refuse_hopeless(self, text: str, context: int) -> None:
         if len(text) <= _SLICE_LENGTH:
             return
         tokens = 0
@@ -88,24 +104,30 @@ class PromptEncoder:
                     f"the prompt has {len(text)} characters, far more than fit the context of {context} tokens"
                 )
 
-    def _apply_template(self, request: InferRequest, **arguments: Any) -> Any:
-        if self._template is None:
+    def _apply_template(self, request: InferRequest, with_tools: bool = True, **arguments: Any) -> Any:
+        if (template := self.template_for(tools=bool(request.tools))) is None:
             raise InvalidRequestError("this model has no chat template; send a prompt, or load it with chat_template")
         for name in request.chat_template_kwargs:
             if name == "messages" or name in inspect.signature(self._tokenizer.apply_chat_template).parameters:
                 raise InvalidRequestError(f"chat_template_kwargs cannot set {name!r}")
-            if not re.search(rf"\b{re.escape(name)}\b", self._template):
+            if not re.search(rf"\b{re.escape(name)}\b", template):
                 raise InvalidRequestError(f"chat_template_kwargs sets {name!r}, which the chat template does not use")
+        render = functools.partial(
+            self._tokenizer.apply_chat_template,
+            chat_template=template,
+            tools=request.tools if with_tools and request.tools else None,
+            add_generation_prompt=not request.continue_final_message,
+            continue_final_message=request.continue_final_message,
+            return_dict=False,
+            **arguments,
+            **request.chat_template_kwargs,
+        )
+        messages = with_image_parts(request.messages or [], [_IMAGE_PART] * len(request.images))
         try:
-            return self._tokenizer.apply_chat_template(
-                with_image_parts(request.messages or [], [_IMAGE_PART] * len(request.images)),
-                chat_template=self._template,
-                add_generation_prompt=not request.continue_final_message,
-                continue_final_message=request.continue_final_message,
-                return_dict=False,
-                **arguments,
-                **request.chat_template_kwargs,
-            )
+            try:
+                return render([with_arguments_as(dict, message) for message in messages])
+            except TypeError:  # a few templates join a call's arguments as text
+                return render([with_arguments_as(str, message) for message in messages])
         except Exception as error:  # a template may raise anything
             raise InvalidRequestError(f"the chat template refused the messages: {one_line(error)}") from error
 

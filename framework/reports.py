@@ -33,3 +33,4 @@ class EngineStats(_Report):
     preemptions: int = 0
     weight_bytes: int | None = None
     kv_bytes: int | None = None  # KV memory touched so far
+    steps: int | None = None  # rises while the engine works; None where it does not count

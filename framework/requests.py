@@ -47,7 +47,8 @@ def _message(value: object) -> dict[str, Any]:
     content = value.get("content")
     if content is None and value["role"] != "assistant":
         raise ValueError(f"the {value['role']} message has no content")
-    return {**value, "content": _text_of("" if content is None else content)}
+    kept = {name: field for name, field in value.items() if name not in ("malformed_tool_call", "parse_error")}
+    return {**kept, "content": _text_of("" if content is None else content)}
 
 
 class InferRequest(StrictModel):
@@ -116,6 +117,7 @@ class RequestConfig(StrictModel):
     grammar: str | None = Field(default=None, min_length=1, max_length=MAX_GRAMMAR_LENGTH)
     structured_outputs_regex: str | None = None  # ms-swift's name for regex
     logits_processors: list[Callable[..., Any]] = Field(default_factory=list)
+    split_reasoning: bool | None = None  # unset: for messages, and not for a raw prompt
     thinking_token_budget: int | None = Field(default=None, ge=0)
     num_beams: int = Field(default=1, ge=1, le=MAX_BEAMS)
     length_penalty: float = Field(default=1.0, ge=-100, le=100)

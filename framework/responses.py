@@ -71,6 +71,7 @@ class ChatMessage(_Message):
     role: str = "assistant"
     content: str
     parsed: Any = Field(default=None, exclude=True)  # with json_schema: the object, if the choice completed it
+    parse_error: str | None = None  # why a choice that ended by itself has no `parsed`
 
 
 class DeltaMessage(_Message):
@@ -156,5 +157,5 @@ class Score(_Response):
 
     logprob: float  # the sum over `tokens`
     tokens: list[TokenLogprob]
-    is_greedy: bool  # whether every token was the likeliest
+    is_greedy: bool | None  # whether every token was the likeliest; None from a server that tells no candidates
     weight_version: int | str | None = None

@@ -52,6 +52,7 @@ class _StepLoop:
         # Ended generations, or None to wake the thread. SimpleQueue is safe to use from a finaliser.
         self._news: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()
         self._stopped = threading.Event()
+        self.steps = 0
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, args=(stepper,), name=name, daemon=True)
         self._thread.start()
@@ -110,6 +111,7 @@ class _StepLoop:
         results = stepper.run(plan)
         with self._lock:
             stepper.finish(plan, results)
+            self.steps += 1
 
     def _forget(self, stepper: Stepper, generation: Generation | None) -> None:
         if generation is not None:
@@ -148,7 +150,7 @@ class SteppingEngine(InferEngine):
 
     def stats(self) -> EngineStats:
         self._require_usable()
-        return self._loop.call(lambda stepper: stepper.stats())
+        return self._loop.call(lambda stepper: stepper.stats()).model_copy(update={"steps": self._loop.steps})
 
     def flush_cache(self) -> None:
         self._require_usable()

@@ -1,11 +1,14 @@
 """Holds each request against what its backend can do: honoured, flagged as near, or refused."""
 
 import logging
+from collections.abc import Collection
 
 from framework import registry
 from framework.capabilities import NEUTRAL_VALUES, Capabilities
+from framework.constraints.grammars import must_call
 from framework.errors import UnsupportedError
 from framework.requests import CONSTRAINTS, InferRequest, RequestConfig
+from framework.search.rules import checked_search
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +22,7 @@ def _options_in_use(request: InferRequest, config: RequestConfig) -> list[str]:
         **{name: getattr(config, name) is not None for name in CONSTRAINTS},
         "logits_processors": bool(config.logits_processors),
         "tools": bool(request.tools),
-        "tool_choice": request.tool_choice not in ("auto", "none"),
+        "tool_choice": must_call(request),
         "thinking_token_budget": config.thinking_token_budget is not None,
         "adapter": request.adapter is not None,
         "return_hidden_states": config.return_hidden_states,
@@ -36,11 +39,12 @@ class Support:
         self._refuse_inexact = refuse_inexact
         self._warned: set[tuple[str, str]] = set()
 
-    def check(self, request: InferRequest, config: RequestConfig) -> tuple[str, ...]:
-        """Returns the options in use that the backend only comes near."""
+    def check(self, request: InferRequest, config: RequestConfig, emulated: Collection[str] = ()) -> tuple[str, ...]:
+        """Returns the options in use that the backend only comes near. The `emulated` ones ask nothing of it."""
+        config = checked_search(request, config)
         near: dict[str, str] = {}
         for name in _options_in_use(request, config):
-            if name in self._capabilities.exact:
+            if name in self._capabilities.exact or name in emulated:
                 continue
             if name not in self._capabilities.inexact:
                 raise self._refusal(name)
@@ -50,13 +54,16 @@ class Support:
                 if caveat.refused:
                     raise self._refusal(caveat.option, caveat.reason)
                 near[caveat.option] = caveat.reason
-        for name, reason in near.items():
-            if self._refuse_inexact:
-                raise self._refusal(name, reason)
-            if (name, reason) not in self._warned:
-                self._warned.add((name, reason))
-                logger.warning("%s is inexact on the %s backend: %s", name, self._backend, reason)
-        return tuple(near)
+        return tuple(self.comes_near(name, reason) for name, reason in near.items())
+
+    def comes_near(self, name: str, reason: str) -> str:
+        """Warns once that an option is inexact, or refuses it. Returns its name."""
+        if self._refuse_inexact:
+            raise self._refusal(name, reason)
+        if (name, reason) not in self._warned:
+            self._warned.add((name, reason))
+            logger.warning("%s is inexact on the %s backend: %s", name, self._backend, reason)
+        return name
 
     def takes_seed(self, config: RequestConfig) -> bool:
         """False where a seed would be refused for this config, so that none is drawn and reported."""

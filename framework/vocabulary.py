@@ -10,6 +10,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # How many earlier tokens can bear on what a token adds: a character has at most four bytes.
 CONTEXT_TOKENS = 4
+_LONGEST_PIECE = 32
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -39,6 +40,7 @@ class Vocabulary:
         self._tokens: dict[int, str] = {token_id: token for token, token_id in tokenizer.get_vocab().items()}
         added = tokenizer.added_tokens_decoder
         self._added = frozenset(added)
+        self._added_ids = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = frozenset(tokenizer.all_special_ids) | {key for key in added if added[key].special}
         self.ids_without_token = tuple(token_id for token_id in range(size) if token_id not in self._tokens)
         steps = _decoder_steps(tokenizer)
@@ -48,6 +50,51 @@ class Vocabulary:
 
     def has_token(self, token_id: int) -> bool:
         return token_id in self._tokens
+
+    def is_added(self, text: str) -> bool:
+        return text in self._added_ids
+
+    def special_id(self, text: str) -> int | None:
+        token_id = self._added_ids.get(text)
+        return token_id if token_id in self.special_ids else None
+
+    @functools.cached_property
+    def mid_text(self) -> list[int]:
+        """Tokens after which any other reads as it does in the middle of a text."""
+        return self._encode("a")[-1:]
+
+    @functools.cached_property
+    def pieces(self) -> list[bytes]:
+        """What each token adds in the middle of a text."""
+        return [self.piece(token_id, self.mid_text) for token_id in range(self.size)]
+
+    def spell(self, text: str, special_tokens: bool = False) -> list[int]:
+        """Ids that add exactly `text` in the middle of another, where the tokenizer might put a space before it."""
+        data = text.encode()
+        for lead in ("", "\n", "="):
+            ids = self._encode(lead + text)[len(self._encode(lead)) if lead else 0 :]
+            is_plain = special_tokens or self.special_ids.isdisjoint(ids)
+            if is_plain and b"".join(self.piece(token_id, self.mid_text) for token_id in ids) == data:
+                return ids
+        return self._spell_greedily(data)
+
+    def _spell_greedily(self, data: bytes) -> list[int]:
+        ids, start = [], 0
+        while start < len(data):
+            ends = range(min(len(data), start + _LONGEST_PIECE), start, -1)
+            if (end := next((end for end in ends if data[start:end] in self._plain_ids), None)) is None:
+                start += 1  # as the tokenizer does with a byte that has no token
+            else:
+                ids.append(self._plain_ids[data[start:end]])
+                start = end
+        return ids
+
+    @functools.cached_property
+    def _plain_ids(self) -> dict[bytes, int]:
+        return {piece: token_id for token_id, piece in enumerate(self.pieces) if token_id not in self.special_ids}
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def piece(self, token_id: int, before: Sequence[int]) -> bytes:
         """Needs the last few tokens before, since many tokenizers drop a word's space when they decode it alone."""

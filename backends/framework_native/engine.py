@@ -7,6 +7,7 @@ from typing import Any
 
 from framework import EngineInfo, InvalidRequestError, UnsupportedError
 from framework.backend import Checkpoint, ModelText, SteppingEngine, context_length, explain_failures
+from framework.decoding import Writer
 from framework_native import CAPABILITIES
 from framework_native.blueprint import Blueprint, Loaded
 from framework_native.kernels.interface import Runner
@@ -18,12 +19,14 @@ from framework_native.parallel.ranks import start_ranks
 from framework_native.placement import choose_gpu
 from framework_native.scheduling.block_pool import BlockPool
 from framework_native.scheduling.scheduler import Scheduler
-from framework_native.stepper import Choices, NativeStepper
+from framework_native.stepper import NativeStepper
 
 logger = logging.getLogger("framework.native")
 
 
 class NativeEngine(SteppingEngine):
+    steered = True
+
     def __init__(self, model: Any, /, **given: Any) -> None:
         if not isinstance(model, str | os.PathLike):
             raise UnsupportedError("it loads a hub id or a folder; the transformers backend takes a model in memory")
@@ -60,7 +63,13 @@ class NativeEngine(SteppingEngine):
                 context_option=context_option,
             )
             info = _info(blueprint, loaded, checkpoint.revision, context)
-            super().__init__(_stepper(blueprint, loaded, runner), info, CAPABILITIES, text, options)
+            capabilities = CAPABILITIES
+            if ranks > 1:
+                reason = "with tensor_parallel_size, the logits are in other processes"
+                capabilities = capabilities.refused_when(
+                    "logits_processors", lambda config: config.logits_processors, reason
+                )
+            super().__init__(_stepper(blueprint, loaded, runner), info, capabilities, text, options)
         except BaseException:
             runner.close()
             raise
@@ -79,14 +88,14 @@ def _context_within_pool(blueprint: Blueprint, blocks: int) -> tuple[int, str]:
 
 def _stepper(blueprint: Blueprint, loaded: Loaded, runner: Runner) -> NativeStepper:
     options = blueprint.options
-    scheduler = Scheduler[Choices](
+    scheduler = Scheduler[Writer](
         BlockPool(loaded.blocks),
         blueprint.block_size,
         options.max_num_seqs,
         blueprint.max_tokens,
         options.enable_prefix_caching,
     )
-    return NativeStepper(scheduler, runner, loaded.weight_bytes, loaded.block_bytes)
+    return NativeStepper(scheduler, runner, loaded.weight_bytes, loaded.block_bytes, options.enable_jump_forward)
 
 
 def _info(blueprint: Blueprint, loaded: Loaded, revision: str | None, context: int) -> EngineInfo:

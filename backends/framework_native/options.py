@@ -13,6 +13,7 @@ class NativeOptions(LocalOptions):
     max_num_seqs: int = Field(default=256, ge=1, le=65_536)
     max_num_batched_tokens: int | None = Field(default=None, ge=1, le=65_536)
     enable_prefix_caching: bool = True
+    enable_jump_forward: bool = True
     threads: int | None = Field(default=None, ge=1, le=1024)
     kernels: Literal["auto", "reference", "avx2", "avx512", "neon", "xformers", "triton"] = "auto"
     batch_invariant: bool = False

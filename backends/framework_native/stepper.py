@@ -1,41 +1,37 @@
 """One step of the native engine: schedule, run the model and sample, then hand the tokens over.
 
 A runner that runs ahead is given each step before the last one's tokens are read, so it never waits for Python.
-Meanwhile each sequence ends in a placeholder for its unread token, which the runner fills in on its own side.
+Meanwhile each sequence ends in a placeholder for its unread token, which the runner fills in on its own side. A steered
+sequence, whose next step depends on that token, waits for it instead.
 """
 
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from framework import EngineError, EngineStats
 from framework.backend import Generation, Token
-from framework.sampling import SamplingRules, no_token_error
+from framework.decoding import Writer, wait_for_any
 from framework_native.kernels.interface import ReadTokens, Runner, StepError
 from framework_native.scheduling.plan import placeholder
 from framework_native.scheduling.scheduler import Scheduler, Step
 from framework_native.scheduling.sequence import TokenSequence
 
-
-@dataclass(frozen=True, slots=True)
-class Choices:
-    """Whom a sequence writes for. It stands for all of a request's choices until the prompt is done, then forks."""
-
-    generation: Generation
-    rules: SamplingRules
-    indices: Sequence[int]
-
-
-_Sequence: TypeAlias = TokenSequence[Choices]
+_Sequence: TypeAlias = TokenSequence[Writer]
 
 
 class _Taker(NamedTuple):
     """Who gets one draw's token."""
 
-    generation: Generation
+    writer: Writer
     choice: int
     sequence: _Sequence | None  # None where the token is known to be the choice's last
+
+
+class _Reader(NamedTuple):
+    """Who gets the logprob of a token that was already known."""
+
+    sequence: _Sequence
+    position: int
 
 
 class _Outcome(NamedTuple):
@@ -44,36 +40,49 @@ class _Outcome(NamedTuple):
 
 
 class NativeStepper:
-    def __init__(self, scheduler: Scheduler[Choices], runner: Runner, weight_bytes: int, block_bytes: int) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler[Writer],
+        runner: Runner,
+        weight_bytes: int,
+        block_bytes: int,
+        jump_forward: bool = True,
+    ) -> None:
         self._scheduler = scheduler
         self._runner = runner
         self._weight_bytes = weight_bytes
         self._block_bytes = block_bytes
         self._sequences: dict[Generation, list[_Sequence]] = {}
         self._unread: ReadTokens = list
-        self._takers: list[_Taker | None] = []  # None where the choice had ended before its draw
+        self._takers: list[_Taker | _Reader | None] = []  # None where the choice had ended before its draw
+        self._steering: dict[_Sequence, None] = {}  # those whose writers are working out what follows
+        self._jump_forward = jump_forward
 
     def add(self, generation: Generation) -> None:
         request = generation.request
-        choices = Choices(generation, SamplingRules.of(request), range(request.config.n))
+        writer = Writer(generation, range(request.config.n), self._jump_forward)
         # An array, so that a penalty's history reaches a GPU without a conversion for each token.
-        sequence = TokenSequence(choices, array("i", request.prompt_token_ids))
+        sequence = TokenSequence(writer, array("i", request.prompt_token_ids), writer.first_wanted)
         self._sequences[generation] = [sequence]
         self._scheduler.add(sequence)
 
     def remove(self, generation: Generation) -> None:
         for sequence in self._sequences.pop(generation, ()):
+            self._steering.pop(sequence, None)
             self._scheduler.remove(sequence)
 
-    def schedule(self) -> Step[Choices] | None:
-        """An empty step only reads the tokens of the one before."""
-        return self._scheduler.schedule() or (Step() if self._takers else None)
+    def schedule(self) -> Step[Writer] | None:
+        """An empty step only reads the tokens of the one before, or waits for a slow grammar."""
+        self._extend_steered()
+        return self._scheduler.schedule() or (Step() if self._takers or self._steering else None)
 
-    def run(self, step: Step[Choices]) -> _Outcome:
+    def run(self, step: Step[Writer]) -> _Outcome:
+        if not (step.sequences or self._takers):
+            wait_for_any(sequence.owner for sequence in self._steering)
         draws = [
-            sequence.owner.rules.draw(row, index, sequence.tokens)
-            for row, sequence in enumerate(step.sampled)
-            for index in sequence.owner.indices
+            draw
+            for row, (sequence, position) in enumerate(step.read)
+            for draw in sequence.owner.draws(row, sequence.tokens, position)
         ]
         read: ReadTokens = list
         failure = None
@@ -86,7 +95,7 @@ class NativeStepper:
             read, self._unread = self._unread, read
         return _Outcome(read(), failure)
 
-    def finish(self, step: Step[Choices], outcome: _Outcome) -> None:
+    def finish(self, step: Step[Writer], outcome: _Outcome) -> None:
         if self._runner.runs_ahead:
             self._deliver(outcome.tokens)
         if outcome.failure is not None:
@@ -95,8 +104,11 @@ class NativeStepper:
                 self.remove(generation)
             return
         self._scheduler.commit(step)
-        for sequence in step.sampled:
-            self._await_tokens(sequence)
+        for sequence, position in step.read:
+            if position + 1 < len(sequence.tokens):
+                self._takers.append(_Reader(sequence, position))
+            else:
+                self._await_tokens(sequence)
         if not self._runner.runs_ahead:
             self._deliver(outcome.tokens)
 
@@ -125,43 +137,56 @@ class NativeStepper:
 
     def _await_tokens(self, sequence: _Sequence) -> None:
         """Notes who takes each of the sequence's draws, and forks it where there are several."""
-        choices, generation = sequence.owner, sequence.owner.generation
+        writer, generation = sequence.owner, sequence.owner.generation
         if not sequence.blocks:  # the token just read ended it
-            self._takers += [None] * len(choices.indices)
+            self._takers += [None] * len(writer.indices)
             return
         generation.cached_tokens = sequence.cached_tokens or 0
-        is_last = len(sequence.tokens) + 1 == choices.rules.prompt_length + generation.request.max_tokens
+        is_last = len(sequence.tokens) + 1 == writer.rules.prompt_length + generation.request.max_tokens
         heirs: list[_Sequence | None] = [sequence]
         if is_last:
-            heirs = [None] * len(choices.indices)
+            heirs = [None] * len(writer.indices)
             self._drop(sequence)
-        elif len(choices.indices) > 1:
-            forks = [  # each goes right behind its parent
-                self._scheduler.fork(sequence, Choices(generation, choices.rules, [index]))
-                for index in reversed(choices.indices)
-            ]
+        elif len(writer.indices) > 1:
+            # Each goes right behind its parent.
+            forks = [self._scheduler.fork(sequence, writer.fork(index)) for index in reversed(writer.indices)]
             self._sequences[generation] += forks
             heirs = [*reversed(forks)]
             self._drop(sequence)
-        for index, heir in zip(choices.indices, heirs, strict=True):
-            if heir is not None:
+        for index, heir in zip(writer.indices, heirs, strict=True):
+            if heir is not None and not writer.is_steered:
                 heir.tokens.append(placeholder(len(self._takers)))
-            self._takers.append(_Taker(generation, index, heir))
+            self._takers.append(_Taker(writer if heir is None else heir.owner, index, heir))
 
     def _deliver(self, tokens: list[Token | None]) -> None:
         takers, self._takers = self._takers, []
         for taker, token in zip(takers, tokens, strict=True):
-            if taker is None:
-                continue
-            generation, index, sequence = taker
-            if token is None:
-                generation.fail(no_token_error())
-            elif generation.emit(index, token) and sequence is not None:
-                sequence.tokens[-1] = token.id
-            elif sequence is not None:
-                self._drop(sequence)
-            if generation.done:
-                self.remove(generation)
+            if isinstance(taker, _Reader):
+                if not taker.sequence.owner.note(taker.position, token):
+                    self._end(taker.sequence.owner, taker.sequence)
+            elif taker is not None:
+                writer, index, sequence = taker
+                if not writer.take(index, token) or token is None or sequence is None:
+                    self._end(writer, sequence)
+                elif writer.is_steered:
+                    self._steering[sequence] = None
+                else:
+                    sequence.tokens[-1] = token.id
+
+    def _extend_steered(self) -> None:
+        for sequence in [sequence for sequence in self._steering if sequence.owner.is_ready]:
+            self._steering.pop(sequence, None)
+            if (sequel := sequence.owner.sequel()) is None:
+                self._end(sequence.owner, sequence)
+            else:
+                sequence.tokens.extend(sequel.tokens)
+                sequence.wanted_from = len(sequence.tokens) - sequel.unread
+
+    def _end(self, writer: Writer, sequence: _Sequence | None) -> None:
+        if writer.generation.done:
+            self.remove(writer.generation)
+        elif sequence is not None:
+            self._drop(sequence)
 
     def _drop(self, sequence: _Sequence) -> None:
         siblings = self._sequences.get(sequence.owner.generation, [])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from framework import Backend, Capabilities, hookimpl
 
-CAPABILITIES = Capabilities.everything()
+CAPABILITIES = Capabilities.steered()
 
 
 @hookimpl

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ class Shortcuts:
     cache: bool = False
     positions: bool = False  # tell the model its positions
     padding: bool = False  # batch rows of different lengths
+    chunks: bool = False  # add several tokens to a cache at once
 
 
 @dataclass
@@ -48,19 +50,27 @@ class CausalModel:
         # Past this length longrope rotates every position anew, which outdates the cached keys.
         self.rope_switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
-    def prefill(self, rows: Sequence[list[int]]) -> tuple[torch.Tensor, BatchState]:
-        """Returns the logits that follow each row."""
+    def prefill(self, rows: Sequence[list[int]], keep: int = 1) -> tuple[torch.Tensor, BatchState]:
+        """Returns the logits of each row's last `keep` positions."""
         width = max(map(len, rows))
         ids = [[row[0]] * (width - len(row)) + row for row in rows]
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=self._model.device)
-        return self._forward(ids, BatchState(None, mask))
+        return self._forward(ids, BatchState(None, mask), keep)
 
-    def decode(self, rows: Sequence[list[int]], state: BatchState) -> tuple[torch.Tensor, BatchState]:
-        """`state` covers all but the last token of each row."""
+    def decode(
+        self, rows: Sequence[list[int]], state: BatchState, new: int = 1, keep: int = 1
+    ) -> tuple[torch.Tensor, BatchState]:
+        """`state` covers all but the last `new` tokens of each row, which is at most its `longest_step`."""
         if state.cache is None or state.mask.shape[1] == self.rope_switch:
-            return self.prefill(rows)
-        mask = functional.pad(state.mask, (0, 1), value=1)
-        return self._forward([row[-1:] for row in rows], BatchState(state.cache, mask))
+            return self.prefill(rows, keep)
+        mask = functional.pad(state.mask, (0, new), value=1)
+        return self._forward([row[-new:] for row in rows], BatchState(state.cache, mask), keep)
+
+    def longest_step(self, state: BatchState) -> int:
+        if state.cache is not None and not self.shortcuts.chunks:
+            return 1
+        before_switch = (self.rope_switch or 0) - state.mask.shape[1]
+        return before_switch if before_switch > 0 else sys.maxsize
 
     def select(self, state: BatchState, rows: list[int]) -> None:
         """Keeps these rows, which may repeat."""
@@ -96,14 +106,14 @@ class CausalModel:
             padding = (0, 0, kept - layer.keys.shape[-2], 0)
             layer.keys, layer.values = functional.pad(layer.keys, padding), functional.pad(layer.values, padding)
 
-    def _forward(self, ids: list[list[int]], state: BatchState) -> tuple[torch.Tensor, BatchState]:
+    def _forward(self, ids: list[list[int]], state: BatchState, keep: int) -> tuple[torch.Tensor, BatchState]:
         inputs: dict[str, Any] = {"input_ids": torch.tensor(ids, device=state.mask.device), "return_dict": True}
         if self.shortcuts.padding:
             inputs["attention_mask"] = state.mask
         if self.shortcuts.positions:
             inputs["position_ids"] = (state.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -len(ids[0]) :]
         if "logits_to_keep" in self.arguments:
-            inputs["logits_to_keep"] = 1
+            inputs["logits_to_keep"] = keep
         if "use_cache" in self.arguments:
             inputs["use_cache"] = self.shortcuts.cache
         if state.cache is not None:
@@ -111,7 +121,7 @@ class CausalModel:
         with _evaluating(self._model):
             outputs = self._model(**inputs)
         caches = (value for value in outputs.values() if isinstance(value, Cache) and self.shortcuts.cache)
-        return outputs.logits[:, -1], BatchState(next(caches, None), state.mask)
+        return outputs.logits[:, -keep:], BatchState(next(caches, None), state.mask)
 
 
 def _filled_layers(state: BatchState) -> list[Any]:

@@ -32,9 +32,12 @@ _CONTEXT_IF_UNSTATED = 8192
 class TransformersOptions(LocalOptions):
     max_num_seqs: int = Field(default=32, ge=1)
     max_num_batched_tokens: int = Field(default=2048, ge=1)  # prompts prefilled together, padding included
+    enable_jump_forward: bool = True
 
 
 class TransformersEngine(SteppingEngine):
+    steered = True
+
     def __init__(self, model: Any, /, **given: Any) -> None:
         options = TransformersOptions(**given)
         if isinstance(model, str | os.PathLike):
@@ -69,7 +72,9 @@ class TransformersEngine(SteppingEngine):
             vocab_size=vocab_size,
             context=context,
         )
-        stepper = TransformersStepper(causal_model, options.max_num_seqs, options.max_num_batched_tokens)
+        stepper = TransformersStepper(
+            causal_model, options.max_num_seqs, options.max_num_batched_tokens, options.enable_jump_forward
+        )
         super().__init__(stepper, info, CAPABILITIES, text, options)
         logger.info("%s: %s on %s, %d threads", info.model, info.dtype, info.device, info.threads)
 

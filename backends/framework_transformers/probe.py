@@ -9,10 +9,10 @@ from framework_transformers.causal_model import CausalModel, Shortcuts
 
 logger = logging.getLogger("framework.transformers")
 
-_FASTEST_FIRST = (
-    Shortcuts(cache=True, positions=True, padding=True),
-    Shortcuts(cache=True, positions=True),
-    Shortcuts(cache=True),
+_FASTEST_FIRST = tuple(
+    Shortcuts(cache=True, positions=positions, padding=padding, chunks=chunks)
+    for positions, padding in [(True, True), (True, False), (False, False)]
+    for chunks in (True, False)
 )
 
 
@@ -22,8 +22,8 @@ def fastest_faithful(model: Any) -> tuple[CausalModel, int]:
     plain = CausalModel(model, Shortcuts())
     vocab_size = plain.prefill([[0, 0]])[0].shape[-1]
     known_ids = min(vocab_size, model.config.get_text_config().vocab_size)
-    long, short = ([known_ids * (3 + step) // 29 for step in steps] for steps in (range(6), range(9, 6, -1)))
-    expected = {tuple(row): plain.prefill([row])[0][0].float() for row in (long, short)}
+    long, short = ([known_ids * (3 + step) // 29 for step in steps] for steps in (range(6), range(10, 6, -1)))
+    expected = {tuple(row): plain.prefill([row])[0][0, 0].float() for row in (long, short)}
     # Of the logits' spread. Rounding alone moves 16-bit logits by a few percent of it, and GPUs may round float32.
     tolerance = 0.2 if model.dtype.itemsize < 4 else 1e-3 if model.device.type == "cpu" else 0.02
 
@@ -46,12 +46,13 @@ def _rehearse(model: CausalModel, rows: list[list[int]]) -> torch.Tensor | None:
     """The second row's logits, after what serving does to a row: a batch, a cached step, and a neighbour leaving."""
     if model.shortcuts.positions and "position_ids" not in model.arguments:
         return None
-    _, state = model.prefill([row[:-2] for row in rows])
+    new = 2 if model.shortcuts.chunks else 1
+    _, state = model.prefill([row[: -1 - new] for row in rows])
     if state.cache is None:
         return None
     # Padding would leak into a recurrent state, and longrope picks its factors by the longest row.
     if model.shortcuts.padding and (model.rope_switch or not state.holds_only_keys_and_values()):
         return None
-    _, state = model.decode([row[:-1] for row in rows], state)
+    _, state = model.decode([row[:-1] for row in rows], state, new)
     model.select(state, [1])
-    return model.decode(rows[1:], state)[0][0]
+    return model.decode(rows[1:], state)[0][0, 0]

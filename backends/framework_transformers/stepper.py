@@ -1,23 +1,36 @@
 """Batching for the transformers backend: requests join and leave between steps."""
 
+import copy
 from collections import OrderedDict
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 
 from framework import EngineError, EngineStats
 from framework.backend import Generation, Token, engine_error
-from framework.sampling import SamplingRules, no_token_error, sample
+from framework.decoding import Writer, wait_for_any
+from framework.sampling import sample
 from framework_transformers.causal_model import BatchState, CausalModel
+
+_LOGIT_ROWS = 256  # of known tokens in one pass, so that scoring takes the same memory at any length
 
 
 @dataclass(slots=True, eq=False)
 class Row:
-    generation: Generation
-    rules: SamplingRules
-    choices: Sequence[int]  # several until the prompt has run, which they share
+    writer: Writer
     tokens: list[int]
+    wanted_from: int  # the logits of this position and all later ones are still to be read
+    computed: int = 0
+
+    @property
+    def generation(self) -> Generation:
+        return self.writer.generation
+
+    @property
+    def gap(self) -> int:
+        """0 while its writer works out what follows."""
+        return len(self.tokens) - self.computed
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +41,10 @@ class Batch:
     state: BatchState | None = None  # None until the prompts have run
     sources: list[int] | None = None  # each row's place in `state`, if rows have left or forked since it was made
 
+    @property
+    def stride(self) -> int:
+        return min(row.gap for row in self.rows)
+
     def replace_rows(self, kept: list[tuple[int, Row]]) -> None:
         """`kept` pairs each new row with the index of the row that it comes from."""
         if [index for index, _ in kept] != list(range(len(self.rows))):
@@ -35,8 +52,13 @@ class Batch:
         self.rows = [row for _, row in kept]
 
 
+_Read: TypeAlias = tuple[int, int, list[Token | None]]  # a row's index, a position, and what was drawn there
+_Result: TypeAlias = tuple[Batch, list[_Read] | EngineError]
+
+
 class TransformersStepper:
-    def __init__(self, model: CausalModel, max_seqs: int, max_prefill_tokens: int) -> None:
+    def __init__(self, model: CausalModel, max_seqs: int, max_prefill_tokens: int, jump_forward: bool) -> None:
+        self._jump_forward = jump_forward
         self._model = model
         self._max_seqs = max_seqs
         self._max_prefill_tokens = max_prefill_tokens
@@ -44,12 +66,10 @@ class TransformersStepper:
         self._batches: list[Batch] = []
 
     def add(self, generation: Generation) -> None:
-        request, rules = generation.request, SamplingRules.of(generation.request)
-        choices = range(request.config.n)
-        self._waiting[generation] = [
-            Row(generation, rules, choices[first : first + self._max_seqs], request.prompt_token_ids)
-            for first in range(0, len(choices), self._max_seqs)
-        ]
+        request, choices = generation.request, range(generation.request.config.n)
+        groups = (choices[first : first + self._max_seqs] for first in range(0, len(choices), self._max_seqs))
+        writers = (Writer(generation, group, self._jump_forward) for group in groups)
+        self._waiting[generation] = [Row(writer, request.prompt_token_ids, writer.first_wanted) for writer in writers]
 
     def remove(self, generation: Generation) -> None:
         self._waiting.pop(generation, None)
@@ -61,13 +81,16 @@ class TransformersStepper:
 
     def schedule(self) -> list[Batch] | None:
         """New prompts go first, so that they can join the others' next pass."""
+        self._extend_steered()
         if rows := self._admit():
             self._batches.append(Batch(rows))
             return self._batches[-1:]
-        return list(self._batches) or None
+        return [batch for batch in self._batches if any(row.gap for row in batch.rows)] if self._batches else None
 
-    def run(self, batches: list[Batch]) -> list[tuple[Batch, list[Token | None] | EngineError]]:
-        results: list[tuple[Batch, list[Token | None] | EngineError]] = []
+    def run(self, batches: list[Batch]) -> list[_Result]:
+        if not batches:
+            wait_for_any(row.writer for batch in self._batches for row in batch.rows)
+        results: list[_Result] = []
         with torch.no_grad():
             for batch in self._regroup(batches):
                 try:
@@ -76,7 +99,7 @@ class TransformersStepper:
                     results.append((batch, engine_error("the model failed", cause)))
         return results
 
-    def finish(self, batches: list[Batch], results: list[tuple[Batch, list[Token | None] | EngineError]]) -> None:
+    def finish(self, batches: list[Batch], results: list[_Result]) -> None:
         self._batches = [batch for batch in self._batches if batch not in batches] + [batch for batch, _ in results]
         generations = {row.generation for batch in batches for row in batch.rows}
         for batch, tokens in results:
@@ -101,47 +124,94 @@ class TransformersStepper:
         rows: list[Row] = []
         while self._waiting:
             generation, queued = next(iter(self._waiting.items()))
-            lengths = [len(row.tokens) for row in (*rows, queued[0])]
+            lengths = [row.wanted_from + 1 for row in (*rows, queued[0])]
             fits = max(lengths) * len(lengths) <= self._max_prefill_tokens
             # Past this much padding, a pass of its own is cheaper.
             alike = max(lengths) * len(lengths) <= sum(lengths) * (1.5 if self._model.shortcuts.padding else 1)
-            if len(queued[0].choices) > room or (rows and not (fits and alike)):
+            if len(queued[0].writer.indices) > room or (rows and not (fits and alike)):
                 break
-            room -= len(queued[0].choices)
+            room -= len(queued[0].writer.indices)
             rows.append(queued.pop(0))
             if not queued:
                 del self._waiting[generation]
         return rows
 
+    def _extend_steered(self) -> None:
+        for batch in self._batches:
+            batch.replace_rows([(index, row) for index, row in enumerate(batch.rows) if _extend(row)])
+        self._batches = [batch for batch in self._batches if batch.rows]
+
     def _regroup(self, batches: list[Batch]) -> list[Batch]:
         """Brings each state up to date with its rows, and merges the batches whose caches allow it."""
         groups: list[Batch] = []
-        for batch in batches:
+        for batch in [part for whole in batches for part in _ready_and_waiting(whole)]:
             if batch.state is not None and batch.sources is not None:
                 self._model.select(batch.state, batch.sources)
                 batch.sources = None
-            last = groups[-1] if groups else None
-            if last and last.state and batch.state and self._model.merge(last.state, batch.state):
-                groups[-1] = Batch(last.rows + batch.rows, last.state)
+            # A batch moves at its slowest row's pace, so rows with many known tokens keep to themselves.
+            last = next((group for group in reversed(groups) if min(group.stride, 2) == min(batch.stride, 2)), None)
+            if last and last.state and batch.state and batch.stride and self._model.merge(last.state, batch.state):
+                groups[groups.index(last)] = Batch(last.rows + batch.rows, last.state)
             else:
                 groups.append(batch)
         return groups
 
-    def _run_batch(self, batch: Batch) -> list[Token | None]:
-        tokens = [row.tokens for row in batch.rows]
-        logits, batch.state = self._model.decode(tokens, batch.state) if batch.state else self._model.prefill(tokens)
-        rows = enumerate(batch.rows)
-        return sample(
-            logits, [row.rules.draw(index, choice, row.tokens) for index, row in rows for choice in row.choices]
-        )
+    def _run_batch(self, batch: Batch) -> list[_Read]:
+        rows = batch.rows
+        if not batch.stride:
+            return []
+        if batch.state is None:
+            ends, keep = [row.wanted_from + 1 for row in rows], 1
+            logits, batch.state = self._model.prefill([row.tokens[: row.wanted_from + 1] for row in rows])
+        else:
+            new = min(batch.stride, max(1, _LOGIT_ROWS // len(rows)), self._model.longest_step(batch.state))
+            ends = [row.computed + new for row in rows]
+            keep = max(1, *(end - row.wanted_from for row, end in zip(rows, ends, strict=True)))
+            tokens = [row.tokens[:end] for row, end in zip(rows, ends, strict=True)]
+            logits, batch.state = self._model.decode(tokens, batch.state, new, keep)
+
+        reads = []
+        for index, (row, end) in enumerate(zip(rows, ends, strict=True)):
+            own = logits[index].to("cpu", torch.float32)
+            for position in range(row.wanted_from, end):
+                draws = row.writer.draws(keep - end + position, row.tokens, position)
+                reads.append((index, position, sample(own, draws)))
+            row.computed, row.wanted_from = end, max(row.wanted_from, end)
+        return reads
 
 
-def _advance(batch: Batch, tokens: list[Token | None]) -> None:
-    draws = [(index, row, choice) for index, row in enumerate(batch.rows) for choice in row.choices]
-    kept = []
-    for (index, row, choice), token in zip(draws, tokens, strict=True):
-        if token is None:
-            row.generation.fail(no_token_error())
-        elif row.generation.emit(choice, token):
-            kept.append((index, Row(row.generation, row.rules, [choice], [*row.tokens, token.id])))
-    batch.replace_rows(kept)
+def _ready_and_waiting(batch: Batch) -> list[Batch]:
+    """Rows that wait for a slow grammar go into a batch of their own, and hold up no other."""
+    if batch.stride:
+        return [batch]
+    parts = [Batch(batch.rows, state, batch.sources) for state in (batch.state, copy.deepcopy(batch.state))]
+    for part, is_ready in zip(parts, (True, False), strict=True):
+        part.replace_rows([(index, row) for index, row in enumerate(batch.rows) if bool(row.gap) == is_ready])
+    return parts
+
+
+def _advance(batch: Batch, reads: list[_Read]) -> None:
+    heirs = {index: [row] for index, row in enumerate(batch.rows)}
+    for index, position, tokens in reads:
+        row = batch.rows[index]
+        if position + 1 < len(row.tokens):
+            if not row.writer.note(position, tokens[0]):
+                heirs[index] = []
+            continue
+        heirs[index] = []
+        for choice, token in zip(row.writer.indices, tokens, strict=True):
+            writer = row.writer if len(tokens) == 1 else row.writer.fork(choice)
+            if writer.take(choice, token) and token is not None:
+                grown = row.tokens if writer.is_steered else [*row.tokens, token.id]
+                heirs[index].append(Row(writer, grown, row.computed, row.computed))
+    batch.replace_rows([(index, heir) for index, rows in heirs.items() for heir in rows])
+
+
+def _extend(row: Row) -> bool:
+    """Adds what a steered row's writer has worked out, if it is ready. Says whether the row goes on."""
+    if row.gap or not row.writer.is_ready:
+        return True
+    if (sequel := row.writer.sequel()) is not None:
+        row.tokens = [*row.tokens, *sequel.tokens]
+        row.wanted_from = len(row.tokens) - sequel.unread
+    return sequel is not None

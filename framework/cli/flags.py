@@ -47,6 +47,7 @@ SAMPLING_FLAGS: dict[str, tuple[Any, str]] = {
     "regex": (str, "Answer in text that matches this."),
     "choices": (list[str], "Answer with one of these."),
     "grammar": (str, "Answer in this Lark or GBNF grammar, or the one in this file."),
+    "split_reasoning": (bool, "Keep thinking apart from the answer; unset does so in chats."),
     "thinking_token_budget": (int, "Most tokens to think for."),
     "num_beams": (int, "Search this many beams."),
     "length_penalty": (float, "Beams and best-of divide a logprob by the length to this power."),
@@ -153,7 +154,8 @@ _CONTROLLER = _parameter(
 
 def _sampling_parameter(name: str, kind: Any, text: str) -> inspect.Parameter:
     flag = f"--{name.replace('_', '-')}"
-    flags = {"skip_special_tokens": [f"{flag}/--no-{flag[2:]}"], "n": [flag, "-n"]}.get(name, [flag])
+    on_or_off = [f"{flag}/--no-{flag[2:]}"]
+    flags = {"skip_special_tokens": on_or_off, "split_reasoning": on_or_off, "n": [flag, "-n"]}.get(name, [flag])
     if kind in (list[str], list[int]):
         text += " Repeatable."
     return _parameter(name, kind | None, None, *flags, help=text, metavar=_METAVARS.get(name))

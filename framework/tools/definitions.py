@@ -1,5 +1,6 @@
 """Tools as a request describes them, in OpenAI's shape."""
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypeAlias
@@ -55,3 +56,23 @@ def check_tool_choice(choice: ToolChoice, tools: Sequence[Tool]) -> None:
         raise ValueError("tool_choice is required, but there are no tools")
     if isinstance(choice, dict) and choice["function"]["name"] not in names:
         raise ValueError(f"tool_choice has an {unknown_name('tool', choice['function']['name'], names)}")
+
+
+def with_arguments_as(kind: type, message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The arguments of a message's calls as `dict`s, which templates want, or as JSON `str`s, which servers do."""
+    if not isinstance(calls := message.get("tool_calls"), list | tuple):
+        return message
+    return {**message, "tool_calls": [_converted(kind, call) for call in calls]}
+
+
+def _converted(kind: type, call: Any) -> Any:
+    call = call.model_dump(exclude_none=True) if hasattr(call, "model_dump") else call
+    if not (isinstance(call, Mapping) and isinstance(function := call.get("function"), Mapping)):
+        return call
+    arguments = function.get("arguments") or {}
+    if kind is str and not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    elif kind is dict and isinstance(arguments, str):
+        with contextlib.suppress(ValueError, RecursionError):  # a model's broken call is shown to it as it was
+            arguments = json.loads(arguments)
+    return {**call, "function": {**function, "arguments": arguments}}

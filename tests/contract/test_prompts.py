@@ -8,6 +8,7 @@ import tiny
 from checks import bits, ids, one, token_ids
 
 from framework import InferRequest, InvalidRequestError, RequestConfig, load_engine
+from framework.backend import NEUTRAL_VALUES
 
 USER = {"role": "user", "content": "Name a river."}
 
@@ -73,7 +74,7 @@ def test_unset_fields_are_neutral_and_fill_the_context(engine):
     config, choice = response.config, response.choices[0]
     assert (config.temperature, config.top_k, config.top_p, config.repetition_penalty) == (1, 0, 1, 1)
     assert (config.max_tokens, choice.finish_reason, choice.stop_reason) == (3, "length", "max_model_len")
-    assert None not in config.model_dump(exclude={"prompt_logprobs"}).values()
+    assert None not in config.model_dump(include={*NEUTRAL_VALUES, "max_tokens"}).values()
 
 
 def test_there_is_no_hidden_top_k(engine):

@@ -22,6 +22,7 @@ def test_the_public_names():
         *("ChatCompletionResponseChoice", "ChatCompletionResponseStreamChoice", "ChatMessage", "DeltaMessage"),
         *("InferError", "InvalidRequestError", "UnsupportedError", "EngineError", "LoadError", "BatchError"),
         *("RequestCancelledError", "ResultTimeoutError", "Metric", "InferStats", "Backend", "Capabilities", "hookimpl"),
+        *("Score", "ToolCall"),
         *("compare", "Comparison"),
     }
     assert all(hasattr(framework, name) for name in framework.__all__)

@@ -17,6 +17,13 @@ CONFIGS = [
     | {"stop_token_ids": list(range(10, 30))}
     for index in range(len(REQUESTS))
 ]
+for index, steered in [
+    (1, {"regex": "(good night|[a-f] river){3}"}),
+    (4, {"regex": "[a-f] blue [0-9]{2} green", "logprobs": False}),
+    (5, {"prompt_logprobs": 1}),
+    (8, {"logits_processors": [lambda output, logits: logits.roll(sum(output))]}),
+]:
+    CONFIGS[index] |= steered
 
 
 class Ahead:
@@ -69,7 +76,10 @@ def test_stops_forks_preemption_and_cancels(folder, alone, order, pool_tokens, *
             handles = [engine.submit(REQUESTS[index], CONFIGS[index]) for index in order]
             next(iter(cancelled))
             cancelled.cancel()
+            (score,) = engine.score([(alone[6].prompt_token_ids, alone[6].choices[0].token_ids)])
+            assert score.tokens == alone[6].choices[0].logprobs.content
             assert [bits(handle.result(60)) for handle in handles] == [bits(alone[index]) for index in order]
+            assert handles[order.index(5)].result().prompt_logprobs == alone[5].prompt_logprobs
         assert is_idle(engine)
 
 

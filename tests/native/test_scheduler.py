@@ -26,6 +26,7 @@ class Simulation:
     def add(self, tokens, output=1, n=1):
         capacity = self.pool.total * self.block_size
         sequence = TokenSequence((min(len(tokens) + output, capacity + 1), n), tokens[:capacity])
+        sequence.wanted_from = len(sequence.tokens) - 1
         self.scheduler.add(sequence)
         return sequence
 
@@ -36,7 +37,7 @@ class Simulation:
         if step:
             self.run(step)
             self.scheduler.commit(step)
-            for sequence in step.sampled:
+            for sequence, _ in step.read:
                 self.write_token(sequence)
         self.audit()
 
@@ -48,9 +49,8 @@ class Simulation:
             for i in range(len(c.tokens))
         ]
         assert len(rows) <= self.max_tokens and len(plan.chunks) <= self.max_seqs
-        assert [(rows[row][0], rows[row][2]) for row in plan.logit_rows] == [
-            (s, len(s.tokens) - 1) for s in step.sampled
-        ]
+        assert [(rows[row][0], rows[row][2]) for row in plan.logit_rows] == step.read
+        assert all(position == len(sequence.tokens) - 1 for sequence, position in step.read)
         assert [token for chunk in plan.chunks for token in chunk.tokens] == [s.tokens[at] for s, _, at in rows]
         for source, target in plan.copies:
             self.cache.update({(target, offset): self.cache.get((source, offset)) for offset in range(size)})

@@ -14,7 +14,7 @@ from framework_native.scheduling.sequence import Owner, TokenSequence
 class Step(Generic[Owner]):
     plan: Plan = field(default_factory=Plan)
     sequences: list[TokenSequence[Owner]] = field(default_factory=list)  # one for each chunk
-    sampled: list[TokenSequence[Owner]] = field(default_factory=list)  # one for each row of logits
+    read: list[tuple[TokenSequence[Owner], int]] = field(default_factory=list)  # whose each row of logits is, and where
     filled: dict[bytes, int] = field(default_factory=dict)  # the blocks that this step completes, by key
     rows: int = 0
 
@@ -50,14 +50,17 @@ class Scheduler(Generic[Owner]):
         return child
 
     def schedule(self) -> Step[Owner] | None:
-        step = Step[Owner]()
-        while self._has_room(step) and len(step.sequences) < len(self.running):
-            sequence = self.running[len(step.sequences)]
-            if self._blocks_wanted(sequence) > self.pool.free:
+        step, seen = Step[Owner](), 0
+        while self._has_room(step, len(step.sequences)) and seen < len(self.running):
+            sequence = self.running[seen]
+            if sequence.computed == len(sequence.tokens):
+                seen += 1
+            elif self._blocks_wanted(sequence) > self.pool.free:
                 self._preempt_newest()
             else:
                 self._add_chunk(step, sequence)
-        while self._has_room(step) and self.waiting and self._admit(next(iter(self.waiting)), step):
+                seen += 1
+        while self._has_room(step, len(self.running)) and self.waiting and self._admit(next(iter(self.waiting)), step):
             self._add_chunk(step, self.running[-1])
         return step if step.sequences else None
 
@@ -66,11 +69,12 @@ class Scheduler(Generic[Owner]):
         for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True):
             if sequence.blocks:  # else it was removed meanwhile
                 sequence.computed += len(chunk.tokens)
+                sequence.wanted_from = max(sequence.wanted_from, sequence.computed)
                 for key, block in self._filled(sequence, chunk.first_position, sequence.computed):
                     self.pool.remember(key, block)
 
-    def _has_room(self, step: Step[Owner]) -> bool:
-        return step.rows < self._max_tokens and len(step.sequences) < self._max_seqs
+    def _has_room(self, step: Step[Owner], sequences: int) -> bool:
+        return step.rows < self._max_tokens and sequences < self._max_seqs
 
     def _blocks_missing(self, sequence: TokenSequence[Owner]) -> int:
         return -(-len(sequence.tokens) // self._block_size) - len(sequence.blocks)
@@ -96,9 +100,9 @@ class Scheduler(Generic[Owner]):
         step.plan.chunks.append(Chunk(start, sequence.tokens[start:end], sequence.blocks))
         step.sequences.append(sequence)
         step.rows += end - start
-        if end == len(sequence.tokens):
-            step.plan.logit_rows.append(step.rows - 1)
-            step.sampled.append(sequence)
+        for position in range(max(start, sequence.wanted_from), end):
+            step.plan.logit_rows.append(step.rows - end + position)
+            step.read.append((sequence, position))
         # A block that ends in a placeholder has no name yet.
         for key, block in self._filled(sequence, start, end - (sequence.tokens[end - 1] < 0)):
             step.filled.setdefault(key, block)
@@ -124,8 +128,8 @@ class Scheduler(Generic[Owner]):
 
     def _known_prefix(self, sequence: TokenSequence[Owner], step: Step[Owner]) -> Iterator[int]:
         """Counts blocks that this very step fills, so requests that arrive together compute their prefix once."""
-        # The last token always runs, since its logits are not cached.
-        for index in range((len(sequence.tokens) - 1) // self._block_size):
+        # Logits are not cached, so a position that wants them runs; and so does the last, to make a chunk.
+        for index in range(min(sequence.wanted_from, len(sequence.tokens) - 1) // self._block_size):
             key = sequence.block_key(index, self._block_size)
             block = self.pool.find(key)
             if block is None and (block := step.filled.get(key)) is None:

@@ -11,10 +11,14 @@ Owner = TypeVar("Owner")
 
 @dataclass(slots=True, eq=False)
 class TokenSequence(Generic[Owner]):
-    """It has no prefill or decode phase: each step closes some of the gap between `computed` and its length."""
+    """It has no prefill or decode phase: each step closes some of the gap between `computed` and its length.
+
+    With no gap, it waits for its next tokens.
+    """
 
     owner: Owner
     tokens: MutableSequence[int]  # the last may be a placeholder
+    wanted_from: int = 0  # the logits of this position and all later ones are still to be read
     computed: int = 0
     blocks: list[int] = field(default_factory=list)
     cached_tokens: int | None = None  # what the prefix cache gave it when it first ran

@@ -1,0 +1,93 @@
+"""Compiles grammars for one model's tokens."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Collection
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, NamedTuple
+
+from framework.errors import InvalidRequestError, UnsupportedError
+from framework.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_KEPT_GRAMMARS = 64
+_QUICK_SECONDS = 0.01
+_MESSAGE_ENDS = 150  # a long message quotes the grammar in its middle
+
+
+class Compiled(NamedTuple):
+    """A grammar at its start. Nothing advances this matcher; each choice has a copy."""
+
+    matcher: "LLMatcher"
+    mask: bytes
+    is_slow: bool
+
+
+def explain(matcher: "LLMatcher") -> str:
+    """Without the lines in which llguidance quotes the grammar and its own state."""
+    lines = matcher.get_error().split("<state>")[0].splitlines()
+    said = [line.strip() for line in lines if not line.lstrip().partition("|")[0].strip().isdigit()]
+    text = " ".join(line for line in said if line.strip("^|~ "))
+    return text if len(text) <= 2 * _MESSAGE_ENDS else f"{text[:_MESSAGE_ENDS]}...{text[-_MESSAGE_ENDS:]}"
+
+
+class GrammarCompiler:
+    def __init__(self, vocabulary: Vocabulary, eos_ids: Collection[int]) -> None:
+        self._compile = functools.lru_cache(_KEPT_GRAMMARS)(functools.partial(_compile, _Tokens(vocabulary, eos_ids)))
+
+    def check(self, name: str, grammar: str) -> Callable[[], Compiled]:
+        """Compiles on the caller's thread, and returns how to get the result on the engine's without holding it up.
+
+        A queued request so keeps only a grammar that would be slow to compile again.
+        """
+        compiled = self._compile(grammar)
+        if compiled.matcher.is_error():
+            raise InvalidRequestError(f"{name} cannot be enforced: {explain(compiled.matcher)}")
+        return (lambda: compiled) if compiled.is_slow else functools.partial(self._compile, grammar)
+
+
+class _Tokens:
+    """Built on first use, from the very bytes that each token adds to a response's text."""
+
+    def __init__(self, vocabulary: Vocabulary, eos_ids: Collection[int]) -> None:
+        self._vocabulary = vocabulary
+        self._eos_ids = sorted(eos_ids)
+        self._lock = threading.Lock()
+        self._built: LLTokenizer | None = None
+
+    def get(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        if not self._eos_ids:
+            raise UnsupportedError("a constraint ends with an EOS token, and this model names none")
+        with self._lock:
+            if self._built is None:
+                vocabulary = self._vocabulary
+                wrapper = _Wrapper(
+                    is_tokenizer_wrapper=True,
+                    tokens=vocabulary.pieces,
+                    eos_token_id=self._eos_ids[0],
+                    bos_token_id=None,
+                    special_token_ids=sorted({*vocabulary.special_ids, *self._eos_ids}),
+                    spell=vocabulary.spell,
+                )
+                self._built = LLTokenizer(wrapper, eos_token=self._eos_ids)  # type: ignore[arg-type]
+            return self._built
+
+
+class _Wrapper(SimpleNamespace):
+    def __call__(self, text: str) -> list[int]:
+        return list(self.spell(text))
+
+
+def _compile(tokens: _Tokens, grammar: str) -> Compiled:
+    from llguidance import LLMatcher, LLParserLimits
+
+    tokenizer = tokens.get()
+    start = time.thread_time()
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    mask = matcher.compute_bitmask()
+    return Compiled(matcher, mask, time.thread_time() - start > _QUICK_SECONDS)

@@ -1,0 +1,120 @@
+"""Settles how a request's output is read and constrained: its thinking, its tool calls and its grammar."""
+
+from collections.abc import Collection, Sequence
+
+from framework.constraints.compiler import GrammarCompiler
+from framework.constraints.grammars import constraint_name, must_call, whole_grammar
+from framework.constraints.guide import Guidance
+from framework.errors import InvalidRequestError
+from framework.message_reader import Reply
+from framework.prompts import PromptEncoder
+from framework.requests import InferRequest, RequestConfig
+from framework.seeds import request_key
+from framework.support import Support
+from framework.thinking import KNOWN_TAGS, Tags, Thinking
+from framework.tools.formats import Hermes, find_format
+from framework.tools.reader import Calling
+from framework.vocabulary import Vocabulary
+
+_TAIL_TOKENS = 16  # enough of a prompt's end to hold a tag and the blanks after it
+
+
+def check_constraint(request: InferRequest, config: RequestConfig) -> str | None:
+    """Returns the name of the option that constrains the output, if one does."""
+    name = constraint_name(config)
+    if must_call(request):
+        if name is not None:
+            raise InvalidRequestError(f"tool_choice leaves no answer for {name} to apply to")
+        name = "tool_choice"
+    if name is not None and (config.min_tokens or config.ignore_eos):
+        other = "min_tokens" if config.min_tokens else "ignore_eos"
+        raise InvalidRequestError(f"{name} decides where the output ends, so it cannot go with {other}")
+    if config.thinking_token_budget is not None and config.split_reasoning is False:
+        raise InvalidRequestError("thinking_token_budget cannot go with split_reasoning=False")
+    return name
+
+
+def splits_reasoning(request: InferRequest, config: RequestConfig) -> bool:
+    if config.split_reasoning is not None:
+        return config.split_reasoning
+    return request.messages is not None or config.thinking_token_budget is not None
+
+
+def plain_reply(request: InferRequest, config: RequestConfig) -> Reply:
+    """Where the server has the template, and reads the tool calls itself."""
+    constrained = check_constraint(request, config) is not None
+    thinks = splits_reasoning(request, config) and not constrained
+    return Reply(thinking=Thinking(KNOWN_TAGS[0]) if thinks else None, constrained=constrained)
+
+
+class ReplyPlanner:
+    def __init__(
+        self,
+        encoder: PromptEncoder,
+        vocabulary: Vocabulary,
+        eos_ids: Collection[int],
+        tool_format: str | None,
+        support: Support,
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._eos_ids = sorted(eos_ids)
+        self._support = support
+        self._compiler = GrammarCompiler(vocabulary, eos_ids)
+        self._format = find_format(tool_format, encoder.template_for(tools=True) or "")
+        template = encoder.template_for(tools=False) or ""
+        self._tags = next(
+            (tags for tags in KNOWN_TAGS if tags.close in template or vocabulary.is_added(tags.close)), None
+        )
+
+    def reply(self, request: InferRequest, config: RequestConfig, prompt: Sequence[int]) -> tuple[Reply, list[str]]:
+        """Also returns the options that it only comes near."""
+        constrained = check_constraint(request, config) is not None
+        thinking = self._thinking(config, prompt, constrained) if splits_reasoning(request, config) else None
+        marks: list[str] = [] if thinking is None else [thinking.tags.open, thinking.tags.close]
+        calling, inexact = None, []
+        if request.tools and request.tool_choice != "none":
+            if self._format is None and not constrained:
+                reason = "the chat template shows no known format for calls, so Hermes's is read; set tool_format"
+                inexact.append(self._support.comes_near("tools", reason))
+            named = [request.tool_choice] if isinstance(request.tool_choice, dict) else []
+            calling = Calling(
+                format=self._format or Hermes(),
+                names=frozenset(tool["function"]["name"] for tool in named or request.tools),
+                parallel=request.parallel_tool_calls and not named,
+                key=request_key(config.seed or 0, prompt),
+            )
+            marks += [*calling.format.openers, *calling.format.marks]
+        ids = frozenset(token for mark in marks if (token := self._vocabulary.special_id(mark)) is not None)
+        return Reply(thinking=thinking, calling=calling, marks=ids, constrained=constrained), inexact
+
+    def guidance(self, request: InferRequest, config: RequestConfig, reply: Reply) -> Guidance | None:
+        budget, thinking = config.thinking_token_budget, reply.thinking
+        if budget is None or thinking is None:
+            budget, thinking = 0, None
+            if not reply.constrained:
+                return None
+        grammar = None
+        if reply.constrained:
+            text = whole_grammar(request, config, reply, self._vocabulary.special_id)
+            grammar = self._compiler.check(constraint_name(config) or "tool_choice", text)
+        return Guidance(
+            vocabulary=self._vocabulary,
+            eos_ids=self._eos_ids,
+            grammar=grammar,
+            thinking=thinking,
+            budget=budget,
+            ending=() if thinking is None else self._ending(thinking.tags),
+        )
+
+    def _thinking(self, config: RequestConfig, prompt: Sequence[int], constrained: bool) -> Thinking | None:
+        tags = self._tags or KNOWN_TAGS[0]
+        tail = self._vocabulary.decode(list(prompt[-_TAIL_TOKENS:]), skip_special_tokens=False).rstrip()
+        opened = tail.endswith(tags.open)
+        asked = bool(config.split_reasoning) or config.thinking_token_budget is not None
+        expected = (self._tags is not None or asked) and not tail.endswith(tags.close)
+        return Thinking(tags, opened, expected) if opened or expected or not constrained else None
+
+    def _ending(self, tags: Tags) -> list[int]:
+        spell, (before, closer, after) = self._vocabulary.spell, tags.ending.partition(tags.close)
+        special = self._vocabulary.special_id(closer)
+        return spell(tags.ending) if special is None else [*spell(before), special, *spell(after)]
