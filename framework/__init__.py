@@ -37,6 +37,7 @@ __all__ = [
     "hookimpl",
     "list_backends",
     "load_engine",
+    "run_batch",
 ]
 
 # Names load on first use, lightest module first, so that `--help` and plugins' entry points need no request models.
@@ -53,6 +54,7 @@ _MODULES = (
     "handle",
     "engine",
     "comparison",
+    "jobs.batch",
 )
 
 if TYPE_CHECKING:
@@ -72,6 +74,7 @@ if TYPE_CHECKING:
     )
     from framework.handle import InferHandle
     from framework.hooks import Backend, hookimpl
+    from framework.jobs.batch import run_batch
     from framework.metrics import InferStats, Metric
     from framework.registry import list_backends, load_engine
     from framework.reports import EngineInfo, EngineStats

@@ -10,10 +10,12 @@ from typing import Any
 import typer
 
 from framework.cli.backends import backends
+from framework.cli.batch import batch
 from framework.cli.chat import chat
 from framework.cli.check import check
 from framework.cli.compare import compare
 from framework.cli.run import run
+from framework.cli.score import score
 from framework.errors import InferError, InvalidRequestError, LoadError, UnsupportedError, one_line
 from framework.load_failures import is_disk_full
 from framework.plugins import installed_plugins
@@ -36,7 +38,7 @@ def build_app() -> typer.Typer:
     app = _new_app(
         help="One interface to LLM inference engines.", context_settings={"help_option_names": ["-h", "--help"]}
     )
-    own = (run, chat, compare, check, backends)
+    own = (run, chat, batch, score, compare, check, backends)
     for command in own:
         app.command()(command)
     plugins, taken = installed_plugins(), {command.__name__ for command in own}

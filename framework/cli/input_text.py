@@ -1,9 +1,9 @@
-"""Text from a file or a pipe, whichever system saved it."""
+"""All the text of a file or a pipe, as one prompt or option."""
 
-import codecs
 from typing import BinaryIO
 
 from framework.errors import InvalidRequestError
+from framework.jobs.text import encoding_of
 
 _MAX_BYTES = 64 << 20
 
@@ -13,7 +13,7 @@ def read_text(stream: BinaryIO, name: str) -> str:
     if len(data) > _MAX_BYTES:
         raise InvalidRequestError(f"{name} holds more than {_MAX_BYTES >> 20} MiB")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         raise InvalidRequestError(f"{name} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from None
     if "\0" in text:

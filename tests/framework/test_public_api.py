@@ -23,7 +23,7 @@ def test_the_public_names():
         *("InferError", "InvalidRequestError", "UnsupportedError", "EngineError", "LoadError", "BatchError"),
         *("RequestCancelledError", "ResultTimeoutError", "Metric", "InferStats", "Backend", "Capabilities", "hookimpl"),
         *("Score", "ToolCall"),
-        *("compare", "Comparison"),
+        *("compare", "Comparison", "run_batch"),
     }
     assert all(hasattr(framework, name) for name in framework.__all__)
     assert not hasattr(framework, "load_model")

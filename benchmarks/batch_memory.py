@@ -1,0 +1,93 @@
+"""A batch job's peak memory on 100,000 rows, beside its peak on 10,000.
+
+    python -m benchmarks.batch_memory
+
+The engine is scripted and loads no torch, so the job's own memory is nearly all that is measured. Each job is stopped
+half way and resumed, in a process of its own.
+"""
+
+import argparse
+import csv
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from framework import Capabilities, EngineInfo, EngineStats, InferEngine, run_batch
+from framework.backend import EngineOptions, Generation
+
+FORMATS = ("jsonl", "json", "csv", "parquet")
+ALLOWED_RATIO = 1.2
+
+
+class Scripted(InferEngine):
+    def __init__(self) -> None:
+        info = EngineInfo(backend="scripted", version="1", model="script", max_model_len=0)
+        super().__init__(info, Capabilities.everything(), None, EngineOptions())
+
+    def start(self, generations: Sequence[Generation]) -> None:
+        for generation in generations:
+            generation.emit_text(0, f"The seed was {generation.request.config.seed}. " * 8)
+            generation.finish(0, "stop")
+
+    def stats(self) -> EngineStats:
+        return EngineStats()
+
+
+def write_input(path: Path, count: int) -> None:
+    rows = [{"id": number, "question": f"What is {number} times {number + 7}? " * 8} for number in range(count)]
+    if path.suffix == ".parquet":
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    elif path.suffix == ".csv":
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
+    else:
+        path.write_text(json.dumps(rows) if path.suffix == ".json" else "\n".join(map(json.dumps, rows)))
+
+
+def run_here(source: Path, count: int) -> None:
+    output = source.with_name(source.name + ".out")
+    for limit in (count // 2, None):
+        summary = run_batch(Scripted(), source, output, {"seed": 0}, field="question", limit=limit, use_tqdm=False)
+    assert (summary.rows, summary.failed) == (count, 0)
+    # Not getrusage, whose peak starts from the parent's.
+    peak_kib = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    print(int(peak_kib) * 1024 / 1e6, time.process_time())
+
+
+def measure(folder: Path, kind: str, count: int) -> tuple[float, float]:
+    """Peak MB, and CPU seconds."""
+    write_input(source := folder / f"{count}.{kind}", count)
+    command = [sys.executable, "-m", "benchmarks.batch_memory", "--rows", str(count), "--run", str(source)]
+    megabytes, seconds = map(float, subprocess.check_output(command).split())
+    return megabytes, seconds
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="A batch job's peak memory, on a file and on one a tenth as long.")
+    parser.add_argument("--rows", type=int, default=100_000)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--run", type=Path, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.run:
+        run_here(arguments.run, arguments.rows)
+        return 0
+    ratios = []
+    with tempfile.TemporaryDirectory() as folder:
+        for kind in arguments.formats:
+            small, _ = measure(Path(folder), kind, arguments.rows // 10)
+            large, seconds = measure(Path(folder), kind, arguments.rows)
+            ratios.append(large / small)
+            cost = f"{seconds / arguments.rows * 1e6:.0f} microseconds of CPU a row"
+            print(f"{kind:8} {small:.1f} MB, and {large:.1f} MB on ten times the rows: {ratios[-1]:.2f}x; {cost}")
+    return int(max(ratios) > ALLOWED_RATIO)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

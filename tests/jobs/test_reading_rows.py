@@ -1,0 +1,119 @@
+import csv
+import datetime
+import gzip
+import io
+import json
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from framework import InvalidRequestError
+from framework.jobs import json_rows, reading
+from framework.jobs.reading import read_rows
+from framework.jobs.row import as_json
+
+ROWS = [{"id": "1", "prompt": 'café, "au"; lait\nplease'}, {"id": "2", "prompt": "a\u2028b"}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", rows=ROWS):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([rows[0], *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+def read(files, name, content):
+    return list(read_rows(files.write(content, name)[0], ["prompt"]))
+
+
+SAVED = {
+    "lines.jsonl": LINES,
+    "joined.jsonl": LINES.replace("}\n", "}\n\n\ufeff"),
+    "lines.json": LINES,
+    "lines.data": LINES,
+    "list.json": json.dumps(ROWS),
+    "list.jsonl": json.dumps(ROWS, indent=2),
+    "objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "clean.csv": table(),
+    "semicolons.CSV": table(";"),
+    "tabs.tsv": table("\t"),
+    "tabs.csv": table("\t"),
+    "excel.csv": "sep=;\n" + table(";"),
+    "title.csv": "Prompt,\nSaved today, by me\n,\n" + table() + ",\n\n",
+    "joined.csv": table(rows=ROWS[:1]) + table(rows=ROWS[1:]),
+    "spaced.csv": table().replace("id,prompt", " id , prompt ,"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_gives_the_same_rows_however_it_was_saved(files, name):
+    for encoding, newline in [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]:
+        assert [row.value for row in read(files, name, SAVED[name].replace("\n", newline).encode(encoding))] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.jsonl", b'"a"\n\n{"b\n5\n"\xe9"\n"c"', {1: "a", 3: "not valid", 4: "not 5", 5: "UTF-8", 6: "c"}),
+        ("a.jsonl", '"a"\n' + "[" * 200 + "]" * 200 + "\n" + "[" * 9999, {1: "a", 2: "too deep", 3: "too deep"}),
+        ("a.json", '[\n"a",\n\n null, "b"]', {2: "a", 4: "b"}),
+        ("a.txt", b" a \n\n\xe9\n", {1: " a ", 3: "UTF-8"}),
+        ("a.csv", 'id,prompt\n1,"a\nb"\n2,"c\n3,d\n4,e,f\n', {2: "a\\nb", 4: "not closed", 5: "'d'", 6: "3 cells"}),
+        ("a.tsv", 'prompt\tid\n"Hi" she said\t1\n', {2: '"Hi" she said'}),
+        ("a.csv", 'Prompt\nHello, you; there\n"a, b"\n', {2: "Hello, you; there", 3: "'a, b'"}),
+        ("a.csv", "id,prompt\n1," + "x" * 200_000, {2: "x" * 200_000}),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_row_has_its_line_and_costs_no_other(files, name, content, expected):
+    limit = csv.field_size_limit()
+    found = {row.line: row.problem or str(row.value) for row in read(files, name, content)}
+    assert found.keys() == expected.keys() and all(expected[line] in found[line] for line in found)
+    assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "id;question\n1;Hi\n", "line 1 has 'id', 'question'"),
+        ("a.csv", "prompt,a,a\n", "2 columns named 'a'"),
+        ("a.csv", "prompt\nHi".encode("utf-16-le"), "NUL"),
+        ("a.txt", "Hi".encode("utf-16") + b"\x00\xd8a\x00", "UTF-16"),
+        ("a.xlsx", b"PK\x03\x04", "workbook"),
+        ("a.jsonl.gz", gzip.compress(b"", mtime=0), "compressed"),
+        ("a.json", '[\n"a",\n{"b": }]', "line 3: not valid JSON"),
+        ("a.json", '["a"\n"b"]', "line 2: not valid JSON"),
+        ("a.json", '["a",', "not valid JSON"),
+        ("a.json", '["a"]\n["b"]', "more follows"),
+        ("a.parquet", b"PAR1 no", "as Parquet"),
+    ],
+    ids=lambda value: ascii(value)[:20],
+)
+def test_a_file_that_cannot_be_read_is_refused_with_the_cause(files, name, content, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        read(files, name, content)
+
+
+def test_parquet_values_become_json(files):
+    pyarrow = pytest.importorskip("pyarrow")
+    row = {"prompt": "Hi", "day": datetime.date(2024, 2, 1), "blob": b"\0\1", "odds": float("nan"), "ids": [1, 2]}
+    pytest.importorskip("pyarrow.parquet").write_table(pyarrow.Table.from_pylist([row] * 70), files.source)
+    rows = list(read_rows(files.source))
+    assert (len(rows), rows[-1].line) == (70, 70)
+    assert as_json(rows[0].value) == {"prompt": "Hi", "day": "2024-02-01", "blob": "AAE=", "odds": None, "ids": [1, 2]}
+
+
+words = st.text('a"\\\n],\U0001f600', max_size=4)
+numbers = st.floats(allow_nan=False) | st.integers()
+items = st.lists(numbers | words | st.dictionaries(words, numbers, max_size=2), max_size=4)
+
+
+@settings(max_examples=60)
+@given(items, st.integers(1, 9), st.sampled_from([None, 1]))
+def test_a_json_list_is_the_same_wherever_its_reads_end(values, length, indent):
+    text = io.StringIO(json.dumps(values, indent=indent))
+    with mock.patch.object(json_rows, "_READ_LENGTH", length):
+        rows = list(reading.json_document(text, "a.json", ""))
+    assert [row.value for row in rows] == [value if isinstance(value, str | dict) else None for value in values]
