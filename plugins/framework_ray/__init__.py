@@ -1,1 +1,31 @@
-"""The plugin's entry point. It imports nothing heavy."""
+"""The ray backend's entry point. It imports nothing heavy."""
+
+from collections.abc import Callable
+from typing import Any
+
+from framework import Backend, Capabilities, hookimpl
+
+# It can pass on all of these. A loaded engine has just what its replicas have.
+_PASSED_ON = {
+    *("prompt_logprobs", "images", "extra_body", "json_schema", "regex", "choices", "grammar", "logits_processors"),
+    *("tools", "tool_choice", "thinking_token_budget", "adapter", "return_hidden_states", "num_beams", "best_of"),
+}
+CAPABILITIES = Capabilities(exact=Capabilities.everything().exact | _PASSED_ON)
+
+
+def _engine(model: Any, /, **given: Any) -> Any:
+    from importlib.util import find_spec
+
+    from framework.backend import missing_extra
+
+    if find_spec("ray") is None:
+        raise missing_extra("the ray backend", "ray")
+    from framework_ray.engine import RayEngine
+
+    return RayEngine(model, **given)
+
+
+@hookimpl
+def register_backends(register: Callable[[Backend], None]) -> None:
+    summary = "Replicas of another backend, on one machine or a Ray cluster; it does what that backend does"
+    register(Backend(name="ray", engine=_engine, summary=summary, capabilities=CAPABILITIES))

@@ -1,0 +1,133 @@
+"""The ray backend. It checks and settles each request here, and a replica answers it."""
+
+import atexit
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any, cast
+
+import ray
+
+from framework import (
+    EngineError,
+    EngineInfo,
+    EngineStats,
+    InferEngine,
+    InferHandle,
+    InvalidRequestError,
+    LoadError,
+    list_backends,
+)
+from framework.backend import EngineOptions, Generation, LoopThread, PreparedRequest, unknown_name
+from framework_ray.changes import Change, adapter_change, weights_change
+from framework_ray.options import RayOptions
+from framework_ray.placement import place
+from framework_ray.pool import Pool
+from framework_ray.relay import Relayed, packed_order
+from framework_ray.replica import ReplicaLostError
+from framework_ray.session import connected
+from framework_ray.starter import Starter
+
+_ASLEEP = frozenset(["sleep"])
+
+
+class RayEngine(InferEngine):
+    def __init__(self, model: Any, /, **given: Any) -> None:
+        options = RayOptions.split(given)
+        shared = EngineOptions(**{k: v for k, v in options.inner_options.items() if k in EngineOptions.model_fields})
+        if options.address is None and options.inner_backend not in (known := ["auto", *list_backends()]):
+            raise InvalidRequestError(unknown_name("inner_backend", options.inner_backend, known))
+
+        with contextlib.ExitStack() as stack:
+            is_local = stack.enter_context(connected(options.address))
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            placement = place(options, nodes, may_grow=not is_local)
+            self._loop = LoopThread("framework-ray")
+            stack.callback(self._loop.close)
+            starter = Starter(model, options, placement)
+            self._pool = Pool(self._loop, starter, options.requests_per_replica)
+            self._loop.at_close(self._pool.close)
+            try:
+                replicas, inner = self._loop.call(starter.start_all)
+                text = self._loop.call(functools.partial(replicas[0].ask, "model_text"))
+            except ReplicaLostError as error:
+                raise LoadError(f"a replica died while it loaded: {error}") from None
+            own = {"backend": "ray", "inner_backend": inner.info.backend, "replicas": placement.replicas}
+            if isinstance(model, str | os.PathLike):
+                own["model"] = os.fspath(model)
+            self.steered = inner.steered  # type: ignore[misc]
+            super().__init__(EngineInfo.model_validate(dict(inner.info) | own), inner.capabilities, text, shared)
+            self.adapters = dict(inner.adapters)
+            self._loop.call(functools.partial(self._pool.open, replicas))
+            self._release = weakref.finalize(self, _release, stack.pop_all(), os.getpid())
+        atexit.register(self._release)  # now, so that it runs before Ray's own shutdown
+
+    @property
+    def weight_version(self) -> int:
+        return self._pool.history.updates
+
+    def check_request(self, request: PreparedRequest) -> None:
+        if (name := request.source.adapter) is not None and self.steered and name not in self.adapters:
+            raise InvalidRequestError(unknown_name("adapter", name, self.adapters))
+        config = request.config
+        if config.logits_processors or isinstance(config.json_schema, type) or request.source.chat_template_kwargs:
+            packed_order(request)  # the rest is plain data
+
+    def start(self, generations: Sequence[Generation]) -> None:
+        self._loop.soon(functools.partial(self._pool.add, cast("Sequence[Relayed]", generations)))
+
+    def stats(self) -> EngineStats:
+        """The sum over the live replicas, which `replicas` lists."""
+        self._require_usable()
+        return self._loop.call(self._pool.stats)
+
+    def flush_cache(self) -> None:
+        self._require_usable()
+        self._loop.call(self._pool.flush_cache)
+
+    def update_weights(self, weights: Any) -> int:
+        self._require_usable()
+        self._change(weights_change(weights))
+        return self.weight_version
+
+    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        self._require_usable()
+        self._change(adapter_change(name, source))
+        self.adapters[name] = source
+
+    def unload_adapter(self, name: str) -> None:
+        self._change(adapter_change(name, None))
+        self.adapters.pop(name, None)
+
+    def sleep(self) -> None:
+        self._change(Change("sleep", sets=_ASLEEP))
+
+    def wake(self) -> None:
+        self._change(Change("wake", sets=_ASLEEP))
+
+    def close(self) -> None:
+        super().close()
+        self._release()
+        atexit.unregister(self._release)
+
+    def _change(self, change: Change) -> None:
+        self._require_usable()
+        self._loop.call(functools.partial(self._pool.change, change))
+
+    def _launch(self, requests: Sequence[PreparedRequest]) -> list[InferHandle]:
+        generations = [Relayed(request, self.info.model) for request in requests]
+        handles = [self._handle(generation) for generation in generations]
+        self.start(generations)
+        return handles
+
+    def _require_usable(self) -> None:
+        super()._require_usable()
+        if self._pool.end is not None:
+            raise EngineError(str(self._pool.end))
+
+
+def _release(held: contextlib.ExitStack, process: int) -> None:
+    if os.getpid() == process:  # a forked child must not end its parent's Ray
+        held.close()

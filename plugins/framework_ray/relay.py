@@ -1,0 +1,93 @@
+"""A request as the caller sees it, while replicas write its chunks and its response."""
+
+import collections
+from typing import Any
+
+from framework import ChatCompletionResponse, ChatCompletionStreamResponse, EngineError, UnsupportedError
+from framework.backend import Generation, PreparedRequest, one_line
+from framework_ray.routing import prefix_keys
+from framework_ray.wire import Order, pack
+
+
+def packed_order(request: PreparedRequest) -> bytes:
+    try:
+        return pack(Order(request.source, request.config, request.live, request.continuations))
+    except Exception as error:
+        raise UnsupportedError(f"the request cannot be sent to a replica: {one_line(error)}") from None
+
+
+class Relayed(Generation):
+    """The replica's engine finishes the text, so it is just what that engine gives alone."""
+
+    def __init__(self, request: PreparedRequest, model: str) -> None:
+        super().__init__(request, None, model)
+        self.order = packed_order(request)
+        self.prefix_keys = prefix_keys(request)
+        self.replicas_lost = 0
+        self._chunks: list[ChatCompletionStreamResponse] = []
+        self._offered = 0  # the chunks that the caller may have seen
+        self._to_repeat: dict[int, collections.deque[ChatCompletionStreamResponse]] = {}
+        self._open_choices = request.config.n
+        self._last: ChatCompletionStreamResponse | None = None
+        self._response: ChatCompletionResponse | None = None
+
+    def has_chunk(self, number: int) -> bool:
+        with self._lock:
+            if number >= len(self._chunks):
+                return False
+            self._offered = max(self._offered, number + 1)
+            return True
+
+    def chunk(self, number: int) -> ChatCompletionStreamResponse:
+        return self._chunks[number].model_copy(update=self._header)
+
+    def response(self) -> ChatCompletionResponse:
+        if self.error is not None:
+            raise self.error
+        assert self._response is not None
+        return self._response
+
+    def start_again(self) -> None:
+        """The next replica writes it from the start. What the caller has seen is checked, and not given twice."""
+        with self._lock:
+            self.replicas_lost += 1
+            del self._chunks[self._offered :]
+            self._last, self._to_repeat = None, {}
+            for chunk in self._chunks:
+                self._to_repeat.setdefault(chunk.choices[0].index, collections.deque()).append(chunk)
+            self._open_choices = self.request.config.n - sum(map(_ends_choice, self._chunks))
+
+    def take_chunk(self, chunk: ChatCompletionStreamResponse) -> None:
+        if seen := self._to_repeat.get(chunk.choices[0].index):
+            if _content(seen.popleft()) != _content(chunk):
+                self.fail(EngineError("a replica died in mid-stream, and the next did not repeat what had been sent"))
+            return
+        chunk.usage = chunk.prompt_logprobs = None  # choices may end in another order the second time
+        with self._lock:
+            self._open_choices -= _ends_choice(chunk)
+            if not self._open_choices:
+                self._last = chunk
+            elif not self.done:
+                self._chunks.append(chunk)
+        self._notify()
+
+    def take_response(self, response: ChatCompletionResponse, updates: int) -> None:
+        own = {**self._header, "config": self.request.config}
+        if updates:  # a replica that was restarted took them in fewer steps
+            own["weight_version"] = updates
+        with self._lock:
+            if self.done:
+                return
+            if self._last is not None:
+                self._last.usage, self._last.prompt_logprobs = response.usage, response.prompt_logprobs
+                self._chunks.append(self._last)
+            self._response, self.done = response.model_copy(update=own), True
+        self._notify()
+
+
+def _ends_choice(chunk: ChatCompletionStreamResponse) -> bool:
+    return chunk.choices[0].finish_reason is not None
+
+
+def _content(chunk: ChatCompletionStreamResponse) -> dict[str, Any]:
+    return chunk.choices[0].model_dump(include={"delta", "token_ids", "finish_reason"})
