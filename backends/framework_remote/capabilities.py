@@ -60,8 +60,10 @@ def _bans_ignored_eos(capabilities: Capabilities) -> Capabilities:
 
 def answering_in_text(capabilities: Capabilities) -> Capabilities:
     why = "the server answers in text, with no ids"
-    return capabilities.refused_when("stop_token_ids", lambda config: config.stop_token_ids, why).refused_when(
-        "skip_special_tokens", lambda config: not config.skip_special_tokens, why
+    return (
+        without(capabilities, "num_beams", "best_of", "prompt_logprobs")
+        .refused_when("stop_token_ids", lambda config: config.stop_token_ids, why)
+        .refused_when("skip_special_tokens", lambda config: not config.skip_special_tokens, why)
     )
 
 
@@ -91,7 +93,7 @@ OLLAMA = answering_in_text(Capabilities(exact=_names("top_logprobs images"), ine
 LMDEPLOY = without(OPENAI, *_PENALTIES, "logit_bias")
 
 LLAMA_CPP = Capabilities(
-    exact=_names("top_k min_p repetition_penalty logit_bias seed logprobs top_logprobs"),
+    exact=_names("top_k min_p repetition_penalty logit_bias seed logprobs top_logprobs num_beams best_of"),
     inexact={**_COUNTS_THE_PROMPT, "ignore_eos": "EOS is banned, rather than written as an ordinary token"},
 )
 LLAMA_CPP_TEXT = answering_in_text(
@@ -105,7 +107,7 @@ VLLM = _bans_ignored_eos(
     Capabilities(
         exact=_names(
             "min_tokens top_k min_p repetition_penalty presence_penalty frequency_penalty logit_bias seed ignore_eos "
-            "logprobs top_logprobs prompt_logprobs"
+            "logprobs top_logprobs prompt_logprobs num_beams best_of"
         )
     )
     .refused_when("temperature", lambda config: (config.temperature or 0) > 2, "it goes up to 2")
@@ -117,7 +119,11 @@ VLLM = _bans_ignored_eos(
         "it is clamped to 100 either way",
     )
 )
-VLLM_TEXT = with_images(answering_in_text(without(VLLM, "prompt_logprobs", "min_tokens")))
+VLLM_TEXT = with_images(answering_in_text(without(VLLM, "min_tokens")))
+
+# This project's own server refuses, or flags in its reply, whatever the engine behind it cannot do.
+OWN = Capabilities(exact=VLLM.exact | {"logprobs_mode"})
+OWN_TEXT = with_images(answering_in_text(without(OWN, "min_tokens", "logprobs_mode")))
 
 
 def vllm_with_processed_logprobs(capabilities: Capabilities) -> Capabilities:
@@ -130,7 +136,7 @@ _SGLANG = _bans_ignored_eos(
     Capabilities(
         exact=_names(
             "min_tokens top_k min_p presence_penalty frequency_penalty logit_bias seed ignore_eos "
-            "logprobs top_logprobs logprobs_mode prompt_logprobs images"
+            "logprobs top_logprobs logprobs_mode prompt_logprobs images num_beams best_of"
         ),
         inexact={"repetition_penalty": "only the output's tokens count"},
     )

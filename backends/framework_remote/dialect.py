@@ -28,12 +28,13 @@ class Call:
     stream: bool = False
     scores_prompt: bool = False
 
-    def seed(self, limit: int) -> int | None:
+    def seed(self, limit: int | None) -> int | None:
         """The request's own seed for the first choice, if it is below the server's limit; otherwise a derived one."""
         seed = self.request.config.seed
-        if seed is None or (self.index == 0 and 0 <= seed < limit):
+        if seed is None or (self.index == 0 and (limit is None or 0 <= seed < limit)):
             return seed
-        return int.from_bytes(hashlib.blake2b(f"{seed} {self.index}".encode(), digest_size=8).digest()) % limit
+        derived = int.from_bytes(hashlib.blake2b(f"{seed} {self.index}".encode(), digest_size=8).digest())
+        return derived % limit if limit else derived
 
     @property
     def min_tokens(self) -> int:

@@ -9,18 +9,19 @@ from typing import Any
 from framework import EngineError, EngineInfo, InvalidRequestError, LoadError, UnsupportedError
 from framework.backend import AsyncEngine, LoopThread, ModelText, PreparedRequest
 from framework_remote.dialect import Dialect
-from framework_remote.dialects import llama_cpp, openai, sglang, tgi, vllm
+from framework_remote.dialects import llama_cpp, openai, own, sglang, tgi, vllm
 from framework_remote.endpoint import Endpoint
 from framework_remote.model_text import find_model_text
 from framework_remote.options import OpenAIOptions, RemoteOptions
 from framework_remote.relay import Relay, estimated_tokens
-from framework_remote.servers import Server
+from framework_remote.servers import OWN_KIND, Server
 from framework_remote.transport import Transport
 
 logger = logging.getLogger("framework.remote")
 
 # The servers whose own routes tell token ids.
 _ID_DIALECTS: dict[str, Callable[[Server, ModelText], Dialect]] = {
+    OWN_KIND: own.OwnDialect,
     "llama.cpp": llama_cpp.LlamaCppDialect,
     "sglang": sglang.SGLangDialect,
     "tgi": tgi.TGIDialect,
@@ -43,7 +44,7 @@ class RemoteEngine(AsyncEngine):
             if dialect.text is not None:
                 loop.call(functools.partial(_require_same_tokenizer, transport, dialect, dialect.text))
             self._tokens_per_minute = options.tokens_per_minute
-            own: dict[str, Any] = {"server": server.kind}
+            told: dict[str, Any] = {"server": server.kind}
             info = EngineInfo(
                 backend=backend,
                 version=server.version,
@@ -51,7 +52,7 @@ class RemoteEngine(AsyncEngine):
                 revision=server.revision,
                 dtype=server.dtype,
                 max_model_len=dialect.text.context if dialect.text else server.context,
-                **own,
+                **told,
             )
             super().__init__(loop, Relay(transport, dialect), info, dialect.capabilities, dialect.text, options)
         logger.info("%s: a %s server at %s", info.model, server.kind, ", ".join(options.urls()))

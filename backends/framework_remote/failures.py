@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from framework import EngineError, InferError, InvalidRequestError, UnsupportedError
+from framework.backend import AccessError
 
 _TGI_STATUSES = {"validation": 422, "generation": 424, "overloaded": 429}
 
@@ -28,14 +29,15 @@ class NoSuchRouteError(EngineError):
 
 
 def error_for(status: int, message: str, reply: Any = None, retry_after: float | None = None) -> InferError:
+    if status == 402 or "insufficient_quota" in (_details(reply).get("code"), _details(reply).get("type")):
+        return AccessError(message)
     if status in (400, 413, 422):
         return InvalidRequestError(message)
     if status in (403, 404, 405, 501):
         return NoSuchRouteError(message)
     if status == 401:
-        return EngineError(f"{message} (pass api_key or api_key_env)")
-    out_of_credit = "insufficient_quota" in (_details(reply).get("code"), _details(reply).get("type"))
-    if (status in (408, 425, 429) or status >= 500) and not out_of_credit:
+        return AccessError(f"{message} (pass api_key or api_key_env)")
+    if status in (408, 425, 429) or status >= 500:
         return TransientError(message, retry_after)
     return EngineError(message)
 

@@ -11,7 +11,7 @@ from pydantic import Field, SecretStr, field_validator, model_validator
 from framework import InvalidRequestError
 from framework.backend import EngineOptions
 
-ServerKind: TypeAlias = Literal["generic", "openai", "llama.cpp", "vllm", "ollama", "lmdeploy"]
+ServerKind: TypeAlias = Literal["generic", "openai", "llama.cpp", "vllm", "ollama", "lmdeploy", "framework-infer"]
 
 OPENAI_URL = "https://api.openai.com/v1"
 

@@ -93,6 +93,11 @@ class _Answer:
                     "it truncates prompts, or has another tokenizer"
                 )
             generation.prompt_tokens = piece.prompt_tokens
+        if (version := piece.extra.get("weight_version")) is not None:
+            if generation.weight_version not in (None, version):
+                raise EngineError("the server's weights changed while it answered")
+            generation.weight_version = version
+        generation.inexact += [name for name in piece.extra.get("inexact", ()) if isinstance(name, str)]
         if self._call.index == 0:
             generation.cached_tokens = piece.cached_tokens or generation.cached_tokens
             generation.extra.update(piece.extra)

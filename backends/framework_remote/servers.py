@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 logger = logging.getLogger("framework.remote")
 
+OWN_KIND = "framework-infer"  # this project's server, as it names itself in /models
+
 
 @dataclass(frozen=True, kw_only=True)
 class Server:

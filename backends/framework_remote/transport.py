@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from framework import EngineError, InferError, InvalidRequestError, LoadError, UnsupportedError
+from framework.backend import AccessError
 from framework_remote.endpoint import Endpoint
 from framework_remote.failures import TransientError, UnreachableError
 from framework_remote.options import RemoteOptions
@@ -159,7 +160,7 @@ class Transport:
         except TransientError as error:
             return type(error)(endpoint.redact(str(error)), error.retry_after)
         except InferError as error:
-            kinds = (InvalidRequestError, UnsupportedError, LoadError)
+            kinds = (InvalidRequestError, UnsupportedError, LoadError, AccessError)
             return next((kind for kind in kinds if isinstance(error, kind)), EngineError)(endpoint.redact(str(error)))
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             problem = endpoint.quote(f"{type(error).__name__}: {error}")
@@ -180,7 +181,7 @@ class Transport:
         if wait <= LONGEST_RETRY_AFTER:
             replica.resting_until = max(replica.resting_until, now + wait)
         elif len(self._replicas) == 1:
-            raise EngineError(f"{error}; it asks for a wait of {wait:.0f} s, and the limit is {LONGEST_RETRY_AFTER:g}")
+            raise AccessError(f"{error}; it asks for a wait of {wait:.0f} s, and the limit is {LONGEST_RETRY_AFTER:g}")
 
     async def _describe_in_time(self, endpoint: Endpoint) -> Server:
         try:

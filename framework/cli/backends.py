@@ -21,7 +21,8 @@ def backends(
     found = installed_backends()
     columns: dict[str, Capabilities] = {}
     for name, backend in found.items():
-        columns[name] = backend.capabilities
+        if backend.capabilities != Capabilities():  # one that names none has those of the engine behind it
+            columns[name] = backend.capabilities
         columns |= {f"{name} ({variant})": each for variant, each in backend.variants.items()}
     options = [*NEUTRAL_VALUES, *FEATURES]
     support = [

@@ -14,6 +14,7 @@ from mock_server import Reply, Reset
 from server_process import free_port
 
 from framework import BatchError, EngineError, InvalidRequestError, LoadError, load_engine
+from framework.backend import AccessError
 from framework_remote import endpoint, transport
 from framework_remote.failures import retry_after_in
 
@@ -60,9 +61,10 @@ def test_a_transient_failure_is_retried(hosted, connect, fault):
     ("fault", "kind"),
     [
         *((refusal(status), InvalidRequestError) for status in (400, 413, 422)),
-        *((refusal(status), EngineError) for status in (401, 403, 404, 424, 501)),
-        (refusal(429, "insufficient_quota"), EngineError),
-        (refusal(429, **{"retry-after": "86400"}), EngineError),
+        *((refusal(status), EngineError) for status in (403, 404, 424, 501)),
+        *((refusal(status), AccessError) for status in (401, 402)),
+        (refusal(429, "insufficient_quota"), AccessError),
+        (refusal(429, **{"retry-after": "86400"}), AccessError),
     ],
     ids=repr,
 )

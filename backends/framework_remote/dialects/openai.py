@@ -18,13 +18,13 @@ from framework_remote.dialect import Call, Dialect, Piece
 from framework_remote.dialects import llama_cpp, vllm
 from framework_remote.dialects.openai_replies import read_reply
 from framework_remote.endpoint import Endpoint
-from framework_remote.servers import Server
+from framework_remote.servers import OWN_KIND, Server
 
 _MOST_STOPS = 4
 _SEED_LIMIT = 2**31  # what every server's type can hold
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _TEMPLATE_FIELDS = ("chat_template_kwargs", "continue_final_message")
-_OWNERS = {"llamacpp": "llama.cpp", "vllm": "vllm", "library": "ollama", "lmdeploy": "lmdeploy"}
+_OWNERS = {"llamacpp": "llama.cpp", "vllm": "vllm", "library": "ollama", "lmdeploy": "lmdeploy", OWN_KIND: OWN_KIND}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,7 @@ class _Flavour:
     always: Mapping[str, Any] = field(default_factory=dict)
     template_fields: tuple[str, ...] = ()
     takes_ids: bool = True
+    takes_any_seed: bool = False
     takes_raw_text: bool = True
     streams_stops: bool = True
     stream_options: Mapping[str, bool] = field(default_factory=dict)
@@ -52,6 +53,7 @@ _FLAVOURS = {
         template_fields=_TEMPLATE_FIELDS,
         stream_options={"continuous_usage_stats": True},
     ),
+    OWN_KIND: _Flavour(capabilities=capabilities.OWN_TEXT, template_fields=_TEMPLATE_FIELDS, takes_any_seed=True),
     "llama.cpp": _Flavour(
         capabilities=capabilities.LLAMA_CPP_TEXT,
         renamed={"repetition_penalty": "repeat_penalty"},
@@ -75,7 +77,7 @@ async def describe(kind: str, model: str, endpoint: Endpoint) -> Server:
         kind = next(filter(None, owners), "generic") if kind == "auto" else kind
         if kind == "llama.cpp":
             return await llama_cpp.describe(model, endpoint, entries)
-    return await vllm.describe(model, endpoint) if kind == "vllm" else Server(kind=kind, model=model)
+    return await vllm.describe(model, endpoint) if kind in ("vllm", OWN_KIND) else Server(kind=kind, model=model)
 
 
 async def _listed_models(endpoint: Endpoint) -> list[Any]:
@@ -100,8 +102,8 @@ class OpenAIDialect(Dialect):
     def __init__(self, server: Server, text: ModelText | None) -> None:
         super().__init__(server, text)
         self._flavour = _FLAVOURS[server.kind]
-        own = self._flavour.capabilities
-        self.capabilities = capabilities.without(own, "images") if text else own
+        able = self._flavour.capabilities
+        self.capabilities = capabilities.without(able, "images") if text else able
 
     def check(self, request: PreparedRequest) -> None:
         source = request.source
@@ -129,7 +131,7 @@ class OpenAIDialect(Dialect):
         fields = {name: getattr(config, name) for name in _SAMPLING if name in honoured}
         for name in ("logit_bias", "ignore_eos"):
             fields[name] = None if getattr(config, name) == NEUTRAL_VALUES[name] else getattr(config, name)
-        fields["seed"] = call.seed(_SEED_LIMIT)
+        fields["seed"] = call.seed(None if flavour.takes_any_seed else _SEED_LIMIT)
         fields["stop"] = None if self.watches_stops(call.request) else config.stop or None
         fields["stream_options"] = {"include_usage": True, **flavour.stream_options} if call.stream else None
         return {

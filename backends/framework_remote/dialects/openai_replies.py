@@ -1,5 +1,6 @@
 """Reads OpenAI's four shapes of reply: chat or completion, whole or streamed."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ _FINISHES: Mapping[str, FinishReason] = {
     **dict.fromkeys(("tool_calls", "function_call"), "tool_calls"),
     "content_filter": "content_filter",
 }
+_SPELT_BYTES = re.compile(r"bytes:((?:\\x[0-9a-f]{2})+)")  # a token that is part of a character
 _STANDARD = ("id", "object", "created", "model", "choices", "usage", "obfuscation")
 
 
@@ -79,10 +81,12 @@ def _entries(logprobs: Mapping[str, Any]) -> list[Any]:
 
 def _token_logprob(entry: Mapping[str, Any], top_count: int) -> TokenLogprob:
     def fields(each: Mapping[str, Any]) -> dict[str, Any]:
+        spelt = _SPELT_BYTES.fullmatch(each["token"])
+        data = bytes.fromhex(spelt[1].replace("\\x", "")) if spelt else each["token"].encode(errors="replace")
         return {
-            "token": each["token"],
-            "token_id": each.get("id"),
-            "bytes": each.get("bytes") or [*each["token"].encode(errors="replace")],
+            "token": data.decode(errors="replace") if spelt else each["token"],
+            "token_id": each.get("id", each.get("token_id")),
+            "bytes": each.get("bytes") or [*data],
             "logprob": checked_logprob(each["logprob"]),
         }
 

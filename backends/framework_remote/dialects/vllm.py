@@ -13,7 +13,7 @@ from framework_remote.dialect import LOWEST_LOGPROB, Call, Dialect, Piece, score
 from framework_remote.dialects.openai_replies import only_choice, read_envelope
 from framework_remote.endpoint import Endpoint
 from framework_remote.failures import missing_logprobs
-from framework_remote.servers import Server, names_match
+from framework_remote.servers import OWN_KIND, Server, names_match
 
 _SAME_NAME = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 
@@ -50,7 +50,7 @@ async def describe(model: str, endpoint: Endpoint) -> Server:
     base = next((each for each in entries if each["id"] == entry.get("parent")), entry)  # an adapter names its base
     version = await endpoint.fetch_if_served(f"{endpoint.root}/version") or {}
     return Server(
-        kind="vllm",
+        kind=OWN_KIND if entry.get("owned_by") == OWN_KIND else "vllm",
         model=entry["id"],
         checkpoint=base.get("root"),
         context=base.get("max_model_len") or 0,
@@ -88,7 +88,7 @@ class VLLMDialect(Dialect):
         }
 
     async def pieces(self, endpoint: Endpoint, call: Call) -> AsyncGenerator[Piece]:
-        if call.request.config.logprobs:
+        if call.request.config.logprobs and self.server.kind == "vllm":
             await require_raw_logprobs(endpoint, self.server.model)
         url = f"{endpoint.root}/v1/completions"
         async with contextlib.aclosing(endpoint.replies(url, self.full_body(call), stream=call.stream)) as replies:
