@@ -12,6 +12,7 @@ _HOMES = {
     "ConfidenceVote": "controllers.confidence",
     "Controller": "controller",
     "Generate": "tasks",
+    "Likelihood": "tasks",
     "MajorityVote": "controllers.voting",
     "Output": "tasks",
     "Plain": "controller",
@@ -19,7 +20,6 @@ _HOMES = {
     "RewardModel": "reward",
     "ScaffoldingLlm": "llm",
     "ScaffoldingResult": "result",
-    "Score": "tasks",
     "StepBeamSearch": "controllers.step_search",
     "ToolLoop": "controllers.tool_loop",
 }
@@ -30,6 +30,7 @@ __all__ = [
     "ConfidenceVote",
     "Controller",
     "Generate",
+    "Likelihood",
     "MajorityVote",
     "Output",
     "Plain",
@@ -37,7 +38,6 @@ __all__ = [
     "RewardModel",
     "ScaffoldingLlm",
     "ScaffoldingResult",
-    "Score",
     "StepBeamSearch",
     "ToolLoop",
 ]
@@ -59,7 +59,7 @@ if TYPE_CHECKING:
     from framework_scaffolding.llm import ScaffoldingLlm
     from framework_scaffolding.result import ScaffoldingResult
     from framework_scaffolding.reward import RewardModel
-    from framework_scaffolding.tasks import Call, Generate, Output, Reward, Score
+    from framework_scaffolding.tasks import Call, Generate, Likelihood, Output, Reward
 else:
     __getattr__ = _load  # with no __dir__, since pluggy reads every name that a plugin lists
 

@@ -1,7 +1,7 @@
 """A controller with its workers. It is an engine too."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any, overload
 
@@ -26,7 +26,7 @@ from framework.backend import (
     StrictModel,
     Vocabulary,
 )
-from framework_scaffolding.controller import Controller, ControllerLike
+from framework_scaffolding.controller import Controller, ControllerLike, Result
 from framework_scaffolding.result import ControllerHandle, ScaffoldingResponse, ScaffoldingResult
 from framework_scaffolding.reward import RewardModel
 from framework_scaffolding.solver import Solver
@@ -116,19 +116,19 @@ class ScaffoldingLlm(AsyncEngine):
         return await self._full_inner().score_async(pairs, **kwargs)
 
     def update_weights(self, weights: Any) -> int:
-        return self._full_inner().update_weights(weights)
+        return self._change(self._full_inner().update_weights, weights)
 
     def sleep(self) -> None:
-        self._full_inner().sleep()
+        self._change(self._full_inner().sleep)
 
     def wake(self) -> None:
         self._full_inner().wake()
 
     def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
-        self._full_inner().load_adapter(name, source)
+        self._change(self._full_inner().load_adapter, name, source)
 
     def unload_adapter(self, name: str) -> None:
-        self._full_inner().unload_adapter(name)
+        self._change(self._full_inner().unload_adapter, name)
 
     def close(self) -> None:
         super().close()
@@ -138,6 +138,9 @@ class ScaffoldingLlm(AsyncEngine):
         self.close()
         if shutdown_workers:
             _close(self._given)
+
+    def _change(self, method: Callable[..., Result], *arguments: Any) -> Result:
+        return self._loop.call(lambda: self._solver.between_problems(lambda: method(*arguments)))
 
     def _full_inner(self) -> InferEngine:
         self._require_usable()

@@ -5,13 +5,16 @@ import threading
 from typing import Any
 
 from framework import InferRequest, InvalidRequestError, LoadError
-from framework.backend import Checkpoint, LocalOptions, explain_failures, unknown_name
+from framework.backend import Checkpoint, EngineOptions, LocalOptions, explain_failures, unknown_name
 
 
 class _Options(LocalOptions):
     label: str | None = None
     sigmoid: bool = False
     truncate: bool = False
+
+
+_NAMES = _Options.model_fields.keys() - EngineOptions.model_fields.keys()  # it does not generate
 
 
 class RewardModel:
@@ -24,6 +27,8 @@ class RewardModel:
         import torch
         from transformers import AutoModelForSequenceClassification
 
+        for name in given.keys() - _NAMES:
+            raise InvalidRequestError(unknown_name("reward model option", name, _NAMES))
         options = self._options = _Options(**given)
         checkpoint = Checkpoint(model, options)
         device = options.device if options.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
@@ -68,12 +73,8 @@ class RewardModel:
     def _encode(self, request: InferRequest, text: str) -> Any:
         cut = {"truncation": True, "max_length": self._limit} if self._options.truncate else {"verbose": False}
         messages, text = conversation(request, text)
-        if template := self._options.chat_template or self._tokenizer.chat_template:
-            whole = self._tokenizer.apply_chat_template(
-                [*messages, _said("assistant", text)],
-                chat_template=template if isinstance(template, str) else None,
-                tokenize=False,
-            )
+        if self._tokenizer.chat_template:
+            whole = self._tokenizer.apply_chat_template([*messages, _said("assistant", text)], tokenize=False)
             return self._tokenizer([whole], add_special_tokens=False, return_tensors="pt", **cut)
         question = "\n\n".join(message["content"] for message in messages)
         return self._tokenizer([question], [text], return_tensors="pt", **cut)

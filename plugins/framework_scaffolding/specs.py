@@ -10,6 +10,7 @@ from framework_scaffolding.controller import Controller, ControllerLike
 
 MAX_SPEC_LENGTH = 16_384
 MAX_SPEC_DEPTH = 8
+_SECRETS = ("api_key", "extra_headers")  # a judge's options may hold them, and a server shows its engine's info
 
 
 def installed_controllers() -> dict[str, type[Controller]]:
@@ -65,7 +66,8 @@ def _entries(text: str) -> Iterator[str]:
         elif (depth := depth + (character in "([{") - (character in ")]}")) > MAX_SPEC_DEPTH:
             raise InvalidRequestError(f"the controller spec nests more than {MAX_SPEC_DEPTH} deep")
     if depth or quoted:
-        raise InvalidRequestError(f"the controller spec has an unmatched bracket or quote in {text[start:]!r:.60}")
+        where = text[start:].partition("=")[0]
+        raise InvalidRequestError(f"the controller spec has an unmatched bracket or quote in {where!r:.60}")
     yield text[start:]
 
 
@@ -92,7 +94,7 @@ def _plain(value: object) -> Any:
     if isinstance(value, Controller):
         return {name_of(value): arguments_of(value)}
     if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
+        return {str(key): _plain(each) for key, each in value.items() if key not in _SECRETS}
     if isinstance(value, list | tuple):
         return [_plain(each) for each in value]
     if value is None or isinstance(value, str | int | float):

@@ -64,7 +64,7 @@ class Generate:
 
 
 @dataclass(frozen=True)
-class Score:
+class Likelihood:
     """Gives what `engine.score` gives for one pair."""
 
     context: Any
@@ -102,4 +102,4 @@ class Detokenize:
     role: str = GENERATION
 
 
-Task: TypeAlias = Generate | Score | Reward | Call | Detokenize
+Task: TypeAlias = Generate | Likelihood | Reward | Call | Detokenize

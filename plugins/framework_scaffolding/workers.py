@@ -12,7 +12,7 @@ from framework.backend import unknown_name
 from framework_scaffolding.record import Step
 from framework_scaffolding.reward import RewardModel
 from framework_scaffolding.sampling import generate
-from framework_scaffolding.tasks import Call, Detokenize, Generate, Reward, Score
+from framework_scaffolding.tasks import Call, Detokenize, Generate, Likelihood, Reward
 
 CALL_THREADS = 32
 
@@ -33,7 +33,7 @@ class Workers:
         match task := step.task:
             case Generate():
                 await generate(self.engine(task.role), task, step)
-            case Score():
+            case Likelihood():
                 await self._score(task, step)
             case Reward():
                 await self._reward(task, step)
@@ -42,11 +42,13 @@ class Workers:
             case Detokenize():
                 step.result = self._full_engine(task.role).detokenize(task.token_ids, skip_special_tokens=True)
 
-    async def _score(self, task: Score, step: Step) -> None:
+    async def _score(self, task: Likelihood, step: Step) -> None:
         engine = self._full_engine(task.role)
         (step.result,) = await engine.score_async([(task.context, task.continuation)])
-        is_ids = isinstance(task.context, list | tuple) and all(isinstance(each, int) for each in task.context)
-        step.prompt_tokens = len(task.context if is_ids else engine.tokenize(task.context)) + len(step.result.tokens)
+        context = task.context.tolist() if hasattr(task.context, "tolist") else task.context
+        is_ids = isinstance(context, list | tuple) and all(isinstance(each, int) for each in context)
+        step.prompt_tokens = len(context if is_ids else engine.tokenize(context)) + len(step.result.tokens)
+        step.weight_version = step.result.weight_version
 
     async def _reward(self, task: Reward, step: Step) -> None:
         worker = self._worker(task.role)

@@ -1,11 +1,11 @@
 """num_beams, length_penalty and best_of."""
 
 import threading
-import time
 
 import pytest
 import tiny
 import torch
+from checks import wait_until
 from scripted import ScriptedEngine
 
 from framework import (
@@ -143,13 +143,6 @@ def test_what_makes_no_sense_is_refused_before_any_work(config, error, says):
     with pytest.raises(error, match=says):
         engine.submit("Hi", config)
     assert engine.generations == []
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def second_round(engine):

@@ -2,7 +2,8 @@ import json
 import math
 
 import pytest
-from answering import SEEDED, AnsweringEngine, by_sample, sample_number, wait_until
+from answering import SEEDED, AnsweringEngine, by_sample, sample_number
+from checks import wait_until
 from hypothesis import given
 from hypothesis import strategies as st
 from scripted import ScriptedEngine

@@ -1,13 +1,14 @@
 """Controllers on real engines, and as one."""
 
 import json
+import math
 import pickle
 
 import pytest
 import tiny
 import torch
 import transformers
-from answering import wait_until
+from checks import wait_until
 
 from framework import InferRequest, InvalidRequestError, LoadError, load_engine
 from framework_scaffolding import BestOfN, MajorityVote, RewardModel, ScaffoldingLlm
@@ -90,6 +91,18 @@ def test_a_vote_computes_its_prompt_once(native):
         usage = llm.generate(prompt, SHORT).usage
     # Each other sample runs the prompt's last token, whose logits it draws from.
     assert usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens == 97 + 15
+
+
+def test_text_from_any_sampler_can_be_rated_by_likelihood(native):
+    def fixed(request, config):
+        yield []
+        return "good night"
+
+    with ScaffoldingLlm(BestOfN(n=1, sampler=fixed), native) as llm:
+        response = llm.generate("Hi")
+    (score,) = native.score([([{"role": "user", "content": "Hi"}], "good night")])
+    assert response.outputs[0].details["scores"] == pytest.approx([math.exp(score.logprob / 2)])
+    assert response.usage.total_tokens == len(response.prompt_token_ids) + 2
 
 
 @pytest.fixture(scope="module")

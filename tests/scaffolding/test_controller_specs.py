@@ -1,11 +1,14 @@
+import re
 import subprocess
 import sys
 from importlib.metadata import EntryPoint
+from pathlib import Path
 
 import pytest
+from answering import by_sample
 from scripted import ScriptedEngine
 
-from framework import InvalidRequestError, hookimpl, plugins
+from framework import EngineError, InvalidRequestError, hookimpl, plugins
 from framework_scaffolding import BestOfN, Controller, Generate, MajorityVote, ScaffoldingLlm, StepBeamSearch
 from framework_scaffolding.specs import parse_spec
 
@@ -76,3 +79,23 @@ def test_listing_the_backends_loads_no_controller():
         "import framework, sys; print('controller' in framework.list_backends(), 'framework.requests' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["True", "False"]
+
+
+def test_a_judge_is_loaded_and_closed_and_its_key_is_not_shown(monkeypatch):
+    judge = ScriptedEngine("Yes")
+    monkeypatch.setattr("framework_scaffolding.controllers.scoring.load_engine", lambda model, **options: judge)
+    with ScaffoldingLlm('best-of-n:n=1,judge_model=big,judge_options={"api_key": "hush"}', ScriptedEngine("1")) as llm:
+        roles = llm.generate("Hi").task_collections["tokens"]["by_role"]
+        assert "big" in repr(roles) and "hush" not in repr((roles, llm.info))
+    with pytest.raises(EngineError, match="closed"):
+        judge.submit("Hi")
+
+
+def test_the_controller_in_the_docs_is_short_and_works():
+    page = (Path(__file__).parents[2] / "docs/controllers.md").read_text()
+    (code,) = (block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "class Revise" in block)
+    assert len(code.splitlines()) < 30
+    names = {"__name__": "example", "engine": by_sample("a long draft", "short", "revised")}
+    exec(code, names)
+    assert "short</s><|turn|>user: Check" in names["engine"].generations[-1].request.prompt_text
+    assert names["response"].text == "revised"

@@ -5,9 +5,11 @@ import gc
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from answering import SEEDED, AnsweringEngine, by_sample, sample_number, wait_until
+from answering import SEEDED, AnsweringEngine, by_sample, sample_number
+from checks import wait_until
 from scripted import ScriptedEngine
 from toy import HostedEngine
 
@@ -204,3 +206,20 @@ def test_dropping_it_ends_its_threads_and_leaves_the_workers_open():
     ScaffoldingLlm("plain", engine).shutdown(shutdown_workers=True)
     with pytest.raises(EngineError, match="closed"):
         engine.infer(["Hi"])
+
+
+def test_new_weights_wait_for_the_problems_under_way():
+    def two_turns(request, config):
+        yield Generate(request, config)
+        return (yield Generate(request, config))
+
+    engine = AnsweringEngine(lambda request: "1" if len(engine.generations) > 1 else None)
+    engine.update_weights = lambda weights: len(engine.generations)
+    with ScaffoldingLlm(two_turns, engine) as llm, ThreadPoolExecutor(1) as pool:
+        result = llm.generate_async("Hi")
+        wait_until(lambda: engine.generations)
+        update = pool.submit(llm.update_weights, {})
+        with pytest.raises(TimeoutError):
+            update.result(0.05)
+        engine.answer(engine.generations[0], "1")
+        assert (update.result(30), result.finished) == (2, True)

@@ -1,7 +1,5 @@
 """An engine whose answer is a function of the request, for tests of controllers."""
 
-import time
-
 from scripted import ScriptedEngine
 from tiny import EOS
 
@@ -42,10 +40,3 @@ def sample_number(request):
 def by_sample(*replies):
     """Under the config SEEDED, sample i gets reply i."""
     return AnsweringEngine(lambda request: replies[sample_number(request)])
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)

@@ -1,6 +1,7 @@
 """What the controllers that draw samples and rate them have in common."""
 
 import functools
+import hashlib
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from framework import EngineError, InferRequest, InvalidRequestError, RequestCon
 from framework.backend import TokenLogprob, unknown_name
 from framework_scaffolding.controller import Controller, Process, imported
 from framework_scaffolding.reward import RewardModel, conversation
-from framework_scaffolding.tasks import Call, Detokenize, Generate, Output, Reward, Score
+from framework_scaffolding.tasks import Call, Detokenize, Generate, Likelihood, Output, Reward
 
 MAX_SAMPLES = 1024
 JUDGE_PROMPT = "Question:\n{question}\n\nAnswer:\n{answer}\n\nIs the answer correct? Reply Yes or No."
@@ -69,7 +70,9 @@ class Scoring(Controller):
 
     def _role(self) -> str:
         """Nested controllers may name different models, or load one in different ways."""
-        parts = (self._method(), self.reward_model or self.judge_model, self.reward_options or self.judge_options)
+        options = self.reward_options or self.judge_options
+        digest = options and hashlib.sha256(repr(options).encode()).hexdigest()[:8]  # they may hold a key
+        parts = (self._method(), self.reward_model or self.judge_model, digest)
         return " ".join(str(part) for part in parts if part)
 
     def _rate(self, request: InferRequest, config: RequestConfig, output: Output) -> Process[float]:
@@ -114,7 +117,7 @@ def _likelihood(request: InferRequest, config: RequestConfig, output: Output) ->
     if output.logprobs is not None and config.logprobs_mode == "raw":
         return confidence(output.logprobs.content)
     answer = output.token_ids or output.text
-    return confidence((yield Score(output.prompt_token_ids or request, answer)).tokens) if answer else 0.0
+    return confidence((yield Likelihood(output.prompt_token_ids or request, answer)).tokens) if answer else 0.0
 
 
 def reportable(score: float) -> float:
