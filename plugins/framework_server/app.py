@@ -1,0 +1,167 @@
+"""The routes."""
+
+import functools
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.routing import Route
+
+from framework import BaseInferEngine, EngineStats, InferError, UnsupportedError
+from framework_server import descriptions, tokens
+from framework_server.bodies import Fields, parse_body, read_body
+from framework_server.dialects.chat import ChatPlan
+from framework_server.dialects.completions import CompletionPlan
+from framework_server.dialects.sglang import SGLangPlan
+from framework_server.dialects.tgi import TGIPlan
+from framework_server.exchange import Dialect, DialectChoice, GenerationRoute
+from framework_server.failures import (
+    HttpError,
+    as_http_error,
+    error_response,
+    openai_wording,
+    tgi_wording,
+    wording_for,
+)
+from framework_server.guard import Guard, route_path
+from framework_server.options import ServerOptions
+from framework_server.service import Service
+from framework_server.wire import json_response
+
+_LARGEST_ABORT = 4096  # bytes
+
+
+def _tgi(route: str) -> Dialect:
+    return Dialect(functools.partial(TGIPlan, route=route), tgi_wording)
+
+
+_GENERATION: dict[str, DialectChoice] = {
+    "/v1/chat/completions": lambda _: Dialect(ChatPlan, openai_wording),
+    "/v1/completions": lambda _: Dialect(CompletionPlan, openai_wording),
+    "/generate": lambda body: _tgi("/generate") if "inputs" in body else Dialect(SGLangPlan, openai_wording),
+    "/generate_stream": lambda _: _tgi("/generate_stream"),
+    "/": lambda _: _tgi("/"),
+}
+
+
+def build_app(engine: BaseInferEngine, options: ServerOptions) -> FastAPI:
+    app = FastAPI(title="framework-infer", version=version("framework-infer"), openapi_url=None, redirect_slashes=False)
+    app.state.service = service = Service(engine, options)
+    app.router.routes += [
+        Route(path, GenerationRoute(service, path, choice), methods=["POST"]) for path, choice in _GENERATION.items()
+    ]
+    _add_descriptions(app, service)
+    _add_tools(app, service)
+    _add_monitoring(app, service)
+    for kind in (InferError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, _explain)
+    app.add_middleware(Guard, options=options)
+    if options.allowed_origins:  # outside the guard, since a browser's preflight carries no key
+        app.add_middleware(
+            CORSMiddleware, allow_origins=options.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+        )
+    return app
+
+
+async def _explain(request: Request, cause: Exception) -> Response:
+    path = route_path(request.scope)
+    if isinstance(cause, HTTPException):
+        error = HttpError(cause.status_code, f"there is no route {request.method} {path!r:.200}")
+    elif isinstance(cause, ClientDisconnect):
+        error = HttpError(400, "the body broke off")
+    else:
+        error = as_http_error(cause)
+    return error_response(error, wording_for(path))
+
+
+def _add_descriptions(app: FastAPI, service: Service) -> None:
+    def add(body: Any, *paths: str) -> None:
+        async def describe() -> Response:
+            return json_response(body)
+
+        for path in paths:
+            app.get(path)(describe)
+
+    model, cards = service.model, descriptions.model_cards(service.model)
+    add({"object": "list", "data": cards}, "/v1/models")
+    add({"version": app.version}, "/version")
+    add(descriptions.sglang_model(model), "/model_info", "/get_model_info")
+    add(descriptions.sglang_server(model, app.version), "/server_info", "/get_server_info")
+    add(descriptions.tgi_info(model, app.version), "/info")
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        name = model.adapter_for(name) or model.name
+        return json_response(next(card for card in cards if card["id"] == name))
+
+
+def _add_tools(app: FastAPI, service: Service) -> None:
+    async def with_body(request: Request, action: Callable[[Fields], Any]) -> Any:
+        async with service.traffic.admit() as ticket:
+            body = await read_body(request, ticket, service.options.max_body_bytes)
+            return await run_in_threadpool(lambda: action(parse_body(body)))
+
+    def add_tokenizing(path: str, action: Callable[..., Any]) -> None:
+        @app.post(path)
+        async def answer(request: Request) -> Any:
+            if service.model.vocabulary is None:
+                raise HttpError(501, "the engine behind this server has no tokenizer")
+            return await with_body(request, lambda fields: json_response(action(fields, service.model)))
+
+    add_tokenizing("/tokenize", tokens.tokenize)
+    add_tokenizing("/detokenize", tokens.detokenize)
+
+    async def flush() -> None:
+        if not hasattr(service.engine, "flush_cache"):
+            raise HttpError(501, "the engine behind this server cannot flush its cache")
+        try:
+            await run_in_threadpool(service.engine.flush_cache)
+        except UnsupportedError as error:
+            raise HttpError(501, str(error)) from None
+
+    @app.api_route("/flush_cache", methods=["GET", "POST"])
+    async def flush_cache() -> Response:
+        await flush()
+        return PlainTextResponse("Cache flushed.\n")
+
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Response:
+        await flush()
+        return json_response({"success": True})
+
+    @app.post("/abort_request")
+    async def abort_request(request: Request) -> Response:
+        # It takes no place in the queue, since it is how a client makes room in a full one.
+        fields = parse_body(await read_body(request, None, _LARGEST_ABORT))
+        rid, everything = fields.get("rid", str), fields.get("abort_all", bool)
+        fields.finish()
+        for job in service.abortable:
+            if everything or job.rid == rid:
+                job.work.interrupt()
+        return Response()
+
+
+def _add_monitoring(app: FastAPI, service: Service) -> None:
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        problem = await service.health.problem()
+        return json_response({"status": problem or "ok"}, 503 if problem else 200)
+
+    @app.get("/health_generate")
+    async def health_generate() -> Response:
+        service.health.doubt()
+        return await health()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        healthy, stats = await service.health.problem() is None, await service.health.stats()
+        known = stats if isinstance(stats, EngineStats) else None
+        text = service.metrics.render(queued=service.traffic.choices, healthy=healthy, stats=known)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)

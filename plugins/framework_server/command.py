@@ -1,0 +1,89 @@
+"""`framework-infer serve`"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from framework import InvalidRequestError, UnsupportedError
+from framework.commands import Setup, with_controller_flags
+from framework_server import _require_extra, defaults
+
+KEY_VARIABLE = "FRAMEWORK_INFER_API_KEY"
+
+
+def _repeatable(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"{text} Repeatable.")
+
+
+@with_controller_flags
+def serve(
+    setup: Setup,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[str | None, typer.Option(help=f"Guards every route but /health. Or set {KEY_VARIABLE}.")] = None,
+    served_model_name: Annotated[str | None, typer.Option(help="The model's name in the API.")] = None,
+    adapter: Annotated[list[str] | None, _repeatable("NAME=PATH", "An adapter that requests may name.")] = None,
+    image_dir: Annotated[list[Path] | None, _repeatable("FOLDER", "Requests may name image files in it.")] = None,
+    image_host: Annotated[list[str] | None, _repeatable("HOST[:PORT]", "Requests may name image URLs on it.")] = None,
+    allowed_host: Annotated[list[str] | None, _repeatable("NAME", "A name that a proxy gives this server.")] = None,
+    allowed_origin: Annotated[list[str] | None, _repeatable("URL", "A site whose pages may call it.")] = None,
+    max_body_bytes: Annotated[int, typer.Option(help="The largest request.")] = defaults.MAX_BODY_BYTES,
+    max_n: Annotated[int, typer.Option(help="Most choices for one prompt.")] = defaults.MAX_N,
+    max_images: Annotated[int, typer.Option(help="Most images in one request.")] = defaults.MAX_IMAGES,
+    max_queue: Annotated[int, typer.Option(help="Most choices running or waiting.")] = defaults.MAX_QUEUE,
+    request_timeout: Annotated[float, typer.Option(help="Seconds for a request.")] = defaults.REQUEST_TIMEOUT,
+    stall_timeout: Annotated[
+        float, typer.Option(help="Seconds with no progress before /health fails.")
+    ] = defaults.STALL_TIMEOUT,
+    drain_timeout: Annotated[
+        float, typer.Option(help="Seconds for requests to finish after SIGTERM.")
+    ] = defaults.DRAIN_TIMEOUT,
+) -> None:
+    """Serve OpenAI's, SGLang's and TGI's HTTP APIs."""
+    _require_extra()
+    from framework_server.app import build_app
+    from framework_server.listening import bind, run
+    from framework_server.options import ServerOptions
+
+    if not 0 <= drain_timeout <= 1e9:
+        raise InvalidRequestError(f"--drain-timeout is a number of seconds from 0 up, not {drain_timeout}")
+    adapters = _adapters(adapter or ())
+    options = ServerOptions.of(
+        {
+            # An empty key is refused rather than taken for none: it is what an unset shell variable leaves.
+            "api_key": os.environ.get(KEY_VARIABLE) if api_key is None else api_key,
+            "served_model_name": setup.model if served_model_name is None else served_model_name,
+            "adapters": tuple(adapters),
+            "image_dirs": image_dir or (),
+            "image_hosts": image_host or (),
+            "allowed_hosts": allowed_host or (),
+            "allowed_origins": allowed_origin or (),
+            "max_body_bytes": max_body_bytes,
+            "max_n": max_n,
+            "max_images": max_images,
+            "max_queue": max_queue,
+            "request_timeout": request_timeout,
+            "stall_timeout": stall_timeout,
+        }
+    )
+    with bind(host, port) as listener, setup.load() as engine:  # a port in use is found before the model loads
+        for name, path in adapters.items():
+            if not hasattr(engine, "load_adapter"):
+                raise UnsupportedError(f"the {setup.backend} backend cannot load adapters")
+            engine.load_adapter(name, path)
+        run(build_app(engine, options), listener, drain_timeout)
+
+
+def _adapters(entries: Sequence[str]) -> dict[str, str]:
+    paths: dict[str, str] = {}
+    for entry in entries:
+        name, _, path = entry.partition("=")
+        if not (name and path):
+            raise InvalidRequestError(f"--adapter takes NAME=PATH, not {entry!r:.80}")
+        if name in paths:
+            raise InvalidRequestError(f"two adapters are named {name!r:.80}")
+        paths[name] = path
+    return paths

@@ -1,0 +1,57 @@
+"""What the server says that it runs, in each API's words. Our own remote backends read these at load."""
+
+import time
+from typing import Any
+
+from framework_server.model import ServedModel
+
+_OWNER = "framework-infer"
+_MOST_STOPS = 64
+
+
+def model_cards(model: ServedModel) -> list[dict[str, Any]]:
+    common = {"object": "model", "created": int(time.time()), "owned_by": _OWNER, "max_model_len": model.context}
+    return [
+        {"id": model.name, **common, "root": model.checkpoint, "parent": None},
+        *({"id": name, **common, "root": name, "parent": model.name} for name in model.options.adapters),
+    ]
+
+
+def sglang_model(model: ServedModel) -> dict[str, Any]:
+    return {
+        "model_path": model.checkpoint,
+        "tokenizer_path": model.checkpoint,
+        "served_model_name": model.name,
+        "is_generation": True,
+        "has_image_understanding": model.honours("images"),
+    }
+
+
+def sglang_server(model: ServedModel, version: str) -> dict[str, Any]:
+    return {
+        **sglang_model(model),
+        "version": version,
+        "context_length": model.context,
+        "dtype": model.told("dtype") or "auto",
+        "enable_deterministic_inference": model.repeats_seeds,
+        "incremental_streaming_output": False,
+    }
+
+
+def tgi_info(model: ServedModel, version: str) -> dict[str, Any]:
+    """A length of 0 is one that the engine does not tell."""
+    options = model.options
+    return {
+        "model_id": model.checkpoint,
+        "model_sha": model.told("revision"),
+        "model_pipeline_tag": "text-generation",  # so `![](...)` in a prompt is only text
+        "max_concurrent_requests": options.max_queue,
+        "max_best_of": options.max_n,
+        "max_stop_sequences": _MOST_STOPS,
+        "max_input_tokens": (model.context or 1) - 1,
+        "max_total_tokens": model.context or 0,
+        "validation_workers": 1,
+        "max_client_batch_size": options.max_queue,
+        "router": _OWNER,
+        "version": version,
+    }

@@ -1,0 +1,166 @@
+"""/v1/completions"""
+
+import codecs
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from framework import (
+    ChatCompletionResponse,
+    ChatCompletionStreamResponse,
+    InferRequest,
+    RequestConfig,
+    UnsupportedError,
+)
+from framework.backend import TokenLogprob
+from framework_server.bodies import Fields, set_once
+from framework_server.dialects.openai import OpenAIPlan, prompt_logprobs_body, read_config, remarks, usage_body
+from framework_server.dialects.prompts import as_batch, piece_at, prompt_fields
+from framework_server.model import ServedModel
+from framework_server.plan import Job
+
+_Count = Annotated[int, Field(ge=0)]
+
+
+class _Offsets:
+    """Where each token begins in a choice's text, in characters."""
+
+    def __init__(self, start: int, hidden: frozenset[int]) -> None:
+        self.at = start
+        self._hidden = hidden
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def advance(self, token_id: int | None, piece: bytes) -> int:
+        at = self.at
+        self.at += 0 if token_id in self._hidden else len(self._decoder.decode(piece))
+        return at
+
+
+class CompletionPlan(OpenAIPlan):
+    id_prefix = "cmpl"
+
+    def __init__(self, fields: Fields, model: ServedModel) -> None:
+        super().__init__(fields, model)
+        given, top, self._echoes = read_config(fields), fields.get("logprobs", _Count), fields.get("echo", bool)
+        self._tells_scores = "prompt_logprobs" in given
+        self._scores_echo = self._echoes and top is not None
+        if self._scores_echo:
+            if given["stream"] or given.get("prompt_logprobs_start"):
+                raise UnsupportedError("echo with logprobs cannot go with stream or prompt_logprobs_start")
+            set_once(given, "prompt_logprobs", top, "logprobs (with echo)")
+        config = RequestConfig(**given, logprobs=top is not None, top_logprobs=top)
+        prompts, _ = as_batch("prompt", fields.require("prompt"), model)
+        adds_special = fields.get("add_special_tokens", bool, True)
+        fields.refuse_unless({"suffix": ("",)})
+        fields.finish()
+
+        requests = []
+        for prompt in prompts:
+            as_sent = prompt if adds_special or not isinstance(prompt, str) else model.tokenize(prompt)
+            requests.append(
+                InferRequest(**prompt_fields("prompt", as_sent), adapter=self._adapter, id=self._request_id)
+            )
+        self.jobs = [Job(*pair) for pair in zip(requests, model.configs_for(requests, config), strict=True)]
+        self._settle("text_completion")
+        self._echoed = [self._echo(prompt) for prompt in prompts]
+        self._special = model.vocabulary.special_ids if model.vocabulary else frozenset()
+        self._offsets: dict[int, _Offsets] = {}  # of the choices that have begun
+
+    def whole(self, responses: Sequence[ChatCompletionResponse | None]) -> Any:
+        answered, choices = list(filter(None, responses)), []
+        for number, response in enumerate(answered):
+            scores = self._scores(response)
+            echoed = self._echoed_logprobs(number, response) if self._scores_echo else {}
+            for choice in response.choices:
+                body = self._choice(number, choice, choice.message, response.prompt_token_ids)
+                if echoed:
+                    own = body["logprobs"] or {}
+                    body["logprobs"] = {name: column + own.get(name, []) for name, column in echoed.items()}
+                choices.append(body | scores)
+        usage = usage_body([response.usage for response in answered])
+        return {**self._header, "object": "text_completion", "choices": choices, "usage": usage, **remarks(answered)}
+
+    def events(self, number: int, chunks: Sequence[ChatCompletionStreamResponse]) -> Iterable[Any]:
+        prompt = self._prompts[number] if self._prompts else None
+        for chunk in chunks:
+            choices = [
+                self._choice(number, choice, choice.delta, prompt) | self._scores(chunk) for choice in chunk.choices
+            ]
+            body = self._chunk(number, chunk, choices)
+            if choices or body.get("usage"):
+                yield body
+
+    def _echo(self, prompt: str | list[int]) -> str:
+        if not self._echoes:
+            return ""
+        return prompt if isinstance(prompt, str) else self._model.detokenize(prompt)
+
+    def _scores(self, reply: ChatCompletionResponse | ChatCompletionStreamResponse) -> dict[str, Any]:
+        if self._tells_scores and reply.prompt_logprobs is not None:
+            return {"prompt_logprobs": prompt_logprobs_body(reply.prompt_logprobs)}
+        return {}
+
+    def _choice(self, number: int, choice: Any, message: Any, prompt: list[int] | None) -> dict[str, Any]:
+        config, text, opening = self.jobs[number].config, message.content or "", {}
+        index = number * config.n + choice.index
+        if index not in self._offsets:
+            echoed = self._echoed[number]
+            self._offsets[index] = _Offsets(len(echoed), self._special if config.skip_special_tokens else frozenset())
+            text = echoed + text
+            opening = {"seed": config.seed, **({"prompt_token_ids": prompt} if self._returns_ids else {})}
+        logprobs = None
+        if choice.logprobs is not None:
+            entries, offsets = choice.logprobs.content, self._offsets[index]
+            logprobs = self._columns(entries, [offsets.advance(each.token_id, bytes(each.bytes)) for each in entries])
+        return {
+            "index": index,
+            "text": text,
+            "logprobs": logprobs,
+            "finish_reason": choice.finish_reason,
+            **({"reasoning_content": message.reasoning_content} if message.reasoning_content else {}),
+            **opening,
+            **self._choice_extras(choice),
+        }
+
+    def _echoed_logprobs(self, number: int, response: ChatCompletionResponse) -> dict[str, list[Any]]:
+        first = piece_at(self._model, response.prompt_token_ids, 0)
+        entries = [entry for entry in (response.prompt_logprobs or ())[1:] if entry is not None]
+        if len(entries) + 1 != len(response.prompt_token_ids or ()):
+            raise UnsupportedError("the engine did not score the whole prompt")
+        text, offsets, places = self._echoed[number], _Offsets(0, frozenset()), []
+        for token_id, piece in [first, *((entry.token_id, bytes(entry.bytes)) for entry in entries)]:
+            # The tokenizer may have added a BOS, or a space before the first word, which the text does not have.
+            is_added = (token_id in self._special or offsets.at == 0) and not text.startswith(
+                piece.decode(errors="ignore"), offsets.at
+            )
+            shown = (b"" if token_id in self._special else piece.removeprefix(b" ")) if is_added else piece
+            places.append(min(offsets.advance(token_id, shown), len(text)))
+        columns = self._columns(entries, places[1:])
+        opening = {"tokens": self._name(*first), "token_logprobs": None, "top_logprobs": None, "text_offset": 0}
+        return {name: [opening[name], *column] for name, column in columns.items()}
+
+    def _columns(self, entries: Sequence[TokenLogprob], offsets: list[int]) -> dict[str, list[Any]]:
+        return {
+            "tokens": [self._name(entry.token_id, bytes(entry.bytes)) for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [self._candidates(entry) for entry in entries],
+            "text_offset": offsets,
+        }
+
+    def _candidates(self, entry: TokenLogprob) -> dict[str, float]:
+        """The chosen token is always among them. Two that read alike are kept apart by naming one by its id."""
+        others = [each for each in entry.top_logprobs if (each.token_id, each.bytes) != (entry.token_id, entry.bytes)]
+        named: dict[str, float] = {}
+        for each in [entry, *others]:
+            name = self._name(each.token_id, bytes(each.bytes))
+            named[f"token_id:{each.token_id}" if name in named else name] = each.logprob
+        return dict(sorted(named.items(), key=lambda pair: -pair[1]))
+
+    def _name(self, token_id: int | None, piece: bytes) -> str:
+        if self._names_by_id and token_id is not None:
+            return f"token_id:{token_id}"
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:  # OpenAI's spelling of a part of a character
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

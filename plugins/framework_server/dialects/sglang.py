@@ -1,0 +1,162 @@
+"""SGLang's /generate: its requests. `sglang_replies` words the answers."""
+
+import uuid
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from framework import (
+    ChatCompletionResponse,
+    ChatCompletionStreamResponse,
+    InferRequest,
+    InvalidRequestError,
+    RequestConfig,
+    UnsupportedError,
+)
+from framework.backend import NEUTRAL_VALUES
+from framework_server.bodies import Fields, checked
+from framework_server.dialects.constraints import schema_of
+from framework_server.dialects.logprob_modes import before_cuts
+from framework_server.dialects.prompts import as_batch, prompt_fields
+from framework_server.dialects.sglang_replies import Answer, Wishes
+from framework_server.images import ImageReader
+from framework_server.model import ServedModel
+from framework_server.plan import Job, Plan
+
+_DEFAULT_LENGTH = 128
+# Unset, these are neutral, whatever the checkpoint says.
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_SAME_NAME = (*_SAMPLING, "stop", "stop_token_ids", "n", "regex", "ignore_eos", "skip_special_tokens", "logit_bias")
+_RENAMED = {
+    "min_new_tokens": "min_tokens",
+    "sampling_seed": "seed",
+    "no_stop_trim": "include_stop_str_in_output",
+    "ebnf": "grammar",
+    "beam_width": "num_beams",
+}
+_REFUSED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("cache_salt", "session_params", "input_embeds", "custom_logit_processor"), ()),
+    **dict.fromkeys(("token_ids_logprob", "audio_data", "video_data"), ([],)),
+    "priority": (0,),
+    "modalities": ([], ["image"]),
+}
+# A batch may give each of these once, or as a list with one for each prompt.
+_EACH: dict[str, Any] = {
+    "sampling_params": dict,
+    "rid": Annotated[str, Field(max_length=1024)],
+    "return_logprob": bool,
+    "logprob_start_len": Annotated[int, Field(ge=-1)],
+    "top_logprobs_num": int,
+    "return_hidden_states": bool,
+    "lora_path": str,
+    "image_data": Any,
+}
+_Interval = Annotated[int, Field(ge=1)]
+
+
+class SGLangPlan(Plan):
+    def __init__(self, fields: Fields, model: ServedModel) -> None:
+        if ("text" in fields) == ("input_ids" in fields):
+            raise InvalidRequestError("give exactly one of text and input_ids (SGLang), or inputs (TGI)")
+        name = "text" if "text" in fields else "input_ids"
+        prompts, is_batch = as_batch(name, fields.get(name), model)
+        columns = {field: _column(field, fields.get(field), len(prompts), is_batch) for field in _EACH}
+        if is_batch and isinstance(prefix := fields.get("rid"), str):
+            columns["rid"] = [f"{prefix}_{number}" for number in range(len(prompts))]
+        self._streams = fields.get("stream", bool, False)
+        self._with_text = fields.get("return_text_in_logprobs", bool, False)
+        self._with_prompt = fields.get("return_prompt_token_ids", bool, False)
+        fields.allow("text", "input_ids", "log_metrics")
+        fields.refuse_unless(_REFUSED)
+        fields.finish()
+
+        self._model, self._images = model, ImageReader(model.options)
+        rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        requests = [self._request(prompt_fields(name, prompt), row) for prompt, row in zip(prompts, rows, strict=True)]
+        configs, wishes = zip(*map(self._config, requests, rows), strict=True)
+        if isinstance(fields.get("sampling_params"), list):
+            seeded = [model.config_for(request, own) for request, own in zip(requests, configs, strict=True)]
+        else:
+            seeded = model.configs_for(requests, configs[0])
+
+        self.jobs = []
+        self._answers: list[list[Answer]] = []
+        self._is_list = is_batch or configs[0].n > 1
+        for request, config, shared, wish in zip(requests, configs, seeded, wishes, strict=True):
+            self.jobs.append(Job(request, config.model_copy(update={"seed": shared.seed}), wish.rid))
+            first = sum(map(len, self._answers))
+            places = range(first, first + config.n)
+            self._answers.append([Answer(model, self.jobs[-1], wish, at if self._is_list else None) for at in places])
+
+    def _request(self, prompt: dict[str, Any], row: dict[str, Any]) -> InferRequest:
+        adapter = self._model.adapter_for(None, row["lora_path"])
+        return InferRequest(**prompt, images=self._images.read_all(row["image_data"]), adapter=adapter, id=row["rid"])
+
+    def _config(self, request: InferRequest, row: dict[str, Any]) -> tuple[RequestConfig, Wishes]:
+        given = row["sampling_params"] or {}
+        sampling = Fields(given, "sampling_params")
+        config = {name: NEUTRAL_VALUES[name] for name in _SAMPLING} | sampling.pick(_SAME_NAME)
+        config |= {_RENAMED[name]: value for name, value in sampling.pick(_RENAMED).items()}
+        # Only a null that is written out fills the context.
+        config["max_tokens"] = sampling.get("max_new_tokens") if "max_new_tokens" in given else _DEFAULT_LENGTH
+        config["json_schema"] = schema_of(sampling.get("json_schema"))
+        interval = sampling.get("stream_interval", _Interval, 1)
+        sampling.allow("max_new_tokens", "spaces_between_special_tokens")
+        sampling.refuse_unless({"stop_regex": ([],), "structural_tag": (), "custom_params": ({},)})
+        sampling.finish()
+
+        start = row["logprob_start_len"] if row["return_logprob"] and row["logprob_start_len"] != -1 else None
+        # A chunk does not tell the prompt, and the engine has to be told where scoring starts.
+        prompt = self._model.prompt_ids(request) if self._streams or start is not None else None
+        if row["return_logprob"]:
+            config |= {"logprobs": True, "top_logprobs": row["top_logprobs_num"]}
+        elif row["top_logprobs_num"] or (row["logprob_start_len"] or 0) > 0:
+            raise InvalidRequestError("top_logprobs_num and logprob_start_len apply only with return_logprob")
+        if start is not None:
+            if prompt is None or self._model.vocabulary is None:
+                raise UnsupportedError("logprob_start_len needs an engine with a tokenizer")
+            if start > len(prompt):
+                raise InvalidRequestError(f"logprob_start_len is {start}, but the prompt has {len(prompt)} tokens")
+            if start + 1 < len(prompt):  # the first position that it reports has no logprob
+                config |= {"prompt_logprobs": row["top_logprobs_num"] or 0, "prompt_logprobs_start": start + 1}
+        wishes = Wishes(
+            rid=row["rid"] or uuid.uuid4().hex,
+            prompt=prompt,
+            scores_from=start,
+            with_text=self._with_text,
+            with_prompt=self._with_prompt,
+            interval=interval,
+        )
+        whole = RequestConfig(**config, stream=self._streams, return_hidden_states=row["return_hidden_states"])
+        if whole.stream and whole.n > 1 and whole.prompt_logprobs is not None:  # only the last choice would have them
+            raise UnsupportedError("logprob_start_len with n above 1 cannot be streamed")
+        return before_cuts(whole), wishes
+
+    def whole(self, responses: Sequence[ChatCompletionResponse | None]) -> Any:
+        for answers, response in zip(self._answers, responses, strict=True):
+            for choice in response.choices if response else ():
+                answers[choice.index].add(response, choice, choice.message.content)
+        bodies = [answer.body(aborted=not answer.ended) for answers in self._answers for answer in answers]
+        return bodies if self._is_list else bodies[0]
+
+    def events(self, number: int, chunks: Sequence[ChatCompletionStreamResponse]) -> Iterable[Any]:
+        """Each event repeats all that came before, so chunks that are ready together make one."""
+        answers, touched = self._answers[number], set()
+        for chunk in chunks:
+            for choice in chunk.choices:
+                answers[choice.index].add(chunk, choice, choice.delta.content or "")
+                touched.add(choice.index)
+        return [answers[index].body() for index in sorted(touched) if answers[index].is_due]
+
+    def abort_events(self, number: int) -> Iterable[Any]:
+        return [answer.body(aborted=True) for answer in self._answers[number] if not answer.ended]
+
+
+def _column(name: str, value: Any, count: int, is_batch: bool) -> list[Any]:
+    """A field's value for each prompt."""
+    if not (is_batch and isinstance(value, list)):
+        return [None if value is None else checked(name, value, _EACH[name])] * count
+    if len(value) != count:
+        raise InvalidRequestError(f"there are {count} prompts, but {name} has {len(value)} entries")
+    return [None if each is None else checked(name, each, _EACH[name]) for each in value]

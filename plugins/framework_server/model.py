@@ -1,0 +1,116 @@
+"""What the routes need to know of the engine. One that only subclasses BaseInferEngine may tell none of it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from framework import BaseInferEngine, InferRequest, InvalidRequestError, RequestConfig, UnsupportedError
+from framework.backend import ModelText, RepeatSeeds, Vocabulary, fresh_seed, unknown_name
+from framework_server.failures import HttpError
+from framework_server.options import ServerOptions
+
+_NO_NAME = (None, "", "default", "tgi", "dummy")  # what SGLang's, TGI's and the hub's clients send for "whichever"
+_LEAST_TEXT_LIMIT = 1 << 20  # characters; tokenising takes about a second and 200 MB for each million
+_CHARACTERS_PER_TOKEN = 8  # generous
+
+
+class ServedModel:
+    def __init__(self, engine: BaseInferEngine, options: ServerOptions) -> None:
+        self.options = options
+        self._engine: Any = engine
+        self._info = getattr(engine, "info", None)
+        self._capabilities: Any = getattr(engine, "capabilities", None)
+        self.checkpoint: str = self.told("model") or options.served_model_name or type(engine).__name__
+        self.name = options.served_model_name or self.checkpoint
+        self.context: int | None = self.told("max_model_len") or None
+        self._text: ModelText | None = getattr(engine, "model_text", None) if hasattr(engine, "tokenize") else None
+        self.vocabulary = Vocabulary(self._text.tokenizer, self._text.vocab_size) if self._text else None
+        if clashes := {self.name, self.checkpoint} & set(options.adapters):
+            raise InvalidRequestError(f"an adapter cannot have the model's name, {min(clashes)!r}")
+
+    def told(self, fact: str) -> Any:
+        """A field of the engine's `info`, or None."""
+        return getattr(self._info, fact, None)
+
+    def honours(self, option: str) -> bool:
+        return self._capabilities is not None and bool(self._capabilities.honours(option))
+
+    def declines(self, option: str) -> bool:
+        """Whether it is known to refuse the option."""
+        return not (self._capabilities is None or self.honours(option) or option in self._capabilities.inexact)
+
+    @property
+    def repeats_seeds(self) -> bool:
+        return self.honours("seed") and all(caveat.option != "seed" for caveat in self._capabilities.caveats)
+
+    def adapter_for(self, model: str | None, adapter: str | None = None) -> str | None:
+        """A request can only pick one that the operator named."""
+        adapters = self.options.adapters
+        if adapter is not None and adapter not in adapters:
+            raise InvalidRequestError(unknown_name("adapter", adapter[:200], adapters))
+        if model in adapters:
+            if adapter not in (None, model):
+                raise InvalidRequestError("model and adapter name two different adapters")
+            return model
+        if model is None or model in (*_NO_NAME, self.name, self.checkpoint):
+            return adapter
+        raise HttpError(404, unknown_name("model", model[:200], [self.name, *adapters]), "model_not_found")
+
+    def configs_for(self, requests: Sequence[InferRequest], config: RequestConfig) -> list[RequestConfig]:
+        """One config serving a list, as in `infer`. An unset seed is drawn here, so that a stream can report it."""
+        if (choices := max(config.n, config.best_of or 0, config.num_beams)) > self.options.max_n:
+            raise InvalidRequestError(f"a prompt may have {self.options.max_n} choices (--max-n), not {choices}")
+        if config.seed is None:
+            seeds = [fresh_seed() if self.repeats_seeds else None for _ in requests]
+        elif len(requests) == 1:
+            return [config]
+        else:
+            repeats = RepeatSeeds()
+            seeds = [repeats.next(config.seed, self._identity(request)) for request in requests]
+        return [config.model_copy(update={"seed": seed}) for seed in seeds]
+
+    def config_for(self, request: InferRequest, config: RequestConfig) -> RequestConfig:
+        return self.configs_for([request], config)[0]
+
+    def prompt_ids(self, request: InferRequest) -> list[int] | None:
+        return request.prompt_token_ids or (self.tokenize(request) if self._text else None)
+
+    def tokenize(self, value: InferRequest | str) -> list[int]:
+        """A bare text gets no special token."""
+        self.require_modest(value)
+        return list(self._tokenizing_engine().tokenize(value))
+
+    def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        if len(token_ids) > (limit := self._text_limit // 4):
+            raise InvalidRequestError(f"there are {len(token_ids)} ids, and the limit is {limit}")
+        return str(self._tokenizing_engine().detokenize(token_ids, skip_special_tokens=skip_special_tokens))
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._tokenizing_engine().model_text.tokenizer
+
+    def require_modest(self, value: InferRequest | str) -> None:
+        """`tokenize` takes any length, where `infer` refuses a hopeless one."""
+        size = len(value) if isinstance(value, str) else _characters(dict(value))
+        if size > self._text_limit:
+            raise InvalidRequestError(f"the text has {size} characters, and the limit is {self._text_limit}")
+
+    @property
+    def _text_limit(self) -> int:
+        return max(_LEAST_TEXT_LIMIT, _CHARACTERS_PER_TOKEN * (self.context or 0))
+
+    def _tokenizing_engine(self) -> Any:
+        if self._text is None:
+            raise UnsupportedError("the engine behind this server has no tokenizer")
+        return self._engine
+
+    def _identity(self, request: InferRequest) -> Sequence[int]:
+        return self.prompt_ids(request) or (request.prompt or "").encode()
+
+
+def _characters(value: Any) -> int:
+    """Of all that a template may write, which images are no part of."""
+    if isinstance(value, dict):
+        return sum(len(name) + _characters(each) for name, each in value.items() if name not in ("images", "image_url"))
+    if isinstance(value, list):
+        return sum(_characters(each) + 1 for each in value)
+    return len(value) if isinstance(value, str) else 1
