@@ -115,6 +115,14 @@ class ScaffoldingLlm(AsyncEngine):
     async def score_async(self, pairs: Iterable[Any], **kwargs: Any) -> list[Any]:
         return await self._full_inner().score_async(pairs, **kwargs)
 
+    @property
+    def weight_version(self) -> int | None:
+        return self._inner.weight_version if isinstance(self._inner, InferEngine) else None
+
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        return self._inner.adapters if isinstance(self._inner, InferEngine) else {}
+
     def update_weights(self, weights: Any) -> int:
         return self._change(self._full_inner().update_weights, weights)
 

@@ -8,7 +8,7 @@ from framework import InferRequest, RequestConfig, UnsupportedError
 from framework_scaffolding.controller import Process
 from framework_scaffolding.controllers.scoring import Scoring, reportable, warn_if_greedy
 from framework_scaffolding.reward import conversation
-from framework_scaffolding.tasks import Generate, Output
+from framework_scaffolding.tasks import GENERATION, Generate, Output
 
 # Each step is a request of its own, for which these would start afresh.
 _WHOLE_ANSWER_OPTIONS = (
@@ -42,6 +42,11 @@ class StepBeamSearch(Scoring):
     n: int = Field(default=4, ge=1, le=32)
     separator: str = Field(default="\n\n", min_length=1)
     max_steps: int = Field(default=16, ge=1)  # the last runs on to the end
+
+    def add_workers(self, workers: dict[str, Any]) -> None:
+        if (text := getattr(workers[GENERATION], "model_text", None)) and text.encoder_decoder:
+            raise UnsupportedError(f"{self.name} continues its prompt, so it needs a decoder-only model")
+        super().add_workers(workers)
 
     def process(self, request: InferRequest, config: RequestConfig) -> Process[Output]:
         used = [name for name in _WHOLE_ANSWER_OPTIONS if getattr(config, name)]
