@@ -1,0 +1,25 @@
+"""`framework-infer lm-eval`. lm-eval's own command has no way to find a model from another package."""
+
+import sys
+
+import typer
+
+import framework_lm_eval
+
+_SUBCOMMANDS = ("run", "ls", "validate")
+
+
+def lm_eval(context: typer.Context) -> None:
+    """Run lm-evaluation-harness on any backend. It takes lm-eval's own arguments."""
+    name = framework_lm_eval.FrameworkLM.NAME
+    from lm_eval.__main__ import cli_evaluate
+
+    given = context.args or ["--help"]
+    subcommand, *rest = given if given[0] in _SUBCOMMANDS else ["run", *given]
+    # Later flags win. lm-eval's default device is the first GPU, even on a machine with none.
+    defaults = ["--model", name, "--device", "auto"] if subcommand == "run" else []
+    before, sys.argv = sys.argv, ["lm-eval", subcommand, *defaults, *rest]
+    try:
+        cli_evaluate()
+    finally:
+        sys.argv = before
