@@ -6,12 +6,14 @@ from framework.async_engine import AsyncEngine, LoopThread, Worker
 from framework.capabilities import NEUTRAL_VALUES
 from framework.checkpoint import Checkpoint, context_length, given_tokenizer
 from framework.choice import Token
+from framework.companions import load_companions
 from framework.constraints.grammars import schema_of
 from framework.errors import AccessError, engine_error, missing_extra, one_line, unknown_name
 from framework.generation import Generation
+from framework.image_prompts import ImagePrompts, PromptImage
 from framework.images import with_image_parts
 from framework.load_failures import explain_failures
-from framework.machine import available_cores, available_memory, require_memory
+from framework.machine import available_cores, available_memory, require_memory, torch_dtype
 from framework.options import EngineOptions, LocalOptions
 from framework.plugins import registered
 from framework.preparation import ModelText, PreparedRequest
@@ -31,10 +33,12 @@ __all__ = [
     "EngineOptions",
     "FinishReason",
     "Generation",
+    "ImagePrompts",
     "LocalOptions",
     "LoopThread",
     "ModelText",
     "PreparedRequest",
+    "PromptImage",
     "RepeatSeeds",
     "Stepper",
     "SteppingEngine",
@@ -53,11 +57,13 @@ __all__ = [
     "explain_failures",
     "fresh_seed",
     "given_tokenizer",
+    "load_companions",
     "missing_extra",
     "one_line",
     "registered",
     "require_memory",
     "schema_of",
+    "torch_dtype",
     "unknown_name",
     "with_arguments_as",
     "with_image_parts",

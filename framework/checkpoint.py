@@ -153,6 +153,10 @@ def given_tokenizer(options: LocalOptions) -> Any:
         return _load_tokenizer(
             name, {"pretrained_model_name_or_path": name, "trust_remote_code": options.trust_remote_code}
         )
+    if hasattr(tokenizer, "image_processor"):
+        processor, tokenizer = tokenizer, copy.deepcopy(tokenizer.tokenizer)
+        tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+        return tokenizer
     if not hasattr(tokenizer, "apply_chat_template"):
         raise InvalidRequestError(f"tokenizer must be a transformers tokenizer or its name, not {tokenizer!r:.60}")
     # A tokenizer remembers the truncation of its last call, so sharing the caller's could cut prompts short.

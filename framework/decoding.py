@@ -8,7 +8,7 @@ import functools
 import time
 from collections.abc import Iterable, Sequence
 from concurrent import futures
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from framework.choice import Token
 from framework.constraints.guide import Guide
@@ -157,7 +157,7 @@ class Writer:
             self._is_slow = time.thread_time() - start > _QUICK_SECONDS
 
 
-def wait_for_any(writers: Iterable[Writer]) -> None:
+def wait_for_any(writers: Iterable[Writer], other_work: Iterable[futures.Future[Any]] = ()) -> None:
     """For an engine with nothing else to do. It waits only a moment, since other requests may arrive."""
     moves = [writer._move for writer in writers if not isinstance(writer._move, list)]
-    futures.wait(moves, _WAIT_SECONDS, futures.FIRST_COMPLETED)
+    futures.wait([*moves, *other_work], _WAIT_SECONDS, futures.FIRST_COMPLETED)

@@ -59,6 +59,16 @@ class InferEngine(BaseInferEngine):
     @abstractmethod
     def stats(self) -> EngineStats: ...
 
+    @property
+    def weight_version(self) -> int | None:
+        """How many updates the weights have had; None where the backend cannot tell."""
+        return None
+
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        """The names of the loaded adapters, each with a digest of its content."""
+        return {}
+
     def flush_cache(self) -> None:
         """Forgets every cached prefix."""
         raise UnsupportedError(f"the {self.info.backend} backend cannot flush its cache")

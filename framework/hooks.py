@@ -30,6 +30,8 @@ class Backend:
     variants: Mapping[str, Capabilities] = field(default_factory=dict)
     # backend="auto" tries those that have one, highest first, and passes over any that raises UnsupportedError.
     auto_priority: int | None = None
+    # "auto" does not give such a backend a model in memory, since later training of that model would not reach it.
+    copies_weights: bool = False
 
 
 @hookspec

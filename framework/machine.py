@@ -4,8 +4,12 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from framework.errors import LoadError
+
+if TYPE_CHECKING:
+    import torch
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -70,3 +74,14 @@ def require_memory(needed: int, what: str, advice: str) -> None:
     if needed > available:
         amounts = f"{_format_bytes(needed)} needed, {_format_bytes(available)} available"
         raise LoadError(f"not enough memory for {what}: {amounts}; {advice}")
+
+
+def torch_dtype(name: str, saved: "torch.dtype", device: "torch.device | str") -> "torch.dtype":
+    """What the option `dtype` means for a module that torch's own operators run."""
+    import torch
+
+    if name != "auto":
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
+    # On a CPU without instructions for them, 16-bit products are several times slower than float32.
+    has_bf16 = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+    return saved if torch.device(device).type != "cpu" or (saved == torch.bfloat16 and has_bf16) else torch.float32

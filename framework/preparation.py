@@ -9,8 +9,10 @@ from typing import Any, Protocol
 from framework import defaults
 from framework.constraints.guide import Guidance
 from framework.errors import InvalidRequestError, UnsupportedError
+from framework.image_prompts import ImagePrompts, PromptImage
 from framework.message_reader import Reply
 from framework.options import EngineOptions
+from framework.pixels import upright
 from framework.prompts import PromptEncoder, require_unicode, to_request
 from framework.reply_planning import ReplyPlanner, plain_reply
 from framework.requests import ConfigLike, InferRequest, RequestConfig, RequestLike
@@ -33,6 +35,8 @@ class ModelText:
     context_option: str = "max_model_len"  # the option that set `context`, named in errors and stop reasons
     answers_in_ids: bool = True  # false for a server that takes ids but answers only in text
     encoder_decoder: bool = False  # so an output is a text of its own, and does not continue the prompt
+    images: ImagePrompts | None = None  # where the backend runs the vision tower itself
+    no_images: str = "this model takes no images"  # what such a backend says where it has none
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -53,6 +57,7 @@ class PreparedRequest:
     answers_in_ids: bool = True
     reply: Reply = field(default_factory=Reply)
     # The rest is only for a backend that writes through `framework.decoding`.
+    images: Sequence[PromptImage] = ()
     guidance: Guidance | None = None
     continuations: Sequence[list[int]] = ()  # each choice's tokens, where they are scored and not drawn
 
@@ -105,11 +110,15 @@ class TextPreparer:
             ids_without_token=(),
             length_reason=None,
             inexact=inexact,
-            source=request,
+            source=_with_upright_images(request),
             live=asked.stream,
             answers_in_ids=False,
             reply=plain_reply(request, config),
         )
+
+
+def _with_upright_images(request: InferRequest) -> InferRequest:
+    return request.model_copy(update={"images": [*map(upright, request.images)]}) if request.images else request
 
 
 def _checked_text(request: InferRequest) -> str:
@@ -130,7 +139,7 @@ class TokenPreparer:
         self.steered = steered
         self.context = text.context
         self.encodes_apart = text.encoder_decoder
-        self.encoder = PromptEncoder(text.tokenizer, options.chat_template)
+        self.encoder = PromptEncoder(text.tokenizer, options.chat_template, text.images)
         self.vocabulary = Vocabulary(text.tokenizer, text.vocab_size)
         self._text = text
         self._support = support
@@ -145,11 +154,13 @@ class TokenPreparer:
         request = self.encoder.to_request(value)
         asked = RequestConfig.snapshot({} if given is None else given)
         config = _with_defaults(greedy_if_beams(asked), self._defaults)
+        if request.images and self.steered and self._text.images is None:
+            raise UnsupportedError(self._text.no_images)
         inexact = self._support.check(request, config, emulated=["tools"] if self._text.answers_in_ids else [])
         if config.max_tokens == 0 and not self._text.answers_in_ids:
             raise UnsupportedError("max_tokens=0 needs a server that tells token ids")
 
-        prompt, prompt_text = self.encoder.encode(request, self._text.context)
+        prompt, prompt_text, images = self.encoder.encode(request, self._text.context)
         room = self._room_after(prompt, needed=0 if config.max_tokens == 0 else 1)
         self.check_ids("the prompt", prompt)
         self.check_ids("stop_token_ids", config.stop_token_ids)
@@ -180,8 +191,9 @@ class TokenPreparer:
             ids_without_token=self.vocabulary.ids_without_token,
             length_reason=self._text.context_option if 0 < max_tokens == room else None,
             inexact=(*inexact, *near),
-            source=request,
+            source=request if images else _with_upright_images(request),
             prompt_text=prompt_text,
+            images=images,
             live=asked.stream,
             answers_in_ids=self._text.answers_in_ids,
             reply=reply,

@@ -5,16 +5,17 @@ import inspect
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from framework.errors import InvalidRequestError, LoadError, one_line
-from framework.images import with_image_parts
+from framework.image_prompts import ImagePrompts, PromptImage
+from framework.images import IMAGE_PART, with_image_parts
 from framework.requests import InferRequest, RequestLike
 from framework.tools.definitions import with_arguments_as
 
 # Text longer than this is measured a slice at a time, since tokenising megabytes at once takes seconds and gigabytes.
 _SLICE_LENGTH = 32_768
-_IMAGE_PART = {"type": "image"}  # what chat templates turn into a model's placeholder
+_PROBE = "Seven quick foxes"
 
 
 def _read_template(template: str) -> str:
@@ -39,8 +40,15 @@ def to_request(value: RequestLike, *, chat: bool) -> InferRequest:
     return InferRequest.snapshot(value)
 
 
+class Encoded(NamedTuple):
+    ids: list[int]
+    text: str | None = None  # what they were made from
+    images: tuple[PromptImage, ...] = ()
+
+
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, chat_template: str | None) -> None:
+    def __init__(self, tokenizer: Any, chat_template: str | None, images: ImagePrompts | None = None) -> None:
+        self._images = images
         self._tokenizer = tokenizer
         self._template: str | None = None
         self._tools_template: str | None = None
@@ -69,25 +77,37 @@ class PromptEncoder:
     def to_request(self, value: RequestLike) -> InferRequest:
         return to_request(value, chat=self._template is not None)
 
-    def encode(self, request: InferRequest, context: int | None = None) -> tuple[list[int], str | None]:
-        """The ids, and the text they came from. Text far beyond `context` is refused without tokenising it all."""
-        if request.prompt_token_ids is not None:
-            return request.prompt_token_ids, None
-        text = request.prompt if request.prompt is not None else self._apply_template(request, tokenize=False)
+    def encode(self, request: InferRequest, context: int | None = None) -> Encoded:
+        """Text far beyond `context` is refused without tokenising it all."""
+        images = self._images if request.images else None
+        if (ids := request.prompt_token_ids) is not None:
+            ids, placed = images.expand(ids, request.images, self.encode_text) if images else (ids, ())
+            return Encoded(ids, None, placed)
+        text = request.prompt if request.prompt is not None else self._render(request)
         if context is not None:
             self.refuse_hopeless(text, context)
-        if request.prompt is None:
-            require_unicode(text)
-            if request.images and repr(_IMAGE_PART) in text:
-                raise InvalidRequestError("the chat template has no place for images")
-            if request.tools and text == self._apply_template(request, with_tools=False, tokenize=False):
-                raise InvalidRequestError("the chat template ignores tools; load the engine with one that takes them")
-            return list(self._apply_template(request, tokenize=True, tokenizer_kwargs={"verbose": False})), text
-        ids = self.encode_text(text, add_special_tokens=True)
-        bos = self._tokenizer.bos_token_id
+        if images is not None:
+            ids, placed = images.expand(text, request.images, self._encode_whole)
+            return Encoded(ids, text, placed)
+        # An image-text model's template may leave the BOS to the tokenizer, since its processor adds one.
+        if request.prompt is not None or self._images is not None:
+            return Encoded(self._encode_whole(text), text)
+        return Encoded(list(self._apply_template(request, tokenize=True, tokenizer_kwargs={"verbose": False})), text)
+
+    def _render(self, request: InferRequest) -> str:
+        text: str = self._apply_template(request, tokenize=False)
+        require_unicode(text)
+        if request.images and repr(IMAGE_PART) in text:
+            raise InvalidRequestError("the chat template has no place for images")
+        if request.tools and text == self._apply_template(request, with_tools=False, tokenize=False):
+            raise InvalidRequestError("the chat template ignores tools; load the engine with one that takes them")
+        return text
+
+    def _encode_whole(self, text: str) -> list[int]:
+        ids, bos = self.encode_text(text, add_special_tokens=True), self._tokenizer.bos_token_id
         if ids[:2] == [bos, bos] and self.encode_text("a", add_special_tokens=True)[:1] == [bos]:
-            return ids[1:], text  # the text began with the BOS that the tokenizer adds
-        return ids, text
+            return ids[1:]  # the text began with the BOS that the tokenizer adds
+        return ids
 
     def encode_text(self, text: str, add_special_tokens: bool = False) -> list[int]:
         require_unicode(text)
@@ -103,6 +123,21 @@ class PromptEncoder:
                 raise InvalidRequestError(
                     f"the prompt has {len(text)} characters, far more than fit the context of {context} tokens"
                 )
+
+    @functools.cached_property
+    def _wants_parts(self) -> bool:
+        """Some image-text models' templates drop content that is a plain string."""
+
+        def shows(message: Mapping[str, Any]) -> bool:
+            try:
+                return _PROBE in self._tokenizer.apply_chat_template(
+                    [message], chat_template=self._template, tokenize=False
+                )
+            except Exception:  # a template may raise anything
+                return False
+
+        message = {"role": "user", "content": _PROBE}
+        return not shows(message) and shows(_in_parts(message))
 
     def _apply_template(self, request: InferRequest, with_tools: bool = True, **arguments: Any) -> Any:
         if (template := self.template_for(tools=bool(request.tools))) is None:
@@ -122,7 +157,9 @@ class PromptEncoder:
             **arguments,
             **request.chat_template_kwargs,
         )
-        messages = with_image_parts(request.messages or [], [_IMAGE_PART] * len(request.images))
+        messages = with_image_parts(request.messages or [], [IMAGE_PART] * len(request.images))
+        if self._wants_parts:
+            messages = [_in_parts(message) for message in messages]
         try:
             try:
                 return render([with_arguments_as(dict, message) for message in messages])
@@ -130,6 +167,11 @@ class PromptEncoder:
                 return render([with_arguments_as(str, message) for message in messages])
         except Exception as error:  # a template may raise anything
             raise InvalidRequestError(f"the chat template refused the messages: {one_line(error)}") from error
+
+
+def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    content = message["content"]
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def require_unicode(text: str) -> None:

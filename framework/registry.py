@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import os
 import pkgutil
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
@@ -79,6 +80,8 @@ def load_engine(
     ranked = sorted((-each.auto_priority, name) for name, each in backends.items() if each.auto_priority is not None)
     refusals: list[str] = []
     for _, name in ranked:
+        if backends[name].copies_weights and not isinstance(model, str | os.PathLike):
+            continue
         try:
             engine = load(name)
         except UnsupportedError as error:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, Field, JsonValue, field_serializer, field_validator, model_validator
 
-from framework.images import MAX_IMAGES, as_data_url
+from framework.images import IMAGE_PART, MAX_IMAGES, as_data_url, gather_images, image_of
 from framework.schema import StrictModel
 from framework.tools.definitions import MAX_TOOLS, Tool, ToolChoice, check_tool_choice
 
@@ -27,16 +27,21 @@ def _plain_list(value: Any) -> Any:
 TokenIds: TypeAlias = Annotated[list[int], BeforeValidator(_plain_list)]
 
 
-def _text_of(content: object) -> str:
-    """Most chat templates want a string, so OpenAI's text parts are joined into one."""
+def _content(content: object) -> str | list[dict[str, str]]:
+    """Most chat templates want a string, so parts are joined into one unless there are images among them."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
-        raise ValueError(f"content must be text or a list of text parts, not {type(content).__name__}")
+        raise ValueError(f"content must be text or a list of parts, not {type(content).__name__}")
+    parts = []
     for part in content:
-        if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise ValueError(f"only text parts are supported, not {part!r:.60}")
-    return "".join(part["text"] for part in content)
+        if image_of(part) is not None:
+            parts.append(dict(IMAGE_PART))
+        elif isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str):
+            parts.append({"type": "text", "text": part["text"]})
+        else:
+            raise ValueError(f"only text and image parts are supported, not {part!r:.60}")
+    return parts if IMAGE_PART in parts else "".join(part["text"] for part in parts)
 
 
 def _message(value: object) -> dict[str, Any]:
@@ -48,7 +53,7 @@ def _message(value: object) -> dict[str, Any]:
     if content is None and value["role"] != "assistant":
         raise ValueError(f"the {value['role']} message has no content")
     kept = {name: field for name, field in value.items() if name not in ("malformed_tool_call", "parse_error")}
-    return {**kept, "content": _text_of("" if content is None else content)}
+    return {**kept, "content": _content("" if content is None else content)}
 
 
 class InferRequest(StrictModel):
@@ -69,6 +74,19 @@ class InferRequest(StrictModel):
     def __init__(self, messages: Sequence[Any] | None = None, **fields: Any) -> None:
         super().__init__(messages=messages, **fields)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _images_out_of_messages(cls, fields: Any) -> Any:
+        """Also counts them before any is read."""
+        messages, listed = (
+            fields.get(name) or () if isinstance(fields, dict) else () for name in ("messages", "images")
+        )
+        if not (isinstance(messages, list | tuple) and isinstance(listed, list | tuple)):
+            return fields
+        if len(images := gather_images(messages, listed)) > MAX_IMAGES:
+            raise ValueError(f"a request may have at most {MAX_IMAGES} images, not {len(images)}")
+        return {**fields, "images": images} if images else fields
+
     @model_validator(mode="after")
     def _has_one_prompt(self) -> Self:
         if sum(form is not None for form in (self.messages, self.prompt, self.prompt_token_ids)) != 1:
@@ -77,6 +95,7 @@ class InferRequest(StrictModel):
             raise ValueError("continue_final_message and chat_template_kwargs apply only to messages")
         if self.images and self.messages and all(message["role"] != "user" for message in self.messages):
             raise ValueError("images go with the last user message, and there is none")
+        gather_images(self.messages or (), self.images)  # for a field that was assigned later
         if self.tools and self.messages is None:
             raise ValueError("tools apply only to messages")
         check_tool_choice(self.tool_choice, self.tools)

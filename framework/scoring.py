@@ -169,8 +169,8 @@ class Scoring:
     def _split_text(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """As lm-evaluation-harness does, but a token that spans the two goes to the continuation, and is not lost."""
         encoder, limit = self._preparer.encoder, self._preparer.context
-        whole, _ = encoder.encode(InferRequest(prompt=context + continuation), limit)
-        alone, _ = encoder.encode(InferRequest(prompt=context.rstrip()), limit)
+        whole = encoder.encode(InferRequest(prompt=context + continuation), limit).ids
+        alone = encoder.encode(InferRequest(prompt=context.rstrip()), limit).ids
         differences = (at for at, (one, other) in enumerate(zip(alone, whole, strict=False)) if one != other)
         shared = next(differences, min(len(alone), len(whole) - 1))
         return whole[:shared], whole[shared:]

@@ -5,12 +5,14 @@ import os
 import queue
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from concurrent import futures
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from framework.capabilities import Capabilities
 from framework.engine import InferEngine
-from framework.errors import EngineError, engine_error
+from framework.errors import EngineError, InferError, engine_error
 from framework.generation import Generation
 from framework.options import EngineOptions
 from framework.preparation import ModelText
@@ -23,7 +25,8 @@ class Stepper(Protocol):
     """A step is `schedule`, `run`, `finish`. Every method but `run` is called under one lock and must be quick.
 
     It may also have `close`, which is called after the last step however the engine ended, and `interrupt`, which the
-    thread that closes the engine calls to cut a running step short.
+    thread that closes the engine calls to cut a running step short. If it leaves work in flight between steps, `settle`
+    must complete that.
     """
 
     def add(self, generation: Generation) -> None: ...
@@ -43,10 +46,22 @@ class Stepper(Protocol):
     def flush_cache(self) -> None: ...
 
 
+class _Change(NamedTuple):
+    """Like a step, it has a long part and a quick one under the lock. If `run` raises InferError, nothing changed."""
+
+    run: Callable[[], Any]
+    finish: Callable[[Any], Any]
+    drains: bool  # whether it waits for the requests that came before it
+    outcome: futures.Future[Any]
+
+
 class _StepLoop:
     def __init__(self, stepper: Stepper, name: str) -> None:
         self._stepper: Stepper | None = stepper
         self._live: set[Generation] = set()
+        self._held: deque[_Change | Generation] = deque()  # a change, and all that came after it
+        self.weight_version = 0
+        self.is_asleep = False
         self._end: EngineError | None = None  # why no more requests are taken
         self._lock = threading.RLock()
         # Ended generations, or None to wake the thread. SimpleQueue is safe to use from a finaliser.
@@ -67,11 +82,32 @@ class _StepLoop:
         def add_all(stepper: Stepper) -> None:
             self._news.put(None)
             for generation in generations:
-                self._live.add(generation)
-                stepper.add(generation)
-                generation.watch(functools.partial(self._news.put, generation))
+                if self._held:
+                    self._held.append(generation)
+                else:
+                    self._admit(stepper, generation)
 
         self.call(add_all)
+
+    def stats(self) -> EngineStats:
+        with self._lock:
+            stats = self.call(lambda stepper: stepper.stats())
+            held = sum(isinstance(each, Generation) and not each.done for each in self._held)
+        return stats.model_copy(update={"steps": self.steps, "waiting": stats.waiting + held})
+
+    def change(self, run: Callable[[], Any], finish: Callable[[Any], Result], drains: bool) -> Result:
+        if threading.current_thread() is self._thread:
+            raise EngineError("an engine cannot be changed from inside one of its own steps")
+        outcome: futures.Future[Result] = futures.Future()
+        try:
+            self.call(lambda _: self._held.append(_Change(run, finish, drains, outcome)))
+            self._news.put(None)
+            return outcome.result()
+        except BaseException:
+            if not outcome.cancel():  # on Ctrl-C it must not be left reading the caller's tensors
+                futures.wait([outcome])
+            self._news.put(None)
+            raise
 
     def close(self) -> None:
         if os.getpid() != self._process:  # a forked child has no thread, and may have inherited a held lock
@@ -102,7 +138,10 @@ class _StepLoop:
                 self._forget(stepper, self._news.get())
             if self._stepper is None:
                 return
-            plan = stepper.schedule()
+            change = self._next_change(stepper)
+            plan = None if change else stepper.schedule()
+        if change:
+            return self._apply(stepper, change)
         if plan is None:
             news = self._news.get()
             with self._lock:
@@ -113,6 +152,43 @@ class _StepLoop:
             stepper.finish(plan, results)
             self.steps += 1
 
+    def _admit(self, stepper: Stepper, generation: Generation) -> None:
+        if self.is_asleep:
+            generation.fail(EngineError("the engine is asleep; call wake() first"))
+            return
+        generation.weight_version = self.weight_version
+        self._live.add(generation)
+        stepper.add(generation)
+        generation.watch(functools.partial(self._news.put, generation))
+
+    def _next_change(self, stepper: Stepper) -> _Change | None:
+        """It stays first among the held while it runs."""
+        while self._held:
+            first = self._held[0]
+            if isinstance(first, _Change) and not first.outcome.cancelled() and first.drains and self._live:
+                return None
+            if isinstance(first, _Change) and not first.outcome.done() and first.outcome.set_running_or_notify_cancel():
+                return first
+            self._held.popleft()
+            if isinstance(first, Generation):
+                self._admit(stepper, first)
+        return None
+
+    def _apply(self, stepper: Stepper, change: _Change) -> None:
+        try:
+            with self._lock:
+                getattr(stepper, "settle", lambda: None)()
+            result = change.run()
+            with self._lock:
+                result = change.finish(result)
+        except InferError as error:
+            change.outcome.set_exception(error)
+        except BaseException as error:
+            self._shut(engine_error("the engine stopped", error))
+            change.outcome.set_exception(self._end_error())
+        else:
+            change.outcome.set_result(result)
+
     def _forget(self, stepper: Stepper, generation: Generation | None) -> None:
         if generation is not None:
             self._live.discard(generation)
@@ -122,9 +198,12 @@ class _StepLoop:
         with self._lock:
             self._stepper = None
             self._end = self._end or end
-            live, self._live = self._live, set()
-        for generation in live:
-            generation.fail(self._end_error())
+            waiting, self._live, self._held = [*self._live, *self._held], set(), deque()
+        for each in waiting:
+            if isinstance(each, Generation):
+                each.fail(self._end_error())
+            elif not (each.outcome.running() or each.outcome.done()) and each.outcome.set_running_or_notify_cancel():
+                each.outcome.set_exception(self._end_error())
         self._news.put(None)
 
     def _end_error(self) -> EngineError:
@@ -150,11 +229,36 @@ class SteppingEngine(InferEngine):
 
     def stats(self) -> EngineStats:
         self._require_usable()
-        return self._loop.call(lambda stepper: stepper.stats()).model_copy(update={"steps": self._loop.steps})
+        return self._loop.stats()
 
     def flush_cache(self) -> None:
         self._require_usable()
         self._loop.call(lambda stepper: stepper.flush_cache())
+
+    @property
+    def weight_version(self) -> int:
+        return self._loop.weight_version
+
+    def between_steps(self, run: Callable[[], Result], finish: Callable[[Result], object]) -> None:
+        """For backends: calls `run` on the engine's thread, then `finish` under its lock. Later requests wait."""
+        self._require_usable()
+        self._loop.change(run, finish, drains=False)
+
+    def replace_weights(self, write: Callable[[], object]) -> int:
+        """For backends: `update_weights`, given what writes them. If that raises InferError, it wrote nothing."""
+
+        def finish(_: object) -> int:
+            self._loop.call(lambda stepper: stepper.flush_cache())
+            self._loop.weight_version += 1
+            return self._loop.weight_version
+
+        self._require_usable()
+        return self._loop.change(write, finish, drains=True)
+
+    def set_asleep(self, is_asleep: bool, move_memory: Callable[[], object]) -> None:
+        """For backends: `sleep` or `wake`, given what gives the memory back or takes it again."""
+        self._require_usable()
+        self._loop.change(move_memory, lambda _: setattr(self._loop, "is_asleep", is_asleep), drains=is_asleep)
 
     def close(self) -> None:
         super().close()

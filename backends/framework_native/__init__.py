@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from framework import Backend, Capabilities, hookimpl
 
-CAPABILITIES = Capabilities.steered()
+CAPABILITIES = Capabilities.steered("images", "adapter", "return_hidden_states")
 
 
 @hookimpl
@@ -16,5 +16,6 @@ def register_backends(register: Callable[[Backend], None]) -> None:
             summary="Llama, Mistral, Qwen2, Qwen3 and GPT-2 on CPUs and NVIDIA GPUs; repeats to the last bit",
             capabilities=CAPABILITIES,
             auto_priority=100,
+            copies_weights=True,
         )
     )

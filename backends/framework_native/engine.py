@@ -2,24 +2,40 @@
 
 import logging
 import os
+import weakref
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
-from framework import EngineInfo, InvalidRequestError, UnsupportedError
-from framework.backend import Checkpoint, ModelText, SteppingEngine, context_length, explain_failures
+import torch
+
+from framework import Capabilities, EngineInfo, InvalidRequestError
+from framework.backend import (
+    ImagePrompts,
+    ModelText,
+    PreparedRequest,
+    SteppingEngine,
+    context_length,
+    explain_failures,
+    load_companions,
+    torch_dtype,
+)
 from framework.decoding import Writer
 from framework_native import CAPABILITIES
 from framework_native.blueprint import Blueprint, Loaded
+from framework_native.intake import Intake
 from framework_native.kernels.interface import Runner
 from framework_native.loading import load_rank
-from framework_native.models.families import describe
-from framework_native.models.weights import WeightFiles
+from framework_native.models.adapter import read_adapter
+from framework_native.models.sources import model_name, new_weights, open_model
 from framework_native.options import NativeOptions
 from framework_native.parallel.ranks import start_ranks
 from framework_native.placement import choose_gpu
 from framework_native.scheduling.block_pool import BlockPool
 from framework_native.scheduling.scheduler import Scheduler
 from framework_native.stepper import NativeStepper
+from framework_native.vision.encoder import ImageEncoder
+from framework_native.vision.tower import Tower
 
 logger = logging.getLogger("framework.native")
 
@@ -28,27 +44,29 @@ class NativeEngine(SteppingEngine):
     steered = True
 
     def __init__(self, model: Any, /, **given: Any) -> None:
-        if not isinstance(model, str | os.PathLike):
-            raise UnsupportedError("it loads a hub id or a folder; the transformers backend takes a model in memory")
         options = NativeOptions(**given)
         gpu = choose_gpu(options)
-        checkpoint = Checkpoint(model, options)
 
-        with explain_failures(checkpoint.name):
-            architecture = describe(checkpoint, options)
+        with explain_failures(model_name(model)):
+            source = open_model(model, options)
+            architecture, checkpoint = source.architecture, source.checkpoint
             if (ranks := options.tensor_parallel_size) > architecture.query_heads:
                 heads = architecture.query_heads
                 raise InvalidRequestError(f"tensor_parallel_size is {ranks}, but the model has {heads} attention heads")
-            context = context_length(options, architecture.context)
-            tokenizer, generation_config = checkpoint.tokenizer(), checkpoint.generation_config()
+            config = (
+                (checkpoint.config() if checkpoint else source.module.config) if architecture.takes_images else None
+            )
+            companions = load_companions(checkpoint or source.module, options, config)
             blueprint = Blueprint(
-                name=checkpoint.name,
+                name=source.name,
                 architecture=architecture,
-                weights=WeightFiles(checkpoint, architecture.names.prefix),
+                weights=source.weights,
                 options=options.model_copy(update={"tokenizer": None}),  # ranks need none, and it may not pickle
-                context=context,
+                context=context_length(options, architecture.context),
                 gpu=gpu,
             )
+            # Before the KV pool, which takes the memory that is left.
+            encoder = _image_encoder(blueprint, config, companions.images) if companions.images else None
             runner, loaded = load_rank(blueprint) if ranks == 1 else start_ranks(blueprint)
 
         try:
@@ -56,24 +74,81 @@ class NativeEngine(SteppingEngine):
                 logger.warning("%s", warning)
             context, context_option = _context_within_pool(blueprint, loaded.blocks)
             text = ModelText(
-                tokenizer=tokenizer,
-                generation_config=generation_config,
+                tokenizer=companions.tokenizer,
+                generation_config=companions.generation_config,
                 vocab_size=architecture.vocab_size,
                 context=context,
                 context_option=context_option,
+                images=companions.images,
+                no_images="the native engine takes images only for SmolVLM, Idefics3 and LLaVA, and this model is none",
             )
-            info = _info(blueprint, loaded, checkpoint.revision, context)
-            capabilities = CAPABILITIES
-            if ranks > 1:
-                reason = "with tensor_parallel_size, the logits are in other processes"
-                capabilities = capabilities.refused_when(
-                    "logits_processors", lambda config: config.logits_processors, reason
-                )
-            super().__init__(_stepper(blueprint, loaded, runner), info, capabilities, text, options)
+            info = _info(blueprint, loaded, checkpoint.revision if checkpoint else None, context)
+            self._architecture, self._options = architecture, blueprint.options
+            stepper = _stepper(blueprint, loaded, runner, Intake(encoder, options.enable_jump_forward))
+            self._adapters = stepper.intake.adapters
+            self._stepper = weakref.proxy(stepper)  # the engine's thread owns it, and frees it on closing
+            super().__init__(stepper, info, _capabilities(ranks), text, options)
         except BaseException:
             runner.close()
             raise
         logger.info("%s: %s on %s, with %s kernels", info.model, info.dtype, info.device, info.kernels)
+
+    def check_request(self, request: PreparedRequest) -> None:
+        if request.source.adapter is not None:
+            self._adapters.digest(request.source.adapter)
+
+    def update_weights(self, weights: Any) -> int:
+        checked = new_weights(weights, self._architecture, self._options)
+        vision = checked.vision_tensors() if self._architecture.takes_images else {}
+
+        def write() -> None:
+            stepper = self._stepper
+            if vision:
+                stepper.intake.encoder.tower.check(vision)
+            if checked.unread or not vision:
+                stepper.weight_bytes += stepper.runner.update_weights(checked)
+            if vision:
+                stepper.intake.encoder.update(vision)
+
+        return self.replace_weights(write)
+
+    def sleep(self) -> None:
+        def give_back() -> None:
+            self._stepper.runner.sleep()
+            self._loop.call(lambda _: self._stepper.scheduler.pool.empty())
+
+        self.set_asleep(True, give_back)
+
+    def wake(self) -> None:
+        self.set_asleep(False, lambda: self._stepper.runner.wake())
+
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        return dict(self._adapters.named)
+
+    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        if not (isinstance(name, str) and name):
+            raise InvalidRequestError(f"an adapter's name must be some text, not {name!r:.60}")
+        adapter = read_adapter(source, self._architecture)
+        self.between_steps(
+            lambda: self._stepper.runner.load_adapter(adapter), lambda _: self._adapters.name(name, adapter.digest)
+        )
+
+    def unload_adapter(self, name: str) -> None:
+        self.between_steps(lambda: self._adapters.digest(name), lambda _: self._adapters.named.pop(name))
+
+
+def _capabilities(ranks: int) -> Capabilities:
+    if ranks == 1:
+        return CAPABILITIES
+    reason = "with tensor_parallel_size, the logits are in other processes"
+    return CAPABILITIES.refused_when("logits_processors", lambda config: config.logits_processors, reason)
+
+
+def _image_encoder(blueprint: Blueprint, config: Any, prompts: ImagePrompts) -> ImageEncoder:
+    tensors, device = blueprint.weights.vision_tensors(), "cpu" if blueprint.gpu is None else f"cuda:{blueprint.gpu}"
+    saved = next((each.dtype for each in tensors.values() if each.is_floating_point()), torch.float32)
+    return ImageEncoder(Tower(config, tensors, torch_dtype(blueprint.options.dtype, saved, device), device), prompts)
 
 
 def _context_within_pool(blueprint: Blueprint, blocks: int) -> tuple[int, str]:
@@ -86,7 +161,7 @@ def _context_within_pool(blueprint: Blueprint, blocks: int) -> tuple[int, str]:
     return held, "num_blocks"
 
 
-def _stepper(blueprint: Blueprint, loaded: Loaded, runner: Runner) -> NativeStepper:
+def _stepper(blueprint: Blueprint, loaded: Loaded, runner: Runner, intake: Intake) -> NativeStepper:
     options = blueprint.options
     scheduler = Scheduler[Writer](
         BlockPool(loaded.blocks),
@@ -95,7 +170,7 @@ def _stepper(blueprint: Blueprint, loaded: Loaded, runner: Runner) -> NativeStep
         blueprint.max_tokens,
         options.enable_prefix_caching,
     )
-    return NativeStepper(scheduler, runner, loaded.weight_bytes, loaded.block_bytes, options.enable_jump_forward)
+    return NativeStepper(scheduler, runner, intake, loaded.weight_bytes, loaded.block_bytes)
 
 
 def _info(blueprint: Blueprint, loaded: Loaded, revision: str | None, context: int) -> EngineInfo:

@@ -5,18 +5,15 @@ Meanwhile each sequence ends in a placeholder for its unread token, which the ru
 sequence, whose next step depends on that token, waits for it instead.
 """
 
-from array import array
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from framework import EngineError, EngineStats
+from framework import EngineError, EngineStats, InvalidRequestError
 from framework.backend import Generation, Token
 from framework.decoding import Writer, wait_for_any
+from framework_native.intake import Intake, Sequence
 from framework_native.kernels.interface import ReadTokens, Runner, StepError
 from framework_native.scheduling.plan import placeholder
 from framework_native.scheduling.scheduler import Scheduler, Step
-from framework_native.scheduling.sequence import TokenSequence
-
-_Sequence: TypeAlias = TokenSequence[Writer]
 
 
 class _Taker(NamedTuple):
@@ -24,13 +21,13 @@ class _Taker(NamedTuple):
 
     writer: Writer
     choice: int
-    sequence: _Sequence | None  # None where the token is known to be the choice's last
+    sequence: Sequence | None  # None where the token is known to be the choice's last
 
 
 class _Reader(NamedTuple):
     """Who gets the logprob of a token that was already known."""
 
-    sequence: _Sequence
+    sequence: Sequence
     position: int
 
 
@@ -41,44 +38,48 @@ class _Outcome(NamedTuple):
 
 class NativeStepper:
     def __init__(
-        self,
-        scheduler: Scheduler[Writer],
-        runner: Runner,
-        weight_bytes: int,
-        block_bytes: int,
-        jump_forward: bool = True,
+        self, scheduler: Scheduler[Writer], runner: Runner, intake: Intake, weight_bytes: int, block_bytes: int
     ) -> None:
-        self._scheduler = scheduler
-        self._runner = runner
-        self._weight_bytes = weight_bytes
+        self.scheduler = scheduler
+        self.runner = runner
+        self.intake = intake
+        self.weight_bytes = weight_bytes
         self._block_bytes = block_bytes
-        self._sequences: dict[Generation, list[_Sequence]] = {}
+        self._sequences: dict[Generation, list[Sequence]] = {}
         self._unread: ReadTokens = list
         self._takers: list[_Taker | _Reader | None] = []  # None where the choice had ended before its draw
-        self._steering: dict[_Sequence, None] = {}  # those whose writers are working out what follows
-        self._jump_forward = jump_forward
+        self._steering: dict[Sequence, None] = {}  # those whose writers are working out what follows
 
     def add(self, generation: Generation) -> None:
-        request = generation.request
-        writer = Writer(generation, range(request.config.n), self._jump_forward)
-        # An array, so that a penalty's history reaches a GPU without a conversion for each token.
-        sequence = TokenSequence(writer, array("i", request.prompt_token_ids), writer.first_wanted)
+        try:
+            sequence = self.intake.sequence(generation)
+        except InvalidRequestError as error:  # its adapter was unloaded since it was checked
+            generation.fail(error)
+            return
         self._sequences[generation] = [sequence]
-        self._scheduler.add(sequence)
+        if sequence not in self.intake.unseen:
+            self.scheduler.add(sequence)
 
     def remove(self, generation: Generation) -> None:
+        self.intake.adapters.release(generation)
         for sequence in self._sequences.pop(generation, ()):
             self._steering.pop(sequence, None)
-            self._scheduler.remove(sequence)
+            if self.intake.unseen.pop(sequence, False) is False:
+                self.scheduler.remove(sequence)
 
     def schedule(self) -> Step[Writer] | None:
-        """An empty step only reads the tokens of the one before, or waits for a slow grammar."""
+        """An empty step only reads the tokens of the one before, or waits for an image or a slow grammar."""
+        for digest in self.intake.adapters.take_unused():
+            self.settle()
+            self.runner.unload_adapter(digest)
+        for sequence in self.intake.encoded(self.scheduler.waiting):
+            self.scheduler.add(sequence)
         self._extend_steered()
-        return self._scheduler.schedule() or (Step() if self._takers or self._steering else None)
+        return self.scheduler.schedule() or (Step() if self._takers or self._steering or self.intake.unseen else None)
 
     def run(self, step: Step[Writer]) -> _Outcome:
         if not (step.sequences or self._takers):
-            wait_for_any(sequence.owner for sequence in self._steering)
+            wait_for_any((sequence.owner for sequence in self._steering), self.intake.under_way())
         draws = [
             draw
             for row, (sequence, position) in enumerate(step.read)
@@ -88,54 +89,62 @@ class NativeStepper:
         failure = None
         try:
             if step.sequences:
-                read = self._runner.start(step.plan, draws)
+                read = self.runner.start(step.plan, draws)
         except StepError as error:
             failure = str(error)
-        if self._runner.runs_ahead:
+        if self.runner.runs_ahead:
             read, self._unread = self._unread, read
         return _Outcome(read(), failure)
 
     def finish(self, step: Step[Writer], outcome: _Outcome) -> None:
-        if self._runner.runs_ahead:
+        if self.runner.runs_ahead:
             self._deliver(outcome.tokens)
         if outcome.failure is not None:
             for generation in dict.fromkeys(sequence.owner.generation for sequence in step.sequences):
                 generation.fail(EngineError(outcome.failure))
                 self.remove(generation)
             return
-        self._scheduler.commit(step)
+        self.scheduler.commit(step)
         for sequence, position in step.read:
             if position + 1 < len(sequence.tokens):
                 self._takers.append(_Reader(sequence, position))
             else:
                 self._await_tokens(sequence)
-        if not self._runner.runs_ahead:
+        if not self.runner.runs_ahead:
             self._deliver(outcome.tokens)
 
     def stats(self) -> EngineStats:
-        pool = self._scheduler.pool
+        pool = self.scheduler.pool
         return EngineStats(
-            running=len(self._scheduler.running),
-            waiting=len(self._scheduler.waiting),
+            running=len(self.scheduler.running),
+            waiting=len(self.scheduler.waiting) + len(self.intake.unseen),
             used_blocks=pool.used,
             cached_blocks=pool.cached,
             total_blocks=pool.total,
-            preemptions=self._scheduler.preemptions,
-            weight_bytes=self._weight_bytes,
+            preemptions=self.scheduler.preemptions,
+            weight_bytes=self.weight_bytes,
             kv_bytes=pool.touched * self._block_bytes,
         )
 
     def flush_cache(self) -> None:
-        self._scheduler.pool.forget_all()
+        self.scheduler.pool.forget_all()
+        if self.intake.encoder is not None:
+            self.intake.encoder.forget()
+
+    def settle(self) -> None:
+        read, self._unread = self._unread, list
+        self._deliver(read())
 
     def interrupt(self) -> None:
-        self._runner.interrupt()
+        self.runner.interrupt()
 
     def close(self) -> None:
         self._unread = list
-        self._runner.close()
+        if self.intake.encoder is not None:
+            self.intake.encoder.close()
+        self.runner.close()
 
-    def _await_tokens(self, sequence: _Sequence) -> None:
+    def _await_tokens(self, sequence: Sequence) -> None:
         """Notes who takes each of the sequence's draws, and forks it where there are several."""
         writer, generation = sequence.owner, sequence.owner.generation
         if not sequence.blocks:  # the token just read ended it
@@ -143,13 +152,13 @@ class NativeStepper:
             return
         generation.cached_tokens = sequence.cached_tokens or 0
         is_last = len(sequence.tokens) + 1 == writer.rules.prompt_length + generation.request.max_tokens
-        heirs: list[_Sequence | None] = [sequence]
+        heirs: list[Sequence | None] = [sequence]
         if is_last:
             heirs = [None] * len(writer.indices)
             self._drop(sequence)
         elif len(writer.indices) > 1:
             # Each goes right behind its parent.
-            forks = [self._scheduler.fork(sequence, writer.fork(index)) for index in reversed(writer.indices)]
+            forks = [self.scheduler.fork(sequence, writer.fork(index)) for index in reversed(writer.indices)]
             self._sequences[generation] += forks
             heirs = [*reversed(forks)]
             self._drop(sequence)
@@ -182,14 +191,14 @@ class NativeStepper:
                 sequence.tokens.extend(sequel.tokens)
                 sequence.wanted_from = len(sequence.tokens) - sequel.unread
 
-    def _end(self, writer: Writer, sequence: _Sequence | None) -> None:
+    def _end(self, writer: Writer, sequence: Sequence | None) -> None:
         if writer.generation.done:
             self.remove(writer.generation)
         elif sequence is not None:
             self._drop(sequence)
 
-    def _drop(self, sequence: _Sequence) -> None:
+    def _drop(self, sequence: Sequence) -> None:
         siblings = self._sequences.get(sequence.owner.generation, [])
         if sequence in siblings:
             siblings.remove(sequence)
-            self._scheduler.remove(sequence)
+            self.scheduler.remove(sequence)

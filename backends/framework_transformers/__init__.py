@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from framework import Backend, Capabilities, hookimpl
 
-CAPABILITIES = Capabilities.steered()
+CAPABILITIES = Capabilities.steered("images", "return_hidden_states")
 
 
 @hookimpl
@@ -13,7 +13,7 @@ def register_backends(register: Callable[[Backend], None]) -> None:
         Backend(
             name="transformers",
             engine="framework_transformers.engine:TransformersEngine",
-            summary="Any causal model that transformers loads, or one already in memory",
+            summary="Any language model that transformers loads, or one already in memory",
             capabilities=CAPABILITIES,
             auto_priority=0,
         )

@@ -3,9 +3,9 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -39,32 +39,43 @@ class BatchState:
         )
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """What one pass is to give."""
+
+    keep: int = 1  # for how many of each row's last positions
+    hidden_states: bool = False
+    images: Mapping[str, torch.Tensor] = field(default_factory=dict)  # more inputs, for a prefill of one row
+
+
+class Output(NamedTuple):
+    logits: torch.Tensor  # [row, position, token]
+    state: Any
+    hidden: torch.Tensor | None
+
+
 class CausalModel:
     def __init__(self, model: Any, shortcuts: Shortcuts) -> None:
         self.shortcuts = shortcuts
         self._model = model
-        bare = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT hides the signature
-        self.arguments = set(inspect.signature(getattr(bare, "_orig_mod", bare).forward).parameters)
-        self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self.arguments), "past_key_values")
+        self.arguments = _arguments(model)
+        self._cache_argument = cache_argument(model)
         rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
         # Past this length longrope rotates every position anew, which outdates the cached keys.
         self.rope_switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
-    def prefill(self, rows: Sequence[list[int]], keep: int = 1) -> tuple[torch.Tensor, BatchState]:
-        """Returns the logits of each row's last `keep` positions."""
+    def prefill(self, rows: Sequence[list[int]], wanted: Wanted) -> Output:
         width = max(map(len, rows))
         ids = [[row[0]] * (width - len(row)) + row for row in rows]
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=self._model.device)
-        return self._forward(ids, BatchState(None, mask), keep)
+        return self._forward(ids, BatchState(None, mask), wanted)
 
-    def decode(
-        self, rows: Sequence[list[int]], state: BatchState, new: int = 1, keep: int = 1
-    ) -> tuple[torch.Tensor, BatchState]:
+    def decode(self, rows: Sequence[list[int]], state: BatchState, new: int, wanted: Wanted) -> Output:
         """`state` covers all but the last `new` tokens of each row, which is at most its `longest_step`."""
         if state.cache is None or state.mask.shape[1] == self.rope_switch:
-            return self.prefill(rows, keep)
+            return self.prefill(rows, wanted)
         mask = functional.pad(state.mask, (0, new), value=1)
-        return self._forward([row[-new:] for row in rows], BatchState(state.cache, mask), keep)
+        return self._forward([row[-new:] for row in rows], BatchState(state.cache, mask), wanted)
 
     def longest_step(self, state: BatchState) -> int:
         if state.cache is not None and not self.shortcuts.chunks:
@@ -106,22 +117,38 @@ class CausalModel:
             padding = (0, 0, kept - layer.keys.shape[-2], 0)
             layer.keys, layer.values = functional.pad(layer.keys, padding), functional.pad(layer.values, padding)
 
-    def _forward(self, ids: list[list[int]], state: BatchState, keep: int) -> tuple[torch.Tensor, BatchState]:
+    def _forward(self, ids: list[list[int]], state: BatchState, wanted: Wanted) -> Output:
         inputs: dict[str, Any] = {"input_ids": torch.tensor(ids, device=state.mask.device), "return_dict": True}
         if self.shortcuts.padding:
             inputs["attention_mask"] = state.mask
         if self.shortcuts.positions:
             inputs["position_ids"] = (state.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -len(ids[0]) :]
         if "logits_to_keep" in self.arguments:
-            inputs["logits_to_keep"] = keep
+            inputs["logits_to_keep"] = wanted.keep
         if "use_cache" in self.arguments:
             inputs["use_cache"] = self.shortcuts.cache
         if state.cache is not None:
             inputs[self._cache_argument] = state.cache
-        with _evaluating(self._model):
+        if wanted.hidden_states:
+            inputs["output_hidden_states"] = True
+        for name, tensor in wanted.images.items():
+            inputs[name] = tensor.to(self._model.device, self._model.dtype if tensor.is_floating_point() else None)
+        if wanted.images and "token_type_ids" in self.arguments:  # Gemma 3 lets an image's tokens see each other
+            inputs["token_type_ids"] = (inputs["input_ids"] == self._model.config.image_token_id).long()
+        with evaluating(self._model):
             outputs = self._model(**inputs)
         caches = (value for value in outputs.values() if isinstance(value, Cache) and self.shortcuts.cache)
-        return outputs.logits[:, -keep:], BatchState(next(caches, None), state.mask)
+        hidden = outputs.hidden_states[-1][:, -wanted.keep :] if wanted.hidden_states else None
+        return Output(outputs.logits[:, -wanted.keep :], BatchState(next(caches, None), state.mask), hidden)
+
+
+def _arguments(model: Any) -> set[str]:
+    bare = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT hides the signature
+    return set(inspect.signature(getattr(bare, "_orig_mod", bare).forward).parameters)
+
+
+def cache_argument(model: Any) -> str:
+    return next((name for name in _CACHE_ARGUMENTS if name in _arguments(model)), "past_key_values")
 
 
 def _filled_layers(state: BatchState) -> list[Any]:
@@ -130,7 +157,7 @@ def _filled_layers(state: BatchState) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
     """Turns dropout off for one pass, and leaves a model that is being trained as it was."""
     training = [module for module in model.modules() if module.training]
     for module in training:

@@ -2,13 +2,14 @@
 
 import logging
 import os
+import weakref
 from importlib.metadata import version
 from typing import Any
 
 import torch
 from pydantic import Field
 
-from framework import EngineInfo, InvalidRequestError
+from framework import EngineInfo
 from framework.backend import (
     Checkpoint,
     LocalOptions,
@@ -16,17 +17,20 @@ from framework.backend import (
     SteppingEngine,
     context_length,
     explain_failures,
-    given_tokenizer,
+    load_companions,
 )
 from framework_transformers import CAPABILITIES
 from framework_transformers.loading import check_given_model, load_model
 from framework_transformers.probe import fastest_faithful
 from framework_transformers.stepper import TransformersStepper
+from framework_transformers.weights import checked_update
 
 logger = logging.getLogger("framework.transformers")
 
 _CONTEXT_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "context_length", "seq_length")
 _CONTEXT_IF_UNSTATED = 8192
+# Others give images positions or attention of their own, which the batching here would lose.
+_IMAGE_MODELS = ("gemma3", "idefics3", "llava", "smolvlm")
 
 
 class TransformersOptions(LocalOptions):
@@ -41,19 +45,19 @@ class TransformersEngine(SteppingEngine):
     def __init__(self, model: Any, /, **given: Any) -> None:
         options = TransformersOptions(**given)
         if isinstance(model, str | os.PathLike):
-            checkpoint = Checkpoint(model, options)
-            name, revision, generation_config = checkpoint.name, checkpoint.revision, checkpoint.generation_config()
-            config, tokenizer = checkpoint.config(), checkpoint.tokenizer()
-            model = load_model(checkpoint, config, options)
+            origin = Checkpoint(model, options)
+            name, revision, config = origin.name, origin.revision, origin.config()
         else:
             check_given_model(model, options)
-            if options.tokenizer is None:
-                raise InvalidRequestError("a model in memory needs its tokenizer: load_engine(model, tokenizer=...)")
-            name, revision = model.config.name_or_path or type(model).__name__, None
-            generation_config, tokenizer = model.generation_config.to_diff_dict(), given_tokenizer(options)
+            origin, config = model, model.config
+            name, revision = config.name_or_path or type(model).__name__, None
+        companions = load_companions(origin, options, config if config.model_type in _IMAGE_MODELS else None)
+        if isinstance(origin, Checkpoint):
+            model = load_model(origin, config, options)
 
         with explain_failures(name):
-            causal_model, vocab_size = fastest_faithful(model)
+            runnable, vocab_size = fastest_faithful(model)
+        images = companions.images if runnable.shortcuts.cache else None  # or they would be encoded for each token
         context = _context(model.config.get_text_config(), options)
         info = EngineInfo(
             backend="transformers",
@@ -67,16 +71,44 @@ class TransformersEngine(SteppingEngine):
             max_model_len=context,
         )
         text = ModelText(
-            tokenizer=tokenizer,
-            generation_config=generation_config,
+            tokenizer=companions.tokenizer,
+            generation_config=companions.generation_config,
             vocab_size=vocab_size,
             context=context,
+            encoder_decoder=config.is_encoder_decoder,
+            images=images,
+            no_images=f"this backend takes images only for {', '.join(_IMAGE_MODELS)}, and not for {config.model_type}",
         )
         stepper = TransformersStepper(
-            causal_model, options.max_num_seqs, options.max_num_batched_tokens, options.enable_jump_forward
+            runnable, images, options.max_num_seqs, options.max_num_batched_tokens, options.enable_jump_forward
         )
-        super().__init__(stepper, info, CAPABILITIES, text, options)
+        capabilities = CAPABILITIES
+        if config.is_encoder_decoder:
+            reason = "an encoder-decoder gives its prompt no probability; score a continuation instead"
+            capabilities = capabilities.refused_when(
+                "prompt_logprobs", lambda each: each.prompt_logprobs is not None, reason
+            )
+        self._model, self._options = weakref.ref(model), options.model_copy(update={"tokenizer": None})
+        super().__init__(stepper, info, capabilities, text, options)
         logger.info("%s: %s on %s, %d threads", info.model, info.dtype, info.device, info.threads)
+
+    def update_weights(self, weights: Any) -> int:
+        self._require_usable()
+        updates = checked_update(self._model(), weights, self._options)
+
+        def write() -> None:
+            for target, values in updates:
+                if target.data_ptr() != values.data_ptr():  # else the caller trains the very model that runs here
+                    target.copy_(values)
+
+        return self.replace_weights(write)
+
+    def sleep(self) -> None:
+        """Only running requests hold keys and values here, but torch keeps a GPU's freed memory until it is asked."""
+        self.set_asleep(True, torch.cuda.empty_cache)
+
+    def wake(self) -> None:
+        self.set_asleep(False, lambda: None)
 
 
 def _context(config: Any, options: LocalOptions) -> int:

@@ -5,36 +5,50 @@ from typing import Any
 import torch
 
 from framework import InvalidRequestError, LoadError, UnsupportedError
-from framework.backend import Checkpoint, LocalOptions, explain_failures, one_line, require_memory
+from framework.backend import Checkpoint, LocalOptions, explain_failures, one_line, require_memory, torch_dtype
 
 
 def load_model(checkpoint: Checkpoint, config: Any, options: LocalOptions) -> Any:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
-
-    has_own_code = "AutoModelForCausalLM" in checkpoint.raw_config.get("auto_map", {})
-    if config.is_encoder_decoder or not (has_own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
-        raise UnsupportedError(f"it runs causal language models, and {config.model_type} is not one")
+    kind = _auto_class(checkpoint, config)
     device = _device(options.device)
     saved_dtype = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
-    dtype = _dtype(options.dtype, saved_dtype, device)
+    dtype = torch_dtype(options.dtype, saved_dtype, device)
 
     with explain_failures(checkpoint.name):
         saved_bytes = sum(file.stat().st_size for file in checkpoint.safetensors_files())
         if device.type == "cpu":
             needed = saved_bytes * dtype.itemsize // saved_dtype.itemsize
             require_memory(needed, f"the weights of {checkpoint.name}", "choose a smaller model or dtype")
-        model, report = AutoModelForCausalLM.from_pretrained(**checkpoint.source, dtype=dtype, output_loading_info=True)
+        model, report = kind.from_pretrained(**checkpoint.source, dtype=dtype, output_loading_info=True)
         if report["missing_keys"]:  # transformers has filled them with random numbers
             raise LoadError(f"cannot load {checkpoint.name}: its weights lack {min(report['missing_keys'])}")
         return model.to(device).eval()
+
+
+def _auto_class(checkpoint: Checkpoint, config: Any) -> Any:
+    import transformers
+
+    kinds = {"AutoModelForSeq2SeqLM": transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING}
+    if not config.is_encoder_decoder:
+        kinds = {
+            "AutoModelForCausalLM": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+            "AutoModelForImageTextToText": transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        }
+    for name, known in kinds.items():
+        if name in checkpoint.raw_config.get("auto_map", {}) or type(config) in known:
+            return getattr(transformers, name)
+    raise UnsupportedError(f"it runs models that write text from text, and {config.model_type} is not one")
 
 
 def check_given_model(model: Any, options: LocalOptions) -> None:
     """The caller's model is used as it is, so options that would change it are refused."""
     if not (hasattr(model, "forward") and hasattr(model, "config")):
         raise InvalidRequestError(f"model must be a hub id, a folder or a transformers model, not {model!r:.60}")
-    if model.config.is_encoder_decoder or getattr(model, "generation_config", None) is None:
-        raise UnsupportedError(f"it runs causal language models, and {type(model).__name__} is not one")
+    if (
+        getattr(model, "generation_config", None) is None
+        or getattr(model, "main_input_name", "input_ids") != "input_ids"
+    ):
+        raise UnsupportedError(f"it runs models that write text from text, and {type(model).__name__} is not one")
     for name in ("dtype", "device"):
         actual, wanted = str(getattr(model, name)).removeprefix("torch."), getattr(options, name)
         if wanted not in ("auto", actual, actual.partition(":")[0]):
@@ -50,11 +64,3 @@ def _device(name: str) -> torch.device:
         return torch.empty(0, device=name).device
     except Exception as error:  # torch raises several kinds, AssertionError among them
         raise InvalidRequestError(f"device {name!r} cannot be used: {one_line(error)}") from None
-
-
-def _dtype(name: str, saved: torch.dtype, device: torch.device) -> torch.dtype:
-    if name != "auto":
-        return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
-    # On a CPU without instructions for them, 16-bit products are several times slower than float32.
-    has_bf16 = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
-    return saved if device.type != "cpu" or (saved == torch.bfloat16 and has_bf16) else torch.float32

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from framework_transformers.causal_model import CausalModel, Shortcuts
+from framework_transformers.causal_model import CausalModel, Shortcuts, Wanted
+from framework_transformers.seq2seq_model import Seq2SeqModel
 
 logger = logging.getLogger("framework.transformers")
 
@@ -17,13 +18,15 @@ _FASTEST_FIRST = tuple(
 
 
 @torch.no_grad()
-def fastest_faithful(model: Any) -> tuple[CausalModel, int]:
+def fastest_faithful(model: Any) -> tuple[CausalModel | Seq2SeqModel, int]:
     """The model with the best shortcuts that leave its logits as they are, and its number of logits."""
-    plain = CausalModel(model, Shortcuts())
-    vocab_size = plain.prefill([[0, 0]])[0].shape[-1]
+    plain = Seq2SeqModel(model) if model.config.is_encoder_decoder else CausalModel(model, Shortcuts())
+    vocab_size = plain.prefill([[0, 0]], Wanted()).logits.shape[-1]
+    if isinstance(plain, Seq2SeqModel):
+        return plain, vocab_size
     known_ids = min(vocab_size, model.config.get_text_config().vocab_size)
     long, short = ([known_ids * (3 + step) // 29 for step in steps] for steps in (range(6), range(10, 6, -1)))
-    expected = {tuple(row): plain.prefill([row])[0][0, 0].float() for row in (long, short)}
+    expected = {tuple(row): plain.prefill([row], Wanted()).logits[0, 0].float() for row in (long, short)}
     # Of the logits' spread. Rounding alone moves 16-bit logits by a few percent of it, and GPUs may round float32.
     tolerance = 0.2 if model.dtype.itemsize < 4 else 1e-3 if model.device.type == "cpu" else 0.02
 
@@ -47,12 +50,12 @@ def _rehearse(model: CausalModel, rows: list[list[int]]) -> torch.Tensor | None:
     if model.shortcuts.positions and "position_ids" not in model.arguments:
         return None
     new = 2 if model.shortcuts.chunks else 1
-    _, state = model.prefill([row[: -1 - new] for row in rows])
+    state = model.prefill([row[: -1 - new] for row in rows], Wanted()).state
     if state.cache is None:
         return None
     # Padding would leak into a recurrent state, and longrope picks its factors by the longest row.
     if model.shortcuts.padding and (model.rope_switch or not state.holds_only_keys_and_values()):
         return None
-    _, state = model.decode([row[:-1] for row in rows], state, new)
+    state = model.decode([row[:-1] for row in rows], state, new, Wanted()).state
     model.select(state, [1])
-    return model.decode(rows[1:], state)[0][0, 0]
+    return model.decode(rows[1:], state, 1, Wanted()).logits[0, 0]

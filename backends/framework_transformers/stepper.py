@@ -3,15 +3,16 @@
 import copy
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
 from framework import EngineError, EngineStats
-from framework.backend import Generation, Token, engine_error
+from framework.backend import Generation, ImagePrompts, Token, engine_error
 from framework.decoding import Writer, wait_for_any
 from framework.sampling import sample
-from framework_transformers.causal_model import BatchState, CausalModel
+from framework_transformers.causal_model import CausalModel, Wanted
+from framework_transformers.seq2seq_model import Seq2SeqModel
 
 _LOGIT_ROWS = 256  # of known tokens in one pass, so that scoring takes the same memory at any length
 
@@ -28,6 +29,11 @@ class Row:
         return self.writer.generation
 
     @property
+    def prefill_length(self) -> int:
+        """Up to its first wanted logits, but with every image, since those enter only in the first pass."""
+        return 1 + max([self.wanted_from, *(image.positions[-1] for image in self.generation.request.images)])
+
+    @property
     def gap(self) -> int:
         """0 while its writer works out what follows."""
         return len(self.tokens) - self.computed
@@ -38,7 +44,7 @@ class Batch:
     """Rows that run in one forward pass."""
 
     rows: list[Row]
-    state: BatchState | None = None  # None until the prompts have run
+    state: Any = None  # None until the prompts have run
     sources: list[int] | None = None  # each row's place in `state`, if rows have left or forked since it was made
 
     @property
@@ -57,7 +63,15 @@ _Result: TypeAlias = tuple[Batch, list[_Read] | EngineError]
 
 
 class TransformersStepper:
-    def __init__(self, model: CausalModel, max_seqs: int, max_prefill_tokens: int, jump_forward: bool) -> None:
+    def __init__(
+        self,
+        model: CausalModel | Seq2SeqModel,
+        images: ImagePrompts | None,
+        max_seqs: int,
+        max_prefill_tokens: int,
+        jump_forward: bool,
+    ) -> None:
+        self._images = images
         self._jump_forward = jump_forward
         self._model = model
         self._max_seqs = max_seqs
@@ -124,11 +138,12 @@ class TransformersStepper:
         rows: list[Row] = []
         while self._waiting:
             generation, queued = next(iter(self._waiting.items()))
-            lengths = [row.wanted_from + 1 for row in (*rows, queued[0])]
+            lengths = [row.prefill_length for row in (*rows, queued[0])]
             fits = max(lengths) * len(lengths) <= self._max_prefill_tokens
             # Past this much padding, a pass of its own is cheaper.
             alike = max(lengths) * len(lengths) <= sum(lengths) * (1.5 if self._model.shortcuts.padding else 1)
-            if len(queued[0].writer.indices) > room or (rows and not (fits and alike)):
+            has_images = any(row.generation.request.images for row in (*rows, queued[0]))
+            if len(queued[0].writer.indices) > room or (rows and (has_images or not (fits and alike))):
                 break
             room -= len(queued[0].writer.indices)
             rows.append(queued.pop(0))
@@ -160,22 +175,28 @@ class TransformersStepper:
         rows = batch.rows
         if not batch.stride:
             return []
-        if batch.state is None:
-            ends, keep = [row.wanted_from + 1 for row in rows], 1
-            logits, batch.state = self._model.prefill([row.tokens[: row.wanted_from + 1] for row in rows])
-        else:
-            new = min(batch.stride, max(1, _LOGIT_ROWS // len(rows)), self._model.longest_step(batch.state))
-            ends = [row.computed + new for row in rows]
-            keep = max(1, *(end - row.wanted_from for row, end in zip(rows, ends, strict=True)))
-            tokens = [row.tokens[:end] for row, end in zip(rows, ends, strict=True)]
-            logits, batch.state = self._model.decode(tokens, batch.state, new, keep)
+        new = batch.state and min(batch.stride, max(1, _LOGIT_ROWS // len(rows)), self._model.longest_step(batch.state))
+        ends = [row.computed + new if new else row.prefill_length for row in rows]
+        tokens = [row.tokens[:end] for row, end in zip(rows, ends, strict=True)]
+        images = () if new else rows[0].generation.request.images
+        wanted = Wanted(
+            keep=max(1, *(end - row.wanted_from for row, end in zip(rows, ends, strict=True))),
+            hidden_states=any(row.writer.rules.hidden_states for row in rows),
+            images=self._images.tensors(images) if self._images and images else {},
+        )
+        output = self._model.decode(tokens, batch.state, new, wanted) if new else self._model.prefill(tokens, wanted)
+        batch.state = output.state
 
         reads = []
         for index, (row, end) in enumerate(zip(rows, ends, strict=True)):
-            own = logits[index].to("cpu", torch.float32)
+            logits = output.logits[index].to("cpu", torch.float32)
             for position in range(row.wanted_from, end):
-                draws = row.writer.draws(keep - end + position, row.tokens, position)
-                reads.append((index, position, sample(own, draws)))
+                place = wanted.keep - end + position
+                drawn = sample(logits, row.writer.draws(place, row.tokens, position))
+                if row.writer.rules.hidden_states and output.hidden is not None:
+                    hidden = output.hidden[index, place].tolist()
+                    drawn = [token and token._replace(hidden=hidden) for token in drawn]
+                reads.append((index, position, drawn))
             row.computed, row.wanted_from = end, max(row.wanted_from, end)
         return reads
 

@@ -4,31 +4,39 @@ from __future__ import annotations
 
 import re
 import sys
+from typing import Any
 
 import framework
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def show(text: str) -> None:
-    if sys.stdout.isatty():  # a model's text must not become commands to the terminal
+def show(text: str, is_answer: bool = True) -> None:
+    stream = sys.stdout if is_answer else sys.stderr
+    if stream.isatty():  # a model's text must not become commands to the terminal
         text = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
-    print(text, end="", flush=True)
+    print(text, end="", file=stream, flush=True)
 
 
 def stream_answer(
     engine: framework.BaseInferEngine, request: str | framework.InferRequest, config: framework.RequestConfig
 ) -> str:
     (answer,) = engine.infer([request], config.model_copy(update={"stream": True}))
-    text, finish_reason = "", None
+    text, finish_reason, is_thinking = "", None, False
     try:
         for part in [answer] if isinstance(answer, framework.ChatCompletionResponse) else answer:
+            choice: Any = part.choices[0]
+            thought = (getattr(choice, "delta", None) or choice.message).reasoning_content or ""
+            was_thinking, is_thinking = is_thinking or bool(thought), (is_thinking or bool(thought)) and not part.text
+            show(thought + "\n\n" * (was_thinking and not is_thinking), is_answer=False)
             show(part.text)
             text, finish_reason = text + part.text, part.choices[0].finish_reason
     finally:
         if hasattr(answer, "close"):
             answer.close()
         print(flush=True)
-    if finish_reason == "length" and config.max_tokens is None:
+    if is_thinking and finish_reason == "length":
+        print("[cut off while thinking, so there is no answer]", file=sys.stderr)
+    elif finish_reason == "length" and config.max_tokens is None:
         print("[cut off: the context is full]", file=sys.stderr)
     return text

@@ -2,27 +2,40 @@
 
 import contextlib
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import framework
 from framework.cli.answer import stream_answer
-from framework.cli.flags import Setup, with_shared_flags
+from framework.cli.flags import ImageFlag, Setup, with_shared_flags
 from framework.errors import InvalidRequestError, UnsupportedError
 
 
 @with_shared_flags
-def chat(setup: Setup, system: Annotated[str | None, typer.Option(help="A system message.")] = None) -> None:
+def chat(
+    setup: Setup, system: Annotated[str | None, typer.Option(help="A system message.")] = None, image: ImageFlag = None
+) -> None:
     """Hold a conversation in the terminal.
 
-    /reset starts again, /exit or Ctrl-D leaves, and Ctrl-C drops the answer being written.
+    Images go with the first message. /reset starts again, /exit or Ctrl-D leaves, and Ctrl-C drops the answer being
+    written.
     """
     config = setup.config
-    if config.n > 1 or config.logprobs or config.top_logprobs or config.prompt_logprobs is not None:
-        raise InvalidRequestError("chat shows one answer and no logprobs; use run for --n and --logprobs")
+    if (
+        config.n > 1
+        or config.logprobs
+        or config.top_logprobs
+        or config.prompt_logprobs is not None
+        or config.return_hidden_states
+    ):
+        raise InvalidRequestError(
+            "chat shows one answer and no logprobs or hidden states; use run for those and for --n"
+        )
     interactive = sys.stdin.isatty()
     opening = [] if system is None else [{"role": "system", "content": system}]
+    images = framework.InferRequest(prompt="", images=image).images  # read once, and before the model loads
+    parts = [{"type": "image_url", "image_url": {"url": each}} for each in images]
 
     with setup.load() as engine:
         # A model with no chat template fails now, not after the first message.
@@ -33,12 +46,13 @@ def chat(setup: Setup, system: Annotated[str | None, typer.Option(help="A system
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401 (gives input() editing and history)
             print("/reset starts again, /exit leaves.", file=sys.stderr)
-        messages = opening
+        messages: list[dict[str, Any]] = opening
         while (line := _read_line(interactive)) not in (None, "/exit", "/quit"):
             if line == "/reset":
                 messages = opening
             elif line:
-                asked = [*messages, {"role": "user", "content": line}]
+                content = [*parts, {"type": "text", "text": line}] if parts and messages is opening else line
+                asked = [*messages, {"role": "user", "content": content}]
                 try:
                     answer = stream_answer(engine, framework.InferRequest(asked), config)
                 except (KeyboardInterrupt, InvalidRequestError) as error:

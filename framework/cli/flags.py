@@ -65,6 +65,8 @@ _METAVARS = {
     "grammar": "TEXT|FILE",
 }
 
+ImageFlag = Annotated[list[str] | None, typer.Option("--image", metavar="PATH|URL", help="An image. Repeatable.")]
+
 
 @dataclass(frozen=True)
 class Setup:

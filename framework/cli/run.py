@@ -7,7 +7,7 @@ import typer
 
 import framework
 from framework.cli.answer import show, stream_answer
-from framework.cli.flags import Setup, with_shared_flags
+from framework.cli.flags import ImageFlag, Setup, with_shared_flags
 from framework.cli.input_text import read_text
 from framework.display import ascii_json
 from framework.errors import InvalidRequestError
@@ -19,20 +19,26 @@ def run(
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Read from stdin if absent or -.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    image: ImageFlag = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole response.")] = False,
 ) -> None:
     """Answer one prompt, streaming to stdout."""
     config = setup.config
     if (config.logprobs or config.top_logprobs or config.prompt_logprobs is not None) and not as_json:
         raise InvalidRequestError("logprobs are printed only with --json")
+    if config.return_hidden_states and not as_json:
+        raise InvalidRequestError("hidden states are printed only with --json")
     if raw and system is not None:
         raise InvalidRequestError("--system needs the chat template, which --raw turns off")
     text = _read_stdin() if prompt is None or prompt == "-" else prompt
     if not text:
         raise InvalidRequestError("the prompt is empty")
-    request: str | framework.InferRequest = framework.InferRequest(prompt=text) if raw else text
-    if system is not None:
-        request = framework.InferRequest([{"role": "system", "content": system}, {"role": "user", "content": text}])
+    request: str | framework.InferRequest = text
+    if raw:
+        request = framework.InferRequest(prompt=text, images=image)
+    elif system is not None or image:
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        request = framework.InferRequest([*opening, {"role": "user", "content": text}], images=image)
 
     with setup.load() as engine:
         if as_json:

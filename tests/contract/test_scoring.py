@@ -77,7 +77,7 @@ def test_native_scores_repeat_the_logprobs_of_generation(folder, options):
 
 def test_native_runs_a_context_once_and_only_the_logits_that_are_read(folder):
     with load_engine(folder, "native", enable_prefix_caching=False) as engine:
-        runner, plans = engine._loop._stepper._runner, []
+        runner, plans = engine._loop._stepper.runner, []
         forward = runner.forward
         runner.forward = lambda plan: (plans.append(plan), forward(plan))
         engine.score([(CONTEXTS[2], continuation) for continuation in ([5], [6], [7, 8], [9, 10, 11])])

@@ -10,7 +10,7 @@ LIMITED = Capabilities(exact=frozenset({"temperature"}), inexact={"repetition_pe
 def test_an_option_the_backend_lacks_is_refused_before_any_work():
     engine = ScriptedEngine("a", capabilities=LIMITED)
     with pytest.raises(
-        UnsupportedError, match=r"request 1: .*cannot do min_p; backends that can: native, sglang, transformers, vllm"
+        UnsupportedError, match=r"request 1: .*cannot do min_p; backends that can: native, .*sglang, transformers, vllm"
     ):
         engine.infer(["Hi", "Hi"], [{"temperature": 0.5}, {"min_p": 0.1}])
     assert engine.generations == []

@@ -50,7 +50,7 @@ def test_assignment_is_checked_too():
         ({"messages": []}, "at least 1"),
         ({"messages": ["hello"]}, "a message is a dict"),
         ({"messages": [{"role": "user"}]}, "no content"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text parts"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "only text and image parts"),
         ({"prompt": "a", "continue_final_message": True}, "only to messages"),
         ({"prompt_token_ids": [1.5]}, "valid integer"),
     ],

@@ -60,7 +60,7 @@ def test_a_step_that_runs_out_of_memory_fails_its_requests_and_the_engine_lives(
             torch.cuda.empty_cache()
             torch.cuda.set_per_process_memory_fraction(0.0)
             hoard = []
-            with pytest.raises(torch.OutOfMemoryError), engine._loop._stepper._runner._gpu.active():
+            with pytest.raises(torch.OutOfMemoryError), engine._loop._stepper.runner._gpu.active():
                 while True:  # what is left of the blocks that torch already holds
                     hoard.append(torch.empty(4096, dtype=torch.uint8, device="cuda"))
         try:

@@ -66,6 +66,12 @@ class BlockPool:
             self._block_of[key] = block
             self._key_of[block] = key
 
+    def empty(self) -> None:
+        """Once no block is held, and their memory has gone back to the system."""
+        self.forget_all()
+        self._blank.clear()
+        self.touched = 0
+
     def forget_all(self) -> None:
         self._blank.extend(self._evictable)
         self._evictable.clear()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Generic
 
 from framework_native.scheduling.block_pool import BlockPool
-from framework_native.scheduling.plan import Chunk, Plan
+from framework_native.scheduling.plan import Chunk, Plan, embedded_within
 from framework_native.scheduling.sequence import Owner, TokenSequence
 
 
@@ -97,7 +97,8 @@ class Scheduler(Generic[Owner]):
         sequence.blocks.extend([self.pool.allocate() for _ in range(self._blocks_missing(sequence))])
 
         end = min(len(sequence.tokens), start + self._max_tokens - step.rows)
-        step.plan.chunks.append(Chunk(start, sequence.tokens[start:end], sequence.blocks))
+        embedded = embedded_within(sequence.embedded, start, end) if sequence.embedded else ()
+        step.plan.chunks.append(Chunk(start, sequence.tokens[start:end], sequence.blocks, embedded, sequence.adapter))
         step.sequences.append(sequence)
         step.rows += end - start
         for position in range(max(start, sequence.wanted_from), end):

@@ -1,0 +1,66 @@
+"""Encodes images beside the engine's thread, so that other requests go on meanwhile."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from framework import EngineError, InferError
+from framework.backend import Generation, ImagePrompts, PromptImage, engine_error
+from framework_native.scheduling.plan import Embedded
+from framework_native.vision.tower import Tower
+
+_CACHE_BYTES = 512 << 20
+
+
+class ImageEncoder:
+    """Only its own thread touches the tower and the cache."""
+
+    def __init__(self, tower: Tower, prompts: ImagePrompts) -> None:
+        self.tower = tower
+        self._prompts = prompts
+        self._cache: OrderedDict[bytes, Any] = OrderedDict()
+        self._thread = ThreadPoolExecutor(1, "framework-images")
+
+    def start(self, generation: Generation) -> Future[list[Embedded]]:
+        """If an image cannot be encoded, its request fails."""
+        return self._thread.submit(self._encode, generation)
+
+    def update(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self.forget()
+        self._thread.submit(self.tower.update, tensors).result()
+
+    def forget(self) -> None:
+        self._thread.submit(self._cache.clear)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _encode(self, generation: Generation) -> list[Embedded]:
+        try:
+            wanted = itertools.takewhile(lambda _: not generation.done, generation.request.images)
+            return [run for image in wanted for run in _runs(image.positions, self._features(image))]
+        except Exception as error:  # out of memory, say
+            generation.fail(error if isinstance(error, InferError) else engine_error("the vision tower failed", error))
+            return []
+
+    def _features(self, image: PromptImage) -> Any:
+        """Each image alone, so that its features do not depend on its company."""
+        features = self._cache.pop(image.digest, None)
+        if features is None:
+            features = self.tower.features(self._prompts.tensors([image]))
+        if len(features) != len(image.positions):
+            raise EngineError(f"an image has {len(features)} features, but {len(image.positions)} tokens")
+        self._cache[image.digest] = features
+        while sum(each.nbytes for each in self._cache.values()) > _CACHE_BYTES:
+            self._cache.popitem(last=False)
+        return features
+
+
+def _runs(positions: Sequence[int], features: Any) -> list[Embedded]:
+    """A tiled image has other tokens between its tiles."""
+    starts = [row for row, position in enumerate(positions) if row == 0 or position != positions[row - 1] + 1]
+    return [Embedded(positions[a], features[a:b]) for a, b in itertools.pairwise([*starts, len(positions)])]
