@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from framework import Backend, Capabilities, hookimpl
+from framework_native.family import Family
 
 CAPABILITIES = Capabilities.steered("images", "adapter", "return_hidden_states")
 
@@ -13,9 +14,17 @@ def register_backends(register: Callable[[Backend], None]) -> None:
         Backend(
             name="native",
             engine="framework_native.engine:NativeEngine",
-            summary="Llama, Mistral, Qwen2, Qwen3 and GPT-2 on CPUs and NVIDIA GPUs; repeats to the last bit",
+            summary="Llama, Qwen, Mistral, Gemma, Phi-3 and more on CPUs and NVIDIA GPUs; repeats to the last bit",
             capabilities=CAPABILITIES,
             auto_priority=100,
             copies_weights=True,
         )
     )
+
+
+@hookimpl
+def register_families(register: Callable[[Family], None]) -> None:
+    text = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "phi3", "gpt2")
+    for model_type in (*text, "gemma3", "llava", "idefics3", "smolvlm"):
+        function = "idefics3" if model_type == "smolvlm" else model_type
+        register(Family(model_type=model_type, describe=f"framework_native.models.descriptions:{function}"))

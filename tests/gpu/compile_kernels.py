@@ -12,16 +12,17 @@ from pathlib import Path
 
 import simulated_gpu
 import tiny
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from framework.backend import Checkpoint
 from framework.sampling import SamplingRules
 from framework_native.blueprint import Blueprint
 from framework_native.kernels import cuda as cuda_kernels
 from framework_native.kernels.cuda import choice, loading
-from framework_native.models.families import describe
-from framework_native.models.weights import WeightFiles
+from framework_native.kernels.interface import Rope
+from framework_native.models.adapter import Adapter, LowRank
+from framework_native.models.sources import open_model
 from framework_native.options import NativeOptions
 from framework_native.scheduling.plan import Chunk, Plan
 
@@ -29,9 +30,11 @@ CAPABILITY, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
 QWEN = {"hidden_size": 1024, "intermediate_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8}
 QWEN |= {"head_dim": 128, "num_hidden_layers": 1, "vocab_size": 8208}
 GPT2 = {"n_embd": 320, "n_head": 4, "n_layer": 1, "vocab_size": 8209}  # heads of 80, and nothing aligned
+EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
+ODDITIES = {"windows": [100], "attention_softcap": 30.0, "rope": Rope((0.5,) * 48)}  # part of each head turns
 CASES = [
     ("qwen3", QWEN, {"dtype": "bfloat16"}, {}),
-    ("qwen3", QWEN, {"dtype": "float16", "batch_invariant": True}, {"windows": [100], "attention_softcap": 30.0}),
+    ("qwen3_moe", QWEN | EXPERTS, {"dtype": "float16", "batch_invariant": True}, ODDITIES),
     ("gpt2", GPT2, {"dtype": "float32"}, {}),
 ]
 compiled = {}
@@ -59,7 +62,7 @@ def compile_only(function, *arguments, grid, warmup, run=triton.JITFunction.run,
 
 
 def step(runner, singles, spans, rules):
-    chunks = [Chunk(70 + index, [1], [0, 1]) for index in range(singles)]
+    chunks = [Chunk(70 + index, [1], [0, 1], adapter="adapter") for index in range(singles)]
     chunks += [Chunk(3, [1] * length, [0] * -(-(length + 3) // 64)) for length in spans]
     rows = list(range(len(chunks)))
     runner.start(Plan(chunks, rows, [(singles, len(spans))]), [rules.draw(row, 0, [1] * singles) for row in rows])
@@ -71,11 +74,12 @@ def run_case(family, settings, given, changes):
     if not folder.exists():
         tiny.save(folder, tiny.random_model(family, **settings).bfloat16())
     options = NativeOptions(max_num_seqs=2, num_blocks=8, **given)
-    checkpoint = Checkpoint(folder, options)
-    model = replace(describe(checkpoint, options), **changes)
-    weights = WeightFiles(checkpoint, model)
+    source = open_model(folder, options)
+    model, weights = replace(source.architecture, **changes), source.weights
     blueprint = Blueprint(name=family, architecture=model, weights=weights, options=options, context=512, gpu=0)
     runner, _ = loading.load_on_gpu(blueprint, 0, 0)
+    module, (outputs, inputs) = next(iter(model.projections(0).items()))
+    runner.load_adapter(Adapter("adapter", {module: LowRank(torch.ones(4, inputs), torch.ones(outputs, 4))}))
     for length in (5, 100):
         step(runner, 1, [length], SamplingRules(logprobs_mode="raw"))
     before = len(compiled)

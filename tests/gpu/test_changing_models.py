@@ -2,7 +2,8 @@
 
 import pytest
 import tiny
-from runners import assert_like, driver
+import torch
+from runners import assert_like, driver, eventful_life
 
 from framework import InvalidRequestError
 from framework_native.kernels.interface import StepError
@@ -61,4 +62,14 @@ def test_adapters_share_a_graph_and_do_not_change_each_others_bits(tmp_path, cud
         assert not cuda or cuda.counts["replays"] == replays + 1
     assert together[:1] == alone
     for oracle, tokens, text in zip((first, model, second), together, texts, strict=True):
+        assert_like(oracle, tokens, text)
+
+
+def test_ranks_that_split_sums_through_new_weights_an_adapter_and_sleep_with_experts(tmp_path, cuda):
+    if not cuda and torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    model = tiny.distinctive_model("qwen3_moe", num_hidden_layers=1, num_experts=3, attention_bias=True)
+    options = {"tensor_parallel_size": 2, "max_num_seqs": 2, "kernels": "triton"}
+    answers, oracles = eventful_life(tmp_path, model, ["k_proj", "o_proj"], **options)
+    for tokens, (oracle, text) in zip(answers, oracles, strict=True):
         assert_like(oracle, tokens, text)

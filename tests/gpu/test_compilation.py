@@ -36,6 +36,7 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_and_no_step_compiles_one_agai
         assert {kernel["name"] for kernel in kernels if kernel["tensor cores"]} == {
             "_attend",
             "_product",
+            "_grouped_product",
             "_fwd_kernel_splitK",
         }
         assert report["late"] == [0, 0, 0]

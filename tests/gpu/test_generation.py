@@ -1,14 +1,12 @@
 """Whole generations on the GPU kernels, beside the reference kernels."""
 
-import dataclasses
-
 import pytest
 import tiny
 import torch
 from checks import bits, ids, is_idle, one, token_ids
+from runners import assert_like, driver
 
 from framework import BatchError, load_engine
-from framework_native.models import families
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 48, "block_size": 16, "max_model_len": 256}
 PREFIX = tiny.random_ids(60)
@@ -94,15 +92,25 @@ def test_float32_samples_the_very_tokens_of_the_reference(tmp_path, family, sett
     assert logprobs(responses) == pytest.approx(logprobs(expected), abs=TOLERANCE["float32"])
 
 
-def test_capped_scores_run_on_our_own_kernel(qwen, monkeypatch, caplog):
-    describe = families.FAMILIES["qwen3"]
-    capped = lambda *arguments: dataclasses.replace(describe(*arguments), attention_softcap=0.5)  # noqa: E731
-    monkeypatch.setitem(families.FAMILIES, "qwen3", capped)
-    with load_engine(qwen, "native", dtype="float16", enforce_eager=True, num_blocks=8, **SMALL) as engine:
+def test_capped_scores_run_on_our_own_kernel(tmp_path, caplog):
+    folder = tiny.save(tmp_path, tiny.distinctive_model("gemma2"))
+    with load_engine(folder, "native", dtype="float16", enforce_eager=True, num_blocks=8, **SMALL) as engine:
         assert (engine.info.kernels, engine.info.cuda_graphs) == ("triton", 0)
         response = one(engine, ids(PREFIX[:25]), **GREEDY | {"max_tokens": 3})
     assert "xformers cannot cap attention scores" in caplog.text
-    assert_like_reference(qwen, [response], "float16")
+    assert_like_reference(folder, [response], "float16")
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "phi3", "mixtral", "qwen3_moe"])
+def test_a_family_equals_transformers_past_its_window_and_in_a_padded_graph(family):
+    one_layer = {} if family == "gemma3_text" else {"num_hidden_layers": 1}
+    model, texts = tiny.distinctive_model(family, **one_layer), [PREFIX[:24], PREFIX[:2], PREFIX[5:8]]
+    with driver(model, batch_invariant=True) as native:
+        together = native.run(*texts)
+        if native.architecture.experts:
+            assert native.run(texts[2]) == together[2:]
+    for tokens, text in zip(together, texts, strict=True):
+        assert_like(model, tokens, text)
 
 
 def test_batch_invariant_bits_do_not_depend_on_scheduling(qwen):

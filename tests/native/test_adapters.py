@@ -20,6 +20,7 @@ PATTERNS = {"use_rslora": True, "rank_pattern": {r"1\..*_proj": 19}, "alpha_patt
 MODELS = [
     ("llama", {"attention_bias": True}, {"target_modules": ["q_proj", "v_proj", "up_proj"]}),
     ("gpt2", {}, {"target_modules": ["c_proj"]}),
+    ("phi3", {}, {"target_modules": ["qkv_proj", "gate_up_proj"]}),
 ]
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 

@@ -45,6 +45,10 @@ def assert_like_transformers(folder, prompts=PROMPTS, **options):
         ("qwen2", WINDOWED),
         ("qwen3", {"head_dim": 16}),
         ("qwen3", {"head_dim": 16, "attention_bias": True, **WINDOWED}),
+        *tiny.DISTINCTIVE.items(),
+        ("gemma2", {"head_dim": 16, "attention_bias": True, "tie_word_embeddings": False}),
+        ("qwen3_moe", tiny.DISTINCTIVE["qwen3_moe"] | {"norm_topk_prob": True, "mlp_only_layers": [1]}),
+        ("qwen3_moe", tiny.DISTINCTIVE["qwen3_moe"] | {"decoder_sparse_step": 2, "attention_bias": True}),
         ("gpt2", {}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50, "activation_function": "relu"}),
         ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
@@ -52,6 +56,44 @@ def assert_like_transformers(folder, prompts=PROMPTS, **options):
 )
 def test_equals_transformers(tmp_path, family, settings, kernels):
     assert_like_transformers(tiny.save(tmp_path, tiny.random_model(family, **settings)), kernels=kernels)
+
+
+def test_gemma_3_with_a_vision_tower_runs_as_text(tmp_path):
+    model = tiny.random_image_text_model(
+        "gemma3", "gemma3_text", tiny.DISTINCTIVE["gemma3_text"], mm_tokens_per_image=4
+    )
+    assert_like_transformers(tiny.save(tmp_path, model))
+
+
+def test_phi_3_with_a_long_context_in_its_older_spelling(tmp_path):
+    folder = tiny.save(tmp_path, tiny.random_model("phi3"))
+    tiny.edit_config(folder, rope_parameters=None, rope_theta=500.0, rope_scaling={"type": "su", **FACTORS}, **TRAINED)
+    assert_like_transformers(folder, PROMPTS[:2])
+    assert_like_transformers(folder, PROMPTS[2:], max_model_len=512)
+
+
+@pytest.mark.parametrize(
+    ("family", "leftovers"),
+    [
+        ("gemma2", {"hidden_act": "gelu", "cache_implementation": "hybrid", "sliding_window_size": 4096}),
+        (
+            "gemma3_text",
+            {
+                "layer_types": None,
+                "sliding_window_pattern": 2,
+                "rope_parameters": None,
+                "rope_theta": 900.0,
+                "rope_local_base_freq": 40.0,
+                "rope_scaling": None,
+            },
+        ),
+        ("phi3", {"attention_bias": False, "full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False}),
+        ("qwen3_moe", {"max_window_layers": 48, "use_sliding_window": False, "num_experts": 19}),
+    ],
+)
+def test_the_settings_that_published_checkpoints_carry(tmp_path, family, leftovers):
+    tiny.edit_config(tiny.save(tmp_path, tiny.distinctive_model(family)), **leftovers)
+    assert_like_transformers(tmp_path, PROMPTS[1:2])
 
 
 def test_longrope_takes_its_factors_from_max_model_len(tmp_path):

@@ -12,7 +12,7 @@ from sampling_cases import RULES
 from framework.sampling import SamplingRules, sample
 from framework_native.kernels import instruction_sets
 from framework_native.kernels.cpu import CpuKernels
-from framework_native.kernels.interface import Attention, CacheShape, Rope
+from framework_native.kernels.interface import Attention, CacheShape, Mixture, Rope
 from framework_native.kernels.reference import ReferenceKernels
 from framework_native.scheduling.plan import Chunk, Plan
 
@@ -89,16 +89,23 @@ def test_products(name, rows, inputs, outputs, stored, dtype, activation, norm, 
     window=st.sampled_from([None, 1, 7, 128, 150]),
     dtype=ARITHMETIC,
     rotate=st.booleans(),
+    softcap=st.sampled_from([None, None, 0.5, 50.0]),
     cut=st.floats(0, 1),
 )
-def test_attention(name, length, head_dim, kv_heads, group, block_size, window, dtype, rotate, cut):
+def test_attention(name, length, head_dim, kv_heads, group, block_size, window, dtype, rotate, softcap, cut):
     table = noise(length + 1, (group + 2) * kv_heads * head_dim)
     table[length] = torch.nan
 
     def result(kernels, block_size, ends):
         norm = kernels.norm(1 + noise(head_dim) / 10, None, 0.1, False) if rotate else None
         attention = Attention(
-            layer=1, query_heads=group * kv_heads, scale=head_dim**-0.5, window=window, query_norm=norm, key_norm=norm
+            layer=1,
+            query_heads=group * kv_heads,
+            scale=head_dim**-0.5,
+            window=window,
+            softcap=softcap,
+            query_norm=norm,
+            key_norm=norm,
         )
         rope = Rope(tuple(0.7**index for index in range(head_dim // 2)), 1.1)
         count = -(-length // block_size)
@@ -119,6 +126,54 @@ def test_attention(name, length, head_dim, kv_heads, group, block_size, window, 
     torch.testing.assert_close(whole, result(ReferenceKernels(dtype), block_size, [length]), atol=tolerance, rtol=0)
     ends = [int(cut * (length - 2)), length - 2, length - 1, length]
     assert torch.equal(whole, result(CpuKernels(name, dtype, 3), block_size, ends))
+
+
+def test_a_cap_is_accurate_at_every_size_and_keeps_nan(name):
+    sizes = torch.cat([torch.logspace(-8, 4, 997), torch.tensor([0, torch.inf, torch.nan])])
+    table = torch.stack([sizes, -sizes])
+    runner = runner_for(CpuKernels(name, torch.float32, 1), table, lambda operations, rows: operations.cap(rows, 30))
+    expected = ((table.double() / 30).tanh() * 30).float()
+    torch.testing.assert_close(run(runner, [Chunk(0, [0, 1], [])]), expected, atol=0, rtol=4e-7, equal_nan=True)
+
+
+@settings(max_examples=30)
+@given(
+    rows=st.integers(2, 9) | st.integers(100, 250),
+    width=st.integers(2, 70),
+    count=st.integers(3, 40),
+    chosen=st.integers(1, 3),
+    held=st.sampled_from([slice(0, None), slice(1, 2)]),
+    normalised=st.booleans(),
+)
+def test_experts(name, rows, width, count, chosen, held, normalised):
+    table = noise(rows, width)
+    table[0] = torch.nan
+
+    def result(kernels, *pieces):
+        seeds = range(count)[held]
+        mixture = Mixture(
+            router=kernels.matrix([noise(count, width, seed=1) / math.sqrt(width)]),
+            chosen=chosen,
+            normalised=normalised,
+            first=held.start,
+            mlp_in=[kernels.matrix(list(noise(2, 37, width, seed=seed) / 8), gated=True) for seed in seeds],
+            mlp_out=[kernels.matrix([noise(width, 37, seed=seed) / 8]) for seed in seeds],
+        )
+        norm = kernels.norm(noise(width), None, 0.1, False)
+
+        def compute(operations, hidden):
+            return operations.fold(operations.experts(hidden, mixture, norm, "silu"), chosen, hidden)
+
+        runner = runner_for(kernels, table, compute, CacheShape(rows, 1, 1, 2))
+        return torch.cat([run(runner, [Chunk(0, list(piece), [0])]) for piece in pieces])
+
+    whole = result(CpuKernels(name, torch.float32, 3), range(rows))
+    torch.testing.assert_close(
+        whole, result(ReferenceKernels(torch.float32), range(rows)), atol=2e-5, rtol=2e-5, equal_nan=True
+    )
+    assert torch.equal(
+        whole[1:], result(CpuKernels(name, torch.float32, 1), range(2), *[range(2, rows)] * (rows > 2))[1:]
+    )
 
 
 def test_angles_are_exact_far_into_a_context(name):

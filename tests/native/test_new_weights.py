@@ -17,6 +17,7 @@ MODELS = [
     ("qwen3", {"head_dim": 16, "attention_bias": True, "tie_word_embeddings": True}),
     ("llama", {"mlp_bias": True}),
     ("gpt2", {}),
+    *((family, tiny.DISTINCTIVE[family]) for family in ("gemma3_text", "phi3", "mixtral")),
 ]
 
 
@@ -107,6 +108,16 @@ def test_one_bad_tensor_changes_nothing(bad, error, message):
         with pytest.raises(error, match=message):
             native.update(tiny.nudged(model).state_dict() | bad)
         assert native.run(IDS) == before
+
+
+def test_experts_come_stacked_from_memory_and_one_by_one_from_files(tmp_path):
+    model = tiny.distinctive_model("mixtral")
+    with driver(tiny.nudged(model)) as native:
+        native.update(tiny.save(tmp_path, model))
+        assert native.run(IDS) == fresh(model)
+        name = "model.layers.0.mlp.experts.down_proj"
+        with pytest.raises(InvalidRequestError, match=r"is \(2, 48, 72\), but the model's is \(3, 48, 72\)"):
+            native.update({name: model.state_dict()[name][:2]})
 
 
 def test_auto_never_rounds_new_weights(model):

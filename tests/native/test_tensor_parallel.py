@@ -15,6 +15,7 @@ from checks import assert_greedy_like, bits, ids, one, wait_until
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from ranks import rank_processes
+from runners import assert_like, eventful_life
 
 from framework import EngineError, InvalidRequestError, LoadError, load_engine
 from framework_native.models.shard import Shard
@@ -51,6 +52,15 @@ def test_three_ranks_give_the_bits_of_one(tmp_path, family, settings, dtype):
             results.append(list(map(bits, engine.infer(REQUESTS, CONFIG))))
     assert results[0] == results[1]
     assert not rank_processes() and not torch.distributed.is_initialized()
+
+
+def test_ranks_keep_the_bits_through_new_weights_an_adapter_and_sleep_with_experts(tmp_path):
+    model, targets = tiny.distinctive_model("qwen3_moe"), ["k_proj", "o_proj"]
+    alone, _ = eventful_life(tmp_path, model, targets)
+    shared, oracles = eventful_life(tmp_path, model, targets, tensor_parallel_size=2)
+    assert shared == alone
+    for tokens, (oracle, text) in zip(shared, oracles, strict=True):
+        assert_like(oracle, tokens, text)
 
 
 def test_ranks_on_the_reference_kernels_and_one_that_dies_while_idle(folder, model):

@@ -2,8 +2,11 @@
 
 import contextlib
 
+import pytest
+import tiny
 import torch
 
+from framework import InvalidRequestError
 from framework.sampling import SamplingRules
 from framework_native.blueprint import Blueprint
 from framework_native.loading import load_rank
@@ -12,7 +15,7 @@ from framework_native.models.sources import new_weights, open_model
 from framework_native.options import NativeOptions
 from framework_native.parallel.ranks import start_ranks
 from framework_native.placement import choose_gpu
-from framework_native.scheduling.plan import Chunk, Plan, embedded_within
+from framework_native.scheduling.plan import Chunk, Embedded, Plan, embedded_within
 
 SMALL = {"block_size": 16, "num_blocks": 12, "max_num_seqs": 4, "max_num_batched_tokens": 128}
 _BLOCKS_EACH = 3
@@ -82,3 +85,19 @@ def assert_like(model, tokens, text, tolerance=1e-3):
         ids, logprobs = zip(*token.top, strict=True)
         torch.testing.assert_close(torch.tensor(logprobs), logits.log_softmax(-1)[list(ids)], atol=tolerance, rtol=0)
         torch.testing.assert_close(torch.tensor(token.hidden), state, atol=tolerance, rtol=0)
+
+
+def eventful_life(folder, model, targets, **options):
+    """Takes a runner through all that can change it. Returns its answers, and for each transformers' model and text."""
+    second = tiny.nudged(model)
+    adapted = tiny.random_adapter(folder, second, target_modules=targets)
+    with driver(model, **options) as native:
+        native.runner.sleep()
+        digest = native.load_adapter(folder)
+        native.update(second.state_dict())
+        with pytest.raises(InvalidRequestError, match="unknown tensor"):
+            native.update(model.state_dict() | {"more": torch.ones(1)})
+        native.runner.wake()
+        pictured = {"ids": tiny.random_ids(5), "embedded": [Embedded(1, tiny.random_vectors(2))]}
+        texts = [pictured, {"ids": tiny.random_ids(4), "adapter": digest}]
+        return native.run(*texts), [(second, texts[0]), (adapted, texts[1])]

@@ -129,3 +129,20 @@ def random_adapter(folder, model, seed=0, **settings):
         adapted = peft.get_peft_model(copy.deepcopy(model), config).eval()
     adapted.save_pretrained(folder, save_embedding_layers=False)
     return adapted
+
+
+_WINDOWED = {"sliding_window": 20, "head_dim": 16}
+_GEMMA = _WINDOWED | {"query_pre_attn_scalar": 9, "layer_types": ["sliding_attention", "full_attention"]}
+# Settings under which all that sets each family apart changes its results.
+DISTINCTIVE = {
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 50.0},
+    "phi3": {"sliding_window": 20, "partial_rotary_factor": 0.5},
+    "mixtral": _WINDOWED | {"num_local_experts": 3},
+    "qwen3_moe": _WINDOWED
+    | {"use_sliding_window": True, "num_experts": 19, "num_experts_per_tok": 3, "moe_intermediate_size": 20},
+}
+
+
+def distinctive_model(family, **settings):
+    return random_model(family, **copy.deepcopy(DISTINCTIVE[family]) | settings)

@@ -59,7 +59,9 @@ class KvCache:
 
 class Program:
     def __init__(self, runtime: Runtime, /) -> None: ...
-    def embed(self, output: Rows, tokens: Matrix, positions: Matrix | None, first_token: int | None, /) -> None: ...
+    def embed(
+        self, output: Rows, tokens: Matrix, positions: Matrix | None, first_token: int | None, scale: float, /
+    ) -> None: ...
     def angles(self, output: Rows, frequencies: Sequence[float], scale: float, /) -> None: ...
     def linear(
         self,
@@ -84,8 +86,25 @@ class Program:
         scale: float,
         query_norm: Norm | None,
         key_norm: Norm | None,
+        softcap: float,
         /,
     ) -> None: ...
+    def experts(
+        self,
+        output: Rows,
+        rows: Rows,
+        scores: Rows,
+        norm: Norm,
+        first: int,
+        mlp_in: Sequence[Matrix],
+        mlp_out: Sequence[Matrix],
+        activation: Activation,
+        chosen: int,
+        normalised: bool,
+        /,
+    ) -> None: ...
+    def fold(self, output: Rows, rows: Rows, residual: Rows | None, /) -> None: ...
+    def cap(self, output: Rows, rows: Rows, limit: float, /) -> None: ...
     def select(self, output: Rows, rows: Rows, /) -> None: ...
     def call(self, output: Rows, write: Callable[[int], None], /) -> None: ...
     def run(self, chunks: Sequence[Chunk], selected: Sequence[int], adapters: dict[str, Adapter], /) -> None: ...

@@ -49,6 +49,9 @@ class CpuKernels:
         arrays = [_bits(part, dtype) for part in parts]
         return self._runtime.matrix(arrays, _cpu.Storage[str(dtype).removeprefix("torch.")], gated, _floats(bias))
 
+    def stack(self, matrices: Sequence[_cpu.Matrix]) -> Sequence[_cpu.Matrix]:
+        return matrices
+
     def norm(self, weight: torch.Tensor, bias: torch.Tensor | None, epsilon: float, centered: bool) -> _cpu.Norm:
         return self._runtime.norm(_floats(weight), _floats(bias), epsilon, centered)
 

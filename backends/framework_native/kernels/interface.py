@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "relu"]
 Matrix: TypeAlias = Any
+Stack: TypeAlias = Any
 Norm: TypeAlias = Any
 Rows: TypeAlias = Any
 ReadTokens: TypeAlias = Callable[[], list[Token | None]]  # waits for a step, and gives a token for each draw
@@ -31,7 +32,7 @@ REFUSALS = (InvalidRequestError, UnsupportedError, LoadError, StepError)
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # one for each pair of a head's dimensions
+    frequencies: tuple[float, ...]  # one for each pair of a head's dimensions; with fewer, the last ones do not turn
     scale: float = 1.0
 
 
@@ -44,6 +45,16 @@ class Attention:
     softcap: float | None = None  # scores become softcap * tanh(score / softcap)
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixture:
+    router: Matrix  # scores every expert
+    chosen: int  # how many experts a row goes through
+    normalised: bool  # their weights are a softmax over those alone, and not over all
+    first: int  # the number of the first expert that this rank holds
+    mlp_in: Stack
+    mlp_out: Stack
 
 
 @dataclass(frozen=True)
@@ -76,8 +87,10 @@ def with_states(
 class Operations(Protocol):
     """The calls of one forward pass. They may be recorded once and replayed, so a model cannot branch on rows."""
 
-    def embed(self, tokens: Matrix, positions: Matrix | None, first_token: int | None = None) -> Rows:
-        """Each token's row, or the vector that its chunk gives instead, plus its position's row.
+    def embed(
+        self, tokens: Matrix, positions: Matrix | None, first_token: int | None = None, scale: float = 1.0
+    ) -> Rows:
+        """Each token's row times `scale`, or the vector that its chunk gives instead, plus its position's row.
 
         With `first_token`, the table is a shard that starts there, and tokens outside it give zeros. So do the given
         vectors, except in the first shard.
@@ -105,6 +118,15 @@ class Operations(Protocol):
 
     def attention(self, qkv: Rows, angles: Rows | None, attention: Attention) -> Rows:
         """Norms and rotates, writes keys and values to the cache, and attends to it. May overwrite `qkv`."""
+
+    def experts(self, rows: Rows, mixture: Mixture, norm: Norm, activation: Activation) -> Rows:
+        """Each chosen expert's weighted MLP of norm(rows), best first, side by side. Another rank's gives zeros."""
+
+    def fold(self, rows: Rows, count: int, residual: Rows | None = None) -> Rows:
+        """The sum of the `count` pieces that lie side by side in each row, plus `residual`."""
+
+    def cap(self, rows: Rows, limit: float) -> Rows:
+        """limit * tanh(rows / limit). May overwrite `rows`."""
 
     def select(self, rows: Rows) -> Rows:
         """Keeps the rows that want logits. From then on, a model works on no others."""
@@ -165,6 +187,9 @@ class Kernels(Protocol):
 
     def matrix(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None, gated: bool = False) -> Matrix:
         """Copies [outputs, inputs] tensors, one after another. A gated matrix has two: the gate, then up."""
+
+    def stack(self, matrices: Sequence[Matrix]) -> Stack:
+        """Experts' matrices, of one shape and with no bias. Each can still be written to."""
 
     def norm(self, weight: torch.Tensor, bias: torch.Tensor | None, epsilon: float, centered: bool) -> Norm:
         """LayerNorm if `centered`, otherwise RMSNorm."""

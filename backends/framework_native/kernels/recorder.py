@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from framework import UnsupportedError
 from framework_native.kernels import _cpu
-from framework_native.kernels.interface import Activation, Attention, Rope
+from framework_native.kernels.interface import Activation, Attention, Mixture, Rope
 from framework_native.parallel import collectives
 
 
@@ -28,8 +27,10 @@ class Recorder:
         self._head_dim = head_dim
         self._calls: list[tuple[Callable[..., None], Value, tuple[Any, ...]]] = []
 
-    def embed(self, tokens: _cpu.Matrix, positions: _cpu.Matrix | None, first_token: int | None = None) -> Value:
-        return self._record(_cpu.Program.embed, Value(tokens.inputs), tokens, positions, first_token)
+    def embed(
+        self, tokens: _cpu.Matrix, positions: _cpu.Matrix | None, first_token: int | None = None, scale: float = 1.0
+    ) -> Value:
+        return self._record(_cpu.Program.embed, Value(tokens.inputs), tokens, positions, first_token, scale)
 
     def angles(self, rope: Rope) -> Value:
         return self._record(_cpu.Program.angles, Value(2 * len(rope.frequencies)), rope.frequencies, rope.scale)
@@ -50,8 +51,6 @@ class Recorder:
         return self._record(_cpu.Program.normalise, Value(rows.width, rows.selected), rows, norm, residual)
 
     def attention(self, qkv: Value, angles: Value | None, attention: Attention) -> Value:
-        if attention.softcap is not None:
-            raise UnsupportedError("the compiled CPU kernels cannot cap attention scores")
         return self._record(
             _cpu.Program.attention,
             Value(attention.query_heads * self._head_dim),
@@ -64,7 +63,29 @@ class Recorder:
             attention.scale,
             attention.query_norm,
             attention.key_norm,
+            attention.softcap or 0.0,
         )
+
+    def experts(self, rows: Value, mixture: Mixture, norm: _cpu.Norm, activation: Activation) -> Value:
+        return self._record(
+            _cpu.Program.experts,
+            Value(mixture.chosen * rows.width, rows.selected),
+            rows,
+            self.linear(rows, mixture.router, norm=norm),
+            norm,
+            mixture.first,
+            mixture.mlp_in,
+            mixture.mlp_out,
+            _cpu.Activation[activation],
+            mixture.chosen,
+            mixture.normalised,
+        )
+
+    def fold(self, rows: Value, count: int, residual: Value | None = None) -> Value:
+        return self._record(_cpu.Program.fold, Value(rows.width // count, rows.selected), rows, residual)
+
+    def cap(self, rows: Value, limit: float) -> Value:
+        return self._record(_cpu.Program.cap, Value(rows.width, rows.selected), rows, limit)
 
     def select(self, rows: Value) -> Value:
         return self._record(_cpu.Program.select, Value(rows.width, selected=True), rows)

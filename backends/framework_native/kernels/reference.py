@@ -12,7 +12,7 @@ from torch.nn import functional
 from framework import sampling
 from framework.backend import Token
 from framework_native.kernels.inline import InlineRunner
-from framework_native.kernels.interface import Activation, Attention, CacheShape, Correction, Model, Rope
+from framework_native.kernels.interface import Activation, Attention, CacheShape, Correction, Mixture, Model, Rope
 from framework_native.parallel import collectives
 from framework_native.scheduling.plan import Plan
 
@@ -67,6 +67,9 @@ class ReferenceKernels:
     def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False) -> _Matrix:
         weight = torch.cat([part.to("cpu", self.dtype) for part in parts]).float()
         return _Matrix(weight, None if bias is None else _own_floats(bias), gated)
+
+    def stack(self, matrices: Sequence[_Matrix]) -> Sequence[_Matrix]:
+        return matrices
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool) -> _Norm:
         return _Norm(_own_floats(weight), None if bias is None else _own_floats(bias), epsilon, centered)
@@ -137,11 +140,13 @@ class _Operations:
             self._places.append((torch.tensor(chunk.blocks)[positions // block_size], positions % block_size))
         self._positions = torch.cat([chunk.first_position + torch.arange(len(chunk.tokens)) for chunk in plan.chunks])
 
-    def embed(self, tokens: _Matrix, positions: _Matrix | None, first_token: int | None = None) -> Tensor:
+    def embed(
+        self, tokens: _Matrix, positions: _Matrix | None, first_token: int | None = None, scale: float = 1.0
+    ) -> Tensor:
         ids, given = self._tokens.clone(), self._plan.embedded_rows()
         for own, _ in given:
             ids[own.start : own.stop] = 0
-        rows = collectives.look_up(tokens.weight, ids, first_token)
+        rows = collectives.look_up(tokens.weight, ids, first_token) * scale
         for own, vectors in given:
             rows[own.start : own.stop] = 0 if first_token else torch.tensor(vectors)
         return rows if positions is None else rows + positions.weight[self._positions]
@@ -192,6 +197,24 @@ class _Operations:
         ]
         return torch.cat(outputs).flatten(1)
 
+    def experts(self, rows: Tensor, mixture: Mixture, norm: _Norm, activation: Activation) -> Tensor:
+        weights, chosen = self.linear(rows, mixture.router, norm=norm).softmax(-1).topk(mixture.chosen)
+        if mixture.normalised:
+            weights = weights / weights.sum(-1, keepdim=True)
+        results = rows.new_zeros(*chosen.shape, rows.shape[1])
+        for expert, (mlp_in, mlp_out) in enumerate(zip(mixture.mlp_in, mixture.mlp_out, strict=True), mixture.first):
+            if (uses := chosen == expert).any():
+                inner = self.linear(rows[uses.any(-1)], mlp_in, norm=norm, activation=activation)
+                results[uses] = self.linear(inner, mlp_out) * weights[uses][:, None]
+        return results.flatten(1)
+
+    def fold(self, rows: Tensor, count: int, residual: Tensor | None = None) -> Tensor:
+        rows = rows.unflatten(1, (count, -1)).sum(1)
+        return rows if residual is None else rows + residual
+
+    def cap(self, rows: Tensor, limit: float) -> Tensor:
+        return (rows / limit).tanh() * limit
+
     def select(self, rows: Tensor) -> Tensor:
         self._selected = True
         return rows[self._plan.logit_rows]
@@ -208,8 +231,9 @@ class _Operations:
 def _rotate(heads: Tensor, angles: Tensor | None) -> Tensor:
     if angles is None:
         return heads
-    (low, high), (cosine, sine) = heads.chunk(2, dim=-1), angles[:, None].chunk(2, dim=-1)
-    return torch.cat([low * cosine - high * sine, high * cosine + low * sine], dim=-1)
+    turning, still = heads.tensor_split([angles.shape[1]], dim=-1)
+    (low, high), (cosine, sine) = turning.chunk(2, dim=-1), angles[:, None].chunk(2, dim=-1)
+    return torch.cat([low * cosine - high * sine, high * cosine + low * sine, still], dim=-1)
 
 
 def _attend(queries: Tensor, entries: Tensor, attention: Attention) -> Tensor:

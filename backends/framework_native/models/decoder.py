@@ -1,13 +1,14 @@
 """The one decoder, for every family and every set of kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 
-from framework_native.kernels.interface import Correction, Kernels, Matrix, Operations, Rows
+from framework_native.kernels.interface import Correction, Kernels, Matrix, Mixture, Norm, Operations, Rows
 from framework_native.models.adapter import Adapter
 from framework_native.models.architecture import Architecture
-from framework_native.models.parts import PartLoader
+from framework_native.models.parts import Layer, PartLoader
 from framework_native.models.shard import Shard
 from framework_native.models.slots import Slots
 from framework_native.models.weights import Weights
@@ -26,7 +27,8 @@ class Decoder:
     ) -> None:
         self._slots = Slots(kernels, only_dtype)
         loader, names = PartLoader(architecture, weights, kernels, shard, self._slots), architecture.names
-        self._rope = architecture.rope
+        self._embedding_scale = architecture.embedding_scale
+        self._logit_softcap = architecture.logit_softcap
         self._activation = architecture.activation
         # The largest first, while there is most room for a tensor and its packed copy together.
         self._embedding, self._head = loader.embedding_and_head()
@@ -44,19 +46,24 @@ class Decoder:
 
     def forward(self, operations: Operations) -> Rows:
         hidden = self._embed(operations)
-        angles = None if self._rope is None else operations.angles(self._rope)
+        ropes = dict.fromkeys(layer.rope for layer in self._layers)
+        angles = {rope: None if rope is None else operations.angles(rope) for rope in ropes}
         for layer in self._layers:
             qkv = operations.linear(hidden, layer.qkv, norm=layer.attention_norm)
-            mixed = operations.attention(qkv, angles, layer.attention)
+            mixed = operations.attention(qkv, angles[layer.rope], layer.attention)
             if layer is self._layers[-1]:  # the cache is written, so only rows that want logits need go on
                 mixed, hidden = operations.select(mixed), operations.select(hidden)
-            hidden = self._add_product(operations, hidden, mixed, self._mixed_widths, layer.attention_out)
-            inner = operations.linear(hidden, layer.mlp_in, norm=layer.mlp_norm, activation=self._activation)
-            hidden = self._add_product(operations, hidden, inner, self._inner_widths, layer.mlp_out)
+            attended = partial(self._add_product, operations, mixed, self._mixed_widths, layer.attention_out)
+            hidden = _add_block(operations, hidden, attended, layer.attention_out_norm)
+            hidden = _add_block(
+                operations, hidden, partial(self._add_mlp, operations, hidden, layer), layer.mlp_out_norm
+            )
         return hidden
 
     def logits(self, operations: Operations, hidden: Rows) -> Rows:
         logits = operations.linear(hidden, self._head, norm=self._final_norm)
+        if self._logit_softcap is not None:
+            logits = operations.cap(logits, self._logit_softcap)
         return logits if self._shard.ranks == 1 else operations.join(logits, self._logit_widths)
 
     def states(self, operations: Operations, hidden: Rows) -> Rows:
@@ -70,16 +77,33 @@ class Decoder:
 
     def _embed(self, operations: Operations) -> Rows:
         if self._shard.ranks == 1:
-            return operations.embed(self._embedding, self._positions)
+            return operations.embed(self._embedding, self._positions, None, self._embedding_scale)
         # Exact: one rank has the token, one has the position, and the rest add zeros.
-        return operations.total(operations.embed(self._embedding, self._positions, self._first_token))
+        own = operations.embed(self._embedding, self._positions, self._first_token, self._embedding_scale)
+        return operations.total(own)
+
+    def _add_mlp(self, operations: Operations, rows: Rows, layer: Layer, residual: Rows | None) -> Rows:
+        if not isinstance(mlp := layer.mlp, Mixture):
+            inner = operations.linear(rows, mlp.first, norm=layer.mlp_norm, activation=self._activation)
+            return self._add_product(operations, inner, self._inner_widths, mlp.second, residual)
+        results = operations.experts(rows, mlp, layer.mlp_norm, self._activation)
+        if self._shard.splits_sums:
+            return operations.total(operations.fold(results, mlp.chosen), residual)
+        if self._shard.ranks > 1:  # exact: one rank has each expert's result, and the rest add zeros
+            results = operations.total(results)
+        return operations.fold(results, mlp.chosen, residual)
 
     def _add_product(
-        self, operations: Operations, hidden: Rows, rows: Rows, widths: Sequence[int], matrix: Matrix
+        self, operations: Operations, rows: Rows, widths: Sequence[int], matrix: Matrix, residual: Rows | None
     ) -> Rows:
-        """hidden + rows @ matrix, where the ranks hold `widths` columns of `rows` each."""
+        """rows @ matrix + residual, where the ranks hold `widths` columns of `rows` each."""
         if self._shard.ranks == 1:
-            return operations.linear(rows, matrix, residual=hidden)
+            return operations.linear(rows, matrix, residual=residual)
         if self._shard.splits_sums:
-            return operations.total(operations.linear(rows, matrix), hidden)
-        return operations.join(operations.linear(operations.join(rows, widths), matrix), self._hidden_widths, hidden)
+            return operations.total(operations.linear(rows, matrix), residual)
+        return operations.join(operations.linear(operations.join(rows, widths), matrix), self._hidden_widths, residual)
+
+
+def _add_block(operations: Operations, hidden: Rows, add_to: Callable[[Rows | None], Rows], norm: Norm | None) -> Rows:
+    """A block adds its result to `hidden` itself, which saves a pass, unless a norm comes between."""
+    return add_to(hidden) if norm is None else operations.norm(add_to(None), norm, hidden)

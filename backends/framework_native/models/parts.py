@@ -3,14 +3,21 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
-from framework_native.kernels.interface import Attention, Kernels, Matrix, Norm
-from framework_native.models.architecture import Architecture
+from framework import InvalidRequestError
+from framework_native.kernels.interface import Attention, Kernels, Matrix, Mixture, Norm, Rope
+from framework_native.models.architecture import Architecture, Experts
 from framework_native.models.shard import Shard
 from framework_native.models.slots import Piece, Slot, Slots, same_values
 from framework_native.models.weights import Weights
+
+
+class Mlp(NamedTuple):
+    first: Matrix
+    second: Matrix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,10 +25,12 @@ class Layer:
     attention_norm: Norm
     qkv: Matrix
     attention: Attention
+    rope: Rope | None
     attention_out: Matrix
+    attention_out_norm: Norm | None
     mlp_norm: Norm
-    mlp_in: Matrix
-    mlp_out: Matrix
+    mlp: Mlp | Mixture
+    mlp_out_norm: Norm | None
 
 
 def _scaled(heads: range, head_dim: int) -> range:
@@ -72,9 +81,8 @@ class PartLoader:
     def layer(self, index: int) -> Layer:
         shape, names = self.architecture, self.architecture.names
         prefix, hidden, head_dim = names.layer.format(index), shape.hidden_size, shape.head_dim
-        query_heads, inner = self.shard.query_heads(shape), self.shard.part(shape.mlp_size)
+        query_heads, window, experts = self.shard.query_heads(shape), shape.windows[index], shape.experts
         queries, keys = _scaled(query_heads, head_dim), _scaled(self.shard.kv_heads(shape), head_dim)
-        mlp_in = [self._linear(prefix + module, shape.mlp_size, hidden, "mlp") for module in names.mlp_in]
         attention_out = self._linear(
             prefix + names.attention_out, hidden, shape.query_heads * head_dim, "attention_out"
         )
@@ -86,23 +94,29 @@ class PartLoader:
                 layer=index,
                 query_heads=len(query_heads),
                 scale=shape.attention_scales[index],
-                window=shape.windows[index],
+                window=window,
                 softcap=shape.attention_softcap,
                 query_norm=names.query_norm and self.norm(prefix + names.query_norm, head_dim),
                 key_norm=names.key_norm and self.norm(prefix + names.key_norm, head_dim),
             ),
+            rope=shape.window_rope if window and shape.window_rope else shape.rope,
             attention_out=self._second_of_pair(attention_out, queries),
+            attention_out_norm=names.attention_out_norm and self.norm(prefix + names.attention_out_norm, hidden),
             mlp_norm=self.norm(prefix + names.mlp_norm, hidden),
-            mlp_in=self._matrix([piece.with_outputs(inner) for piece in mlp_in], gated=len(mlp_in) == 2),
-            mlp_out=self._second_of_pair(self._linear(prefix + names.mlp_out, hidden, shape.mlp_size, "mlp"), inner),
+            mlp=self._mixture(prefix, experts) if experts and index in experts.layers else self._mlp(prefix),
+            mlp_out_norm=names.mlp_out_norm and self.norm(prefix + names.mlp_out_norm, hidden),
         )
 
     def norm(self, module: str, width: int) -> Norm:
         centered, kernels, slots = self.architecture.layer_norm, self.kernels, self.slots.by_name
         weight = self._take(f"{module}.weight", width)
         bias = self._take(f"{module}.bias", width) if centered else None
-        norm = kernels.norm(weight, bias, self.architecture.norm_epsilon, centered)
-        slots[f"{module}.weight"].writes.append(lambda new: kernels.write_norm(norm, new, False))
+
+        def whole(saved: torch.Tensor) -> torch.Tensor:
+            return saved.float() + offset if (offset := self.architecture.norm_offset) else saved
+
+        norm = kernels.norm(whole(weight), bias, self.architecture.norm_epsilon, centered)
+        slots[f"{module}.weight"].writes.append(lambda new: kernels.write_norm(norm, whole(new), False))
         if centered:
             slots[f"{module}.bias"].writes.append(lambda new: kernels.write_norm(norm, new, True))
         return norm
@@ -129,6 +143,43 @@ class PartLoader:
         values = queries + keys
         parts = range(queries), range(queries, values), range(values, values + keys)
         return [fused.with_outputs(part) for part in parts]
+
+    def _mlp(self, prefix: str) -> Mlp:
+        names, size, hidden = self.architecture.names, self.architecture.mlp_size, self.architecture.hidden_size
+        if names.fused_gate:
+            both = self._linear(prefix + names.mlp_in[0], 2 * size, hidden, "mlp")
+            pieces = [both.with_outputs(range(size)), both.with_outputs(range(size, 2 * size))]
+        else:
+            pieces = [self._linear(prefix + module, size, hidden, "mlp") for module in names.mlp_in]
+        inner = self.shard.part(size)
+        return Mlp(
+            self._matrix([piece.with_outputs(inner) for piece in pieces], gated=len(pieces) == 2),
+            self._second_of_pair(self._linear(prefix + names.mlp_out, hidden, size, "mlp"), inner),
+        )
+
+    def _mixture(self, prefix: str, experts: Experts) -> Mixture:
+        """Each rank holds some of the experts, whole."""
+        if (ranks := self.shard.ranks) > experts.count:
+            raise InvalidRequestError(f"tensor_parallel_size is {ranks}, but the model has {experts.count} experts")
+        names, hidden, held = self.architecture.names, self.architecture.hidden_size, self.shard.part(experts.count)
+        mlps = []
+        for expert in range(experts.count):
+            module = f"{prefix}{names.experts}.{expert}."
+            first = [self._linear(module + name, experts.size, hidden, "expert") for name in ("gate_proj", "up_proj")]
+            second = self._linear(module + "down_proj", hidden, experts.size, "expert")
+            if expert in held:
+                mlps.append(Mlp(self._matrix(first, gated=True), self._matrix([second])))
+            else:
+                for piece in (*first, second):
+                    self._take(f"{piece.module}.weight", *piece.shape)
+        return Mixture(
+            router=self._matrix([self._table(prefix + names.router, experts.count)]),
+            chosen=experts.chosen,
+            normalised=experts.normalised,
+            first=held.start,
+            mlp_in=self.kernels.stack([mlp.first for mlp in mlps]),
+            mlp_out=self.kernels.stack([mlp.second for mlp in mlps]),
+        )
 
     def _second_of_pair(self, piece: Piece, own_inputs: range) -> Matrix:
         """A product that writes to the residual stream, from inputs that the ranks computed a part of each."""

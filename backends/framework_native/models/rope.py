@@ -21,9 +21,13 @@ def _log(number: float) -> float:
     return float(_DECIMAL.ln(decimal.Decimal(number)))
 
 
-def read_rope(settings: Settings, head_dim: int, context: int, max_model_len: int | None) -> tuple[Rope, int]:
-    """Returns the rotation, and the longest context that it serves."""
+def read_rope(
+    settings: Settings, head_dim: int, context: int, max_model_len: int | None, partial: bool = False
+) -> tuple[Rope, int]:
+    """Returns the rotation, and the longest context that it serves. A `partial` one may turn part of a head."""
     parameters = Settings(settings.take("rope_parameters"), "rope_parameters.")
+    if partial:
+        head_dim = int(head_dim * parameters.take("partial_rotary_factor", settings.take("partial_rotary_factor", 1.0)))
     for source in (settings, parameters):
         source.expect("partial_rotary_factor", 1.0)
     legacy_kind = parameters.take("type", "default")

@@ -15,6 +15,7 @@ _HARMLESS = re.compile(
     | gradient_checkpointing | attn_implementation | transformers\.js_config | is_llama_config | unsloth_.* | n_ctx
     | max_sequence_length | is_decoder | do_sample | temperature | top_[kp] | repetition_penalty | max_length
     | length_penalty | num_beams | num_beam_groups | num_return_sequences | typical_p | cache_implementation
+    | router_aux_loss_coef | router_jitter_noise
     """,
     re.VERBOSE,
 )
@@ -32,6 +33,10 @@ class Settings:
         if value is None and default is _REQUIRED:
             raise UnsupportedError(f"it needs the setting {self._where}{name}")
         return default if value is None else value
+
+    def give(self, name: str, value: Any) -> None:
+        """For a family that spells a common setting in its own way."""
+        self._unread[name] = value
 
     def take_rest(self) -> dict[str, Any]:
         rest, self._unread = self._unread, {}

@@ -25,6 +25,7 @@ class Entry:
     key: str
     dtype: torch.dtype | str  # a name, where it cannot be read
     shape: tuple[int, ...]
+    part: tuple[int, slice] | tuple[()] = ()  # one expert's rows, where the source holds all the experts
 
     def readable_dtype(self) -> torch.dtype:
         if isinstance(self.dtype, str):
@@ -33,11 +34,11 @@ class Entry:
 
     def read(self) -> torch.Tensor:
         if isinstance(self.source, torch.Tensor):
-            return self.source.to(self.dtype) if isinstance(self.dtype, torch.dtype) else self.source
+            return self.source[self.part].to(self.dtype if isinstance(self.dtype, torch.dtype) else None)
         # Mapped anew for each tensor: pages of one long-lived mapping would count as memory until the load ended.
         with safe_open(self.source, "pt") as tensors:
             tensor: torch.Tensor = tensors.get_tensor(self.key)
-        return tensor
+        return tensor[self.part]
 
 
 class Weights:
@@ -49,8 +50,10 @@ class Weights:
         for entry in entries:
             if (name := names.own_name(entry.key)) is None:
                 self._vision.append(entry)
-            elif not name.endswith(names.buffers) and self.unread.setdefault(name, entry) is not entry:
-                raise InvalidRequestError(f"the weights hold {name} twice: {self.unread[name].key} and {entry.key}")
+            elif not name.endswith(names.buffers):
+                for own, part in _by_expert(name, entry, architecture):
+                    if (other := self.unread.setdefault(own, part)) is not part:
+                        raise InvalidRequestError(f"the weights hold {own} twice: in {other.key} and in {entry.key}")
         head, embedding = (self.unread.get(f"{module}.weight") for module in (names.head, names.embedding))
         if architecture.tied_head and head and embedding and _share_memory(head, embedding):
             del self.unread[f"{names.head}.weight"]
@@ -89,7 +92,7 @@ class Weights:
             if isinstance(entry.source, torch.Tensor):
                 file = folder / f"{number}.safetensors"
                 save_file({entry.key: entry.read().cpu().contiguous()}, file)
-                saved.unread[name] = replace(entry, source=file)
+                saved.unread[name] = replace(entry, source=file, part=())
         return saved
 
 
@@ -114,6 +117,29 @@ class WeightsInMemory(Weights):
         # The engine reads on a stream of its own, where a trainer's last step may not have finished.
         for device in {tensor.device for _, tensor in given if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
+
+
+def _by_expert(name: str, entry: Entry, architecture: Architecture) -> list[tuple[str, Entry]]:
+    """transformers saves each expert's matrices apart, but in memory holds all of a layer's in two tensors."""
+    module, _, kind = name.rpartition(".")
+    if (experts := architecture.experts) is None or not module.endswith(architecture.names.experts):
+        return [(name, entry)]
+    size, hidden = experts.size, architecture.hidden_size
+    if kind == "gate_up_proj":
+        whole, shape = (2 * size, hidden), (size, hidden)
+        parts = {"gate_proj": slice(size), "up_proj": slice(size, None)}
+    elif kind == "down_proj":
+        whole = shape = hidden, size
+        parts = {"down_proj": slice(None)}
+    else:
+        return [(name, entry)]
+    if entry.shape != (experts.count, *whole):
+        raise InvalidRequestError(f"{entry.key} is {entry.shape}, but the model's is {(experts.count, *whole)}")
+    return [
+        (f"{module}.{expert}.{own}.weight", replace(entry, shape=shape, part=(expert, rows)))
+        for expert in range(experts.count)
+        for own, rows in parts.items()
+    ]
 
 
 def _saved_entries(file: Path) -> Iterator[Entry]:

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <numeric>
 
+#include "adapter.h"
 #include "cpu.h"
 #include "matrix.h"
 #include "program.h"
@@ -14,6 +15,7 @@ using namespace infer;
 namespace {
 
 constexpr Index kTokens = 150, kVocabulary = 101, kHidden = 75, kMlp = 90, kQueryHeads = 6, kKvHeads = 2, kHeadDim = 22;
+constexpr Index kRanks = 19, kExperts = 5, kChosen = 2;
 
 struct Case {
   const char* name;
@@ -56,6 +58,11 @@ class RandomWeights {
     return pack_matrix(runtime, parts, inputs, storage, gated, floats(parts.size() * outputs, 0));
   }
 
+  void adapt(Adapter& adapter, const Matrix& matrix) {
+    const std::vector<float> down = floats(kRanks * matrix.inputs, 0);
+    adapter.add(matrix, down.data(), floats((1 + matrix.gated) * matrix.outputs * kRanks, 0).data(), kRanks);
+  }
+
  private:
   uint32_t next() { return (state = state * 6364136223846793005u + 1442695040888963407u) >> 33; }
 
@@ -64,30 +71,45 @@ class RandomWeights {
   uint64_t state = 1;
 };
 
-Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, Storage storage) {
+Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, Storage storage, Adapter& adapter) {
   RandomWeights weights(runtime, storage);
   const auto rows = [&](Index width) { return runtime.rows(kTokens, width, false); };
   const auto linear = [&](Rows input, const Matrix& matrix, Norm norm, Activation activation, Rows residual) {
     const Rows output = rows(matrix.outputs);
+    if (matrix.number % 3) weights.adapt(adapter, matrix);
     program.linear(output, input, matrix, norm, activation, residual);
     return output;
   };
   Rows hidden = rows(kHidden), angles = rows(kHeadDim);
   const Matrix &embedding = weights.matrix(kVocabulary, kHidden), &positions = weights.matrix(kTokens, kHidden);
-  program.embed(hidden, embedding, &positions);
+  program.embed(hidden, embedding, &positions, {}, 1.3f);
   program.angles(angles, weights.floats(kHeadDim / 2, 0.3f), 1.1f);
   for (Index layer = 0; layer < cache.layers; layer++) {
     const bool other = layer == 1;  // the two layers take different paths
     const Norm norm = weights.norm(kHidden, other), head_norm = other ? Norm{} : weights.norm(kHeadDim, false);
     const Rows qkv = linear(hidden, weights.matrix((kQueryHeads + 2 * kKvHeads) * kHeadDim, kHidden), norm, {}, {});
     const Rows mixed = rows(kQueryHeads * kHeadDim);
-    program.attention({mixed, qkv, angles, &cache, layer, kQueryHeads, other ? 37 : 0, 0.2f, head_norm, head_norm});
+    program.attention(
+        {mixed, qkv, angles, &cache, layer, kQueryHeads, other ? 37 : 0, 0.2f, head_norm, head_norm, other * 2.0f});
     hidden = linear(mixed, weights.matrix(kHidden, mixed.width), {}, {}, hidden);
     const Activation activation = other ? Activation::gelu_tanh : Activation::silu;
     const Rows inner = linear(hidden, weights.matrix(kMlp, kHidden, !other), norm, activation, {});
     hidden = linear(inner, weights.matrix(kHidden, kMlp), {}, {}, hidden);
   }
-  return linear(hidden, embedding, weights.norm(kHidden, false), {}, {});
+
+  const Norm norm = weights.norm(kHidden, false);
+  const Rows scores = linear(hidden, weights.matrix(kExperts, kHidden), norm, {}, {});
+  Experts experts = {rows(kChosen * kHidden), hidden, scores, norm, 0, {}, {}, Activation::silu, kChosen, false};
+  for (Index expert = 0; expert < kExperts; expert++) {
+    experts.mlp_in.push_back(&weights.matrix(kMlp, kHidden, true));
+    experts.mlp_out.push_back(&weights.matrix(kHidden, kMlp));
+  }
+  const Rows folded = rows(kHidden), last = rows(kHidden), capped = rows(kVocabulary);
+  program.experts(experts);
+  program.fold(folded, experts.output, {});
+  program.normalise(last, folded, norm, hidden);
+  program.cap(capped, linear(last, embedding, weights.norm(kHidden, false), {}, {}), 3);
+  return capped;
 }
 
 void fingerprint(const Isa& isa, const Case& test, const Schedule& schedule) {
@@ -96,13 +118,14 @@ void fingerprint(const Isa& isa, const Case& test, const Schedule& schedule) {
   std::iota(blocks.rbegin(), blocks.rend(), 0);
   const KvCache cache(runtime, blocks.size(), schedule.block_size, 2, kKvHeads, kHeadDim);
   Program program(runtime);
-  const Rows logits = record_decoder(runtime, program, cache, test.storage);
+  Adapter adapter(runtime);
+  const Rows logits = record_decoder(runtime, program, cache, test.storage, adapter);
 
   uint64_t hash = 0;
   const auto absorb = [&](float value) { hash = (hash ^ std::bit_cast<uint32_t>(value)) * 0x100000001b3u; };
   Index position = 0, last_row = 0;
   for (Index end : schedule.chunk_ends) {
-    std::vector<Chunk> chunks = {{position, {}, blocks}};
+    std::vector<Chunk> chunks = {{position, {}, blocks, {}, &adapter}};
     std::vector<Draw> draws;
     for (; position < end; position++) {
       chunks[0].tokens.push_back(position * 37 % kVocabulary);

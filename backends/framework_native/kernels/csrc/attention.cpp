@@ -101,7 +101,7 @@ class AttentionStep {
 
   void prepare_head(float* head, const Norm& norm, Index row) const {
     if (norm.weight) runtime.isa.normalise(head, head_dim, norm, head);
-    if (op.angles.data) runtime.isa.rotate(head, head_dim, op.angles[row]);
+    if (op.angles.data) runtime.isa.rotate(head, op.angles.width, op.angles[row]);
   }
 
   void write_head(Index row, Index head) const {
@@ -148,8 +148,8 @@ class AttentionStep {
 
   const float* attend_span(const Item& item, Index span, const Scratch& scratch, float* partials) const {
     runtime.isa.attend_span({cache.head(op.layer, item.head), item.chunk->blocks.data(), span, item.first_position,
-                             item.tokens, group, op.window, op.scale, scratch.queries, scratch.scores, partials,
-                             padded_head_dim, partial_stride});
+                             item.tokens, group, op.window, op.scale, op.softcap, scratch.queries, scratch.scores,
+                             partials, padded_head_dim, partial_stride});
     return partials;
   }
 
@@ -180,7 +180,7 @@ void Attention::check() const {
           "an attention does not fit its cache");
   require(qkv.width == (query_heads + 2 * cache->heads) * cache->head_dim && qkv.capacity >= output.capacity &&
               output.width == query_heads * cache->head_dim && !output.selected &&
-              (!angles.data || (angles.width == cache->head_dim && angles.capacity >= output.capacity)),
+              (!angles.data || (angles.width <= cache->head_dim && angles.capacity >= output.capacity)),
           "an attention does not fit its input and output");
 }
 

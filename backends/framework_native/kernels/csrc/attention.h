@@ -10,12 +10,13 @@ namespace infer {
 struct Attention {
   Rows output;
   Rows qkv;     // query heads, key heads, value heads; normed and rotated in place
-  Rows angles;  // empty: no rotation
+  Rows angles;  // empty: no rotation; narrower than a head: only its first dimensions turn
   const KvCache* cache;
   Index layer, query_heads;
   Index window;  // 0: none
   float scale;
   Norm query_norm, key_norm;
+  float softcap = 0;  // 0: none
 
   void check() const;
   // The step must have passed KvCache::require_blocks.

@@ -99,7 +99,7 @@ struct SpanTask {
   CacheHead cache;
   const int32_t* blocks;
   Index span, first_position, tokens, group, window;
-  float scale;
+  float scale, softcap;  // 0: no cap
   const float* queries;  // [tokens * group][head_dim]
   float* scores;         // scratch, [tokens * group][kScoreStride]
   float* partials;
@@ -116,8 +116,10 @@ struct Isa {
   // Rows times one block of an adapter's `down`.
   void (*reduce)(const float* rows, Index count, Index stride, Index inputs, const float* down, float* to,
                  Index to_stride);
-  // `angles` is head_dim / 2 cosines, then as many sines.
-  void (*rotate)(float* head, Index head_dim, const float* angles);
+  // Turns a head's first `width` dimensions. `angles` is width / 2 cosines, then as many sines.
+  void (*rotate)(float* head, Index width, const float* angles);
+  // limit * tanh(from / limit), with room for padding. `to` may be `from`.
+  void (*cap)(const float* from, Index count, float limit, float* to);
   void (*store_key_value)(const CacheHead& cache, Index block, Index offset, const float* key, const float* value);
   void (*attend_span)(const SpanTask& task);
   // Folds a partial result into the total of the spans before it. A total starts with a zero sum of weights.

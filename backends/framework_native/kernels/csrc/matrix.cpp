@@ -122,6 +122,19 @@ void write_bias(const Isa& isa, const Matrix& matrix, Index first, const std::ve
   for (float value : bias) matrix.bias[column_of(isa, matrix, first++)] = value;
 }
 
+Index reserve_band(Runtime& runtime, const Matrix& matrix) {
+  // A band of input rows stays in the second-level cache while the weights stream past it.
+  constexpr Index kBandBytes = 200 << 10, kFewestBandRows = 24;
+  const Index row_bytes = matrix.padded_inputs * (runtime.precision == Precision::bf16_dot ? 2 : 4);
+  const Index rows = round_up(std::clamp(kBandBytes / row_bytes, kFewestBandRows, kMostBandRows), runtime.isa.tile_rows);
+  runtime.reserve_scratch((rows + 1) * matrix.padded_inputs);
+  return rows;
+}
+
+Index band_height(const Isa& isa, Index rows, Index most_rows) {
+  return round_up(ceil_div(rows, ceil_div(rows, most_rows)), isa.tile_rows);
+}
+
 void widen_matrix(Runtime& runtime, Matrix& matrix) {
   require(runtime.precision == Precision::f32, "bf16 arithmetic needs bf16 weights");
   if (matrix.storage == Storage::f32) return;

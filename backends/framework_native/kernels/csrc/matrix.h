@@ -23,6 +23,11 @@ void write_bias(const Isa& isa, const Matrix& matrix, Index first, const std::ve
 // Where an output, counted over all the parts, lies among the panels' columns.
 Index column_of(const Isa& isa, const Matrix& matrix, Index output);
 
+// The most rows that a band of this matrix's inputs may have. It reserves the scratch space for one.
+Index reserve_band(Runtime& runtime, const Matrix& matrix);
+// The height at which `rows` split into the fewest and most even bands.
+Index band_height(const Isa& isa, Index rows, Index most_rows);
+
 // Stores the same weights as float32.
 void widen_matrix(Runtime& runtime, Matrix& matrix);
 

@@ -11,8 +11,9 @@
 namespace infer {
 namespace {
 
-// A band of input rows stays in the second-level cache while the weights stream past it.
-constexpr Index kBandBytes = 200 << 10, kFewestBandRows = 24;
+void add_to(Rows rows, Index row, const float* addend) {
+  std::transform(rows[row], rows[row] + rows.width, addend, rows[row], std::plus());
+}
 
 void require_residual(Rows output, Rows residual) {
   require(!residual.data || (residual.width == output.width && residual.capacity >= output.capacity),
@@ -34,7 +35,8 @@ void Program::run(const Step& step) {
   for (const auto& operation : operations) operation(step);
 }
 
-void Program::embed(Rows output, const Matrix& tokens, const Matrix* positions, std::optional<Index> first_token) {
+void Program::embed(Rows output, const Matrix& tokens, const Matrix* positions, std::optional<Index> first_token,
+                    float scale) {
   require(!output.selected && tokens.inputs == output.width && (!positions || positions->inputs == output.width),
           "an embedding does not fit its output");
   add(output, [=, this, &tokens](const Step& step, Index rows) {
@@ -53,6 +55,7 @@ void Program::embed(Rows output, const Matrix& tokens, const Matrix* positions, 
         if (first_token.value_or(0) == 0) std::copy_n(vector, output.width, output[row]);
       } else if (0 <= token && token < tokens.outputs) {
         add_matrix_row(runtime.isa, tokens, token, output[row]);
+        for (Index at = 0; at < output.width; at++) output[row][at] *= scale;
       }
       if (positions) add_matrix_row(runtime.isa, *positions, step.rows[row].position, output[row]);
     });
@@ -81,13 +84,11 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
   require_residual(output, residual);
   const Isa& isa = runtime.isa;
   const Index padded = matrix.padded_inputs, strips = matrix.panels / 2;
-  const Index row_bytes = padded * (runtime.precision == Precision::bf16_dot ? 2 : 4);
-  const Index most_rows = round_up(std::clamp(kBandBytes / row_bytes, kFewestBandRows, kMostBandRows), isa.tile_rows);
-  runtime.reserve_scratch((most_rows + 1) * padded);
+  const Index most_rows = reserve_band(runtime, matrix);
 
   std::vector<Staged> staged(runtime.pool.size());
   add(output, [=, this, &isa, &matrix](const Step& step, Index rows) mutable {
-    const Index band_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), isa.tile_rows);
+    const Index band_rows = band_height(isa, rows, most_rows);
     std::vector<std::vector<AdaptedRows>> adapted;  // for each band
     if (const auto& groups = output.selected ? step.selected_groups : step.groups; !groups.empty()) {
       const Reduction reduction(runtime, groups, matrix, input, norm);
@@ -119,7 +120,7 @@ void Program::normalise(Rows output, Rows input, const Norm& norm, Rows residual
   add(output, [=, this](const Step&, Index rows) {
     runtime.pool.for_each(rows, [&](Index row, int) {
       runtime.isa.normalise(input[row], input.width, norm, output[row]);
-      if (residual.data) std::transform(output[row], output[row] + output.width, residual[row], output[row], std::plus());
+      if (residual.data) add_to(output, row, residual[row]);
     });
   });
 }
@@ -131,6 +132,30 @@ void Program::attention(const Attention& attention) {
     add(attention.output, [cache](const Step& step, Index) { cache->require_blocks(step); });
   }
   add(attention.output, [=, this](const Step& step, Index) { attention.run(runtime, step); });
+}
+
+void Program::experts(const Experts& experts) {
+  experts.check();
+  add(experts.output, [=, this](const Step&, Index rows) { experts.run(runtime, rows); });
+}
+
+void Program::fold(Rows output, Rows input, Rows residual) {
+  require(input.width % output.width == 0 && input.capacity >= output.capacity, "a fold does not fit its output");
+  require_residual(output, residual);
+  add(output, [=, this](const Step&, Index rows) {
+    runtime.pool.for_each(rows, [&](Index row, int) {
+      std::copy_n(input[row], output.width, output[row]);
+      for (Index at = output.width; at < input.width; at += output.width) add_to(output, row, input[row] + at);
+      if (residual.data) add_to(output, row, residual[row]);
+    });
+  });
+}
+
+void Program::cap(Rows output, Rows input, float limit) {
+  require(input.width == output.width && input.capacity >= output.capacity, "a cap does not fit its output");
+  add(output, [=, this](const Step&, Index rows) {
+    runtime.pool.for_each(rows, [&](Index row, int) { runtime.isa.cap(input[row], input.width, limit, output[row]); });
+  });
 }
 
 void Program::select(Rows output, Rows input) {

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "attention.h"
+#include "experts.h"
 #include "runtime.h"
 #include "step.h"
 
@@ -16,9 +17,10 @@ class Program {
 
   // Matrices must be the runtime's own, and not copies.
 
-  // Each token's row of `tokens` or its chunk's vector for it, plus its position's row of `positions` if that is given.
+  // Each token's row of `tokens` times `scale`, or its chunk's vector for it, plus its row of any `positions`.
   // With `first_token`, the table is a shard that starts there, and tokens outside it give zeros.
-  void embed(Rows output, const Matrix& tokens, const Matrix* positions, std::optional<Index> first_token = {});
+  void embed(Rows output, const Matrix& tokens, const Matrix* positions, std::optional<Index> first_token = {},
+             float scale = 1);
   // The cosines and sines of each token's position times the frequencies, times `scale`.
   void angles(Rows output, const std::vector<float>& frequencies, float scale);
   // activation(norm(input) x matrix + bias) + residual; `residual` may be empty.
@@ -26,6 +28,11 @@ class Program {
   // norm(input) + residual; `residual` may be empty.
   void normalise(Rows output, Rows input, const Norm& norm, Rows residual);
   void attention(const Attention& attention);
+  void experts(const Experts& experts);
+  // The sum, from left to right, of the pieces of `input` that are as wide as `output`, plus `residual`.
+  void fold(Rows output, Rows input, Rows residual);
+  // limit * tanh(input / limit)
+  void cap(Rows output, Rows input, float limit);
   void select(Rows output, Rows input);
   // Has `write` fill `output`, given the step's number of rows.
   void call(Rows output, std::function<void(Index rows)> write);

@@ -28,17 +28,25 @@ class Groups(NamedTuple):
 
 
 def grouped_product(
-    rows: Tensor, weights: Tensor, groups: Groups, result: Tensor, *, add: bool = False, copies: int = 1
+    rows: Tensor,
+    weights: Tensor,
+    groups: Groups,
+    result: Tensor,
+    *,
+    add: bool = False,
+    copies: int = 1,
+    factors: Tensor | None = None,
 ) -> Tensor:
     """Sets or adds to the rows of `result` that are in a group. `weights` is [group, outputs, inputs].
 
-    Each of `rows` is the input of `copies` consecutive rows of the result.
+    Each of `rows` is the input of `copies` consecutive rows of the result, which each have one of `factors`.
     """
     count, outputs, inputs = weights.shape
     tiles = min(len(result), len(result) // _TILE_ROWS + count)  # each group may end in one that is part filled
     _grouped_product[tiles, triton.cdiv(outputs, _TILE_OUTPUTS)](
         rows,
         weights,
+        factors,
         result,
         *groups,
         add,
@@ -58,6 +66,7 @@ def grouped_product(
 def _grouped_product(
     rows: tl.tensor,
     weights: tl.tensor,
+    factors: tl.tensor,
     result: tl.tensor,
     order: tl.tensor,
     starts: tl.tensor,
@@ -97,6 +106,8 @@ def _grouped_product(
             input_precision="ieee",
         )
     targets, inside = result + own_rows * OUTPUTS + outputs, present & (outputs < OUTPUTS)
+    if factors is not None:
+        sums *= tl.load(factors + own_rows, mask=present, other=0.0)
     if ADD:
         sums += tl.load(targets, mask=inside, other=0.0).to(tl.float32)
     tl.store(targets, sums, mask=inside)

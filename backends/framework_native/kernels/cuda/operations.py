@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from framework_native.kernels.cuda import rowwise
+from framework_native.kernels.cuda import experts, rowwise
 from framework_native.kernels.cuda.adapters import Adapters
 from framework_native.kernels.cuda.attention import Attend, AttentionKernels
 from framework_native.kernels.cuda.batch import Batch
 from framework_native.kernels.cuda.grouped import Groups
 from framework_native.kernels.cuda.product import Product
 from framework_native.kernels.cuda.weights import Matrix, Norm
-from framework_native.kernels.interface import Activation, Attention, Rope
+from framework_native.kernels.interface import Activation, Attention, Mixture, Rope
 from framework_native.parallel import collectives
 
 
@@ -56,8 +56,12 @@ class CudaOperations:
         self._groups: Groups | None = None  # of the rows, by adapter
         self._selected = False
 
-    def embed(self, tokens: Matrix, positions: Matrix | None, first_token: int | None = None) -> Stream:
+    def embed(
+        self, tokens: Matrix, positions: Matrix | None, first_token: int | None = None, scale: float = 1.0
+    ) -> Stream:
         rows = collectives.look_up(tokens.weight, self._batch.tokens, first_token).float()
+        if scale != 1:
+            rows *= scale
         if self._batch.embedded is not None:
             places, vectors = self._batch.embedded
             rows[places] = torch.zeros_like(vectors) if first_token else vectors
@@ -105,6 +109,17 @@ class CudaOperations:
         queries = rowwise.rotate_and_cache(qkv, angles, attention, self._batch, keys, values)
         self._attend = self._attend or self._toolkit.attention.for_step(self._batch)
         return self._attend(queries, keys, values, attention).flatten(1)
+
+    def experts(self, rows: Stream, mixture: Mixture, norm: Norm, activation: Activation) -> Tensor:
+        inputs = self._inputs(rows, norm)
+        scores = self._toolkit.product(inputs, mixture.router, torch.float32)  # 16 bits would tie close experts
+        return experts.run_experts(inputs, scores, mixture, activation)
+
+    def fold(self, rows: Tensor, count: int, residual: Stream | None = None) -> Tensor | Stream:
+        return _onto(residual, experts.fold(rows, count))
+
+    def cap(self, rows: Tensor, limit: float) -> Tensor:
+        return rows.div_(limit).tanh_().mul_(limit)
 
     def select(self, rows: Tensor | Stream) -> Tensor | Stream:
         def pick(tensor: Tensor) -> Tensor:

@@ -121,6 +121,7 @@ def rotate_and_cache(
         kv_heads,
         group,
         head_dim,
+        head_dim if angles is None else angles.shape[1],
         max(2, triton.next_power_of_2(group)),  # a lone head, as a rank may hold, would be summed in another order
         triton.next_power_of_2(head_dim),
         num_warps=1,
@@ -142,6 +143,7 @@ def _rotate_and_cache(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
+    TURNING: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
 ) -> None:
@@ -150,13 +152,13 @@ def _rotate_and_cache(
     members, columns = tl.arange(0, GROUP_BLOCK)[:, None], tl.arange(0, SIZE_BLOCK)[None, :]
 
     heads, inside = kv_head * GROUP + members, (members < GROUP) & (columns < SIZE)
-    query = _normed_and_rotated(source + heads * SIZE, columns, inside, query_norm, epsilon, angles, row, SIZE)
+    query = _normed_and_rotated(source + heads * SIZE, columns, inside, query_norm, epsilon, angles, row, SIZE, TURNING)
     tl.store(queries + (row * GROUP * KV_HEADS + heads) * SIZE + columns, query, mask=inside)
 
     slot = tl.load(slots + row).to(tl.int64)
     written = (columns < SIZE) & (slot >= 0)
     source += (GROUP * KV_HEADS + kv_head) * SIZE
-    key = _normed_and_rotated(source, columns, written, key_norm, epsilon, angles, row, SIZE)
+    key = _normed_and_rotated(source, columns, written, key_norm, epsilon, angles, row, SIZE, TURNING)
     value = tl.load(source + KV_HEADS * SIZE + columns, mask=written, other=0.0).to(tl.float32)
     # Attention multiplies the values that it masks by zero. A NaN among them would reach earlier tokens, whose
     # blocks other requests share; the NaN key is enough to fail the tokens that do see it.
@@ -176,16 +178,18 @@ def _normed_and_rotated(
     angles: tl.tensor,
     row: tl.tensor,
     SIZE: tl.constexpr,
+    TURNING: tl.constexpr,
 ) -> tl.tensor:
     own = tl.load(heads + columns, mask=inside, other=0.0).to(tl.float32)
     if norm is not None:
         scale = tl.rsqrt(tl.sum(own * own, axis=1, keep_dims=True) / SIZE + epsilon)
         own = own * scale * tl.load(norm + columns, mask=columns < SIZE, other=0.0)
     if angles is not None:
-        partners, pairs = (columns + SIZE // 2) % SIZE, columns % (SIZE // 2)
+        partners, pairs = (columns + TURNING // 2) % TURNING, columns % (TURNING // 2)
         partner = tl.load(heads + partners, mask=inside, other=0.0).to(tl.float32)
         if norm is not None:
             partner = partner * scale * tl.load(norm + partners)
-        cosine, sine = tl.load(angles + row * SIZE + pairs), tl.load(angles + row * SIZE + SIZE // 2 + pairs)
-        own = own * cosine + tl.where(columns < SIZE // 2, -partner, partner) * sine
+        cosine, sine = tl.load(angles + row * TURNING + pairs), tl.load(angles + row * TURNING + TURNING // 2 + pairs)
+        turned = own * cosine + tl.where(columns < TURNING // 2, -partner, partner) * sine
+        own = turned if TURNING == SIZE else tl.where(columns < TURNING, turned, own)
     return own

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Matrix:
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None
@@ -34,6 +34,13 @@ class CudaKernels:
         for rows, part in zip(weight.split(sizes), parts, strict=True):
             rows.copy_(part)
         return Matrix(weight, None if bias is None else bias.to(self.device, self.dtype, copy=True), gated)
+
+    def stack(self, matrices: Sequence[Matrix]) -> Matrix:
+        """Its weight is [expert, outputs, inputs], and the matrices become views of that."""
+        weights = torch.stack([matrix.weight for matrix in matrices])
+        for matrix, own in zip(matrices, weights, strict=True):
+            matrix.weight = own
+        return Matrix(weights, None, matrices[0].gated)
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool) -> Norm:
         def floats(tensor: Tensor) -> Tensor:

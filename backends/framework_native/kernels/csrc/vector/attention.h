@@ -3,6 +3,7 @@
 // Loads may run past the positions or dimensions in use. Those lanes are never read back, so stale blocks are harmless.
 #pragma once
 
+#include "rows.h"
 #include "tile.h"
 
 namespace infer {
@@ -124,6 +125,7 @@ class Span {
     if (range.first >= range.last) return;
 
     const Index first = range.first / kVirtualLanes * kVirtualLanes, last = whole_lanes(range.last);
+    if (task.softcap) cap(scores + first, last - first, task.softcap, scores + first);
     for (Index at = first; at < range.first; at++) scores[at] = -kInfinity;
     for (Index at = range.last; at < last; at++) scores[at] = -kInfinity;
     Vec largest = splat(-kInfinity);

@@ -21,13 +21,25 @@ void normalise(const float* from, Index width, const Norm& norm, float* to) {
   }
 }
 
-void rotate(float* head, Index head_dim, const float* angles) {
-  const Index half = head_dim / 2;
+void rotate(float* head, Index width, const float* angles) {
+  const Index half = width / 2;
   float* __restrict low = head, * __restrict high = head + half;
   for (Index at = 0; at < half; at++) {
     const float x = low[at], y = high[at], cosine = angles[at], sine = angles[half + at];
     low[at] = x * cosine - y * sine;
     high[at] = y * cosine + x * sine;
+  }
+}
+
+void cap(const float* from, Index count, float limit, float* to) {
+  for (Index at = 0; at < count; at += kLanes) {
+    const Vec x = load(from + at) / limit, size = larger(-x, x), square = x * x;
+    const Vec decay = exp(-2.0f * size), large = (1.0f - decay) / (1.0f + decay);
+    // Near zero that difference would lose its digits, and the limit would magnify the loss.
+    constexpr float taylor[] = {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f};
+    Vec series = splat(62.0f / 2835);
+    UNROLL for (float coefficient : taylor) series = fma(series, square, splat(coefficient));
+    store(to + at, limit * (size < splat(0.3f) ? x * series : (x < Vec{} ? -large : large)));
   }
 }
 
