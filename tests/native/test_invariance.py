@@ -21,15 +21,7 @@ CONFIGS = [
 
 @pytest.fixture(
     scope="module",
-    params=[
-        ("llama", {}, "float32"),
-        ("mistral", {"sliding_window": 50}, "bfloat16"),
-        ("gpt2", {}, "float32"),
-        *(
-            (family, each, "bfloat16" if family == "mixtral" else "float32")
-            for family, each in tiny.DISTINCTIVE.items()
-        ),
-    ],
+    params=[("llama", {}, "float32"), ("mistral", {"sliding_window": 50}, "bfloat16"), ("gpt2", {}, "float32")],
     ids=lambda case: case[0],
 )
 def case(request, tmp_path_factory):
@@ -44,7 +36,7 @@ def case(request, tmp_path_factory):
         )
 
 
-@settings(max_examples=12)
+@settings(max_examples=25)
 @given(
     order=st.permutations(range(len(REQUESTS))),
     block_size=st.sampled_from([1, 4, 16, 24, 128]),
@@ -63,6 +55,21 @@ def test_nothing_about_scheduling_changes_a_bit(case, order, pool_tokens, **opti
             responses = engine.infer([REQUESTS[i] for i in order], [CONFIGS[i] for i in order], use_tqdm=False)
             assert list(map(bits, responses)) == [alone[i] for i in order]
         assert is_idle(engine)
+
+
+@pytest.mark.parametrize("family", tiny.DISTINCTIVE)
+def test_every_family_keeps_its_bits(tmp_path, family):
+    folder = tiny.save(tmp_path, tiny.distinctive_model(family))
+    alone = {"threads": 1, "max_num_seqs": 1, "enable_prefix_caching": False}
+    crowded = {"threads": 3, "block_size": 7, "num_blocks": 40, "max_num_batched_tokens": 37}
+    configs = [config | {"max_tokens": 5} for config in CONFIGS]
+    for dtype in ("float32", "bfloat16"):
+        results = []
+        other = [*instruction_sets()][-1] if dtype == "float32" else "auto"
+        for options in (alone, crowded | {"kernels": other}):
+            with load_engine(folder, "native", dtype=dtype, **options) as engine:
+                results.append(list(map(bits, engine.infer(REQUESTS, configs))))
+        assert results[0] == results[1]
 
 
 def test_more_rows_than_one_chunk_of_logits(case):
