@@ -6,6 +6,7 @@ Usage: compile_kernels.py CAPABILITY FOLDER. Prints JSON. It needs a process wit
 import importlib
 import json
 import pkgutil
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -94,7 +95,11 @@ def defined_kernels():
     modules = [f"{cuda_kernels.__name__}.{each.name}" for each in pkgutil.iter_modules(cuda_kernels.__path__)]
     values = [value for module in modules for value in vars(importlib.import_module(module)).values()]
     functions = [value for value in values if isinstance(value, triton.JITFunction)]
-    return [f.__name__ for f in functions if not any(f"{f.__name__}(" in g.src for g in functions if g is not f)]
+    return [
+        f.__name__
+        for f in functions
+        if not any(re.search(rf"\b{f.__name__}\(", g.src) for g in functions if g is not f)
+    ]
 
 
 triton.runtime.driver.set_active(NoDriver())

@@ -92,6 +92,31 @@ def test_float32_samples_the_very_tokens_of_the_reference(tmp_path, family, sett
     assert logprobs(responses) == pytest.approx(logprobs(expected), abs=TOLERANCE["float32"])
 
 
+def test_constraints_processors_and_scores_equal_the_references(tmp_path):
+    def avoid_repeats(output, scores):
+        scores[output] = -torch.inf
+        return scores
+
+    common = {"seed": 1, "max_tokens": 4, "top_logprobs": 2}
+    configs = [
+        common | {"regex": "[a-f] good night[0-9]+", "max_tokens": 5, "logprobs_mode": "processed"},
+        common | {"logits_processors": [avoid_repeats], "temperature": 0, "ignore_eos": True},
+        common | {"prompt_logprobs": 2, "max_tokens": 2},
+    ]
+    folder, results = tiny.save(tmp_path, tiny.random_model(num_hidden_layers=1)), []
+    for kernels in ("reference", "triton"):
+        with load_engine(folder, "native", kernels=kernels, num_blocks=8, **SMALL) as engine:
+            responses = engine.infer([ids(PREFIX[:length]) for length in (3, 4, 5)], configs)
+            (score,) = engine.score([(PREFIX[:3], PREFIX[3:6])], temperature=0.7)
+            assert is_idle(engine)
+        entries = [entry for each in responses for entry in each.choices[0].logprobs.content]
+        entries += [*responses[2].prompt_logprobs[1:], *score.tokens]
+        results.append([each for entry in entries for each in (entry, *entry.top_logprobs)])
+    expected, actual = results
+    assert [each.token_id for each in actual] == [each.token_id for each in expected]
+    assert [each.logprob for each in actual] == pytest.approx([each.logprob for each in expected], abs=1e-4)
+
+
 def test_capped_scores_run_on_our_own_kernel(tmp_path, caplog):
     folder = tiny.save(tmp_path, tiny.distinctive_model("gemma2"))
     with load_engine(folder, "native", dtype="float16", enforce_eager=True, num_blocks=8, **SMALL) as engine:

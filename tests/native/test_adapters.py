@@ -133,3 +133,15 @@ def test_missing_and_damaged_files_are_named(tmp_path, model):
     (tmp_path / "adapter_model.safetensors").write_bytes(b"cut short")
     with pytest.raises(LoadError, match="cannot load the adapter"):
         read_adapter(tmp_path, architecture)
+
+
+def test_both_files_of_a_hub_id_come_from_one_commit(tmp_path, model, monkeypatch):
+    tiny.random_adapter(commit := tmp_path / "c0ffee", model)
+    asked = []
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download",
+        lambda repo, name, revision=None: asked.append((repo, revision)) or str(commit / name),
+    )
+    architecture = architecture_of(model)
+    assert read_adapter("owner/name", architecture).digest == read_adapter(commit, architecture).digest
+    assert asked == [("owner/name", None), ("owner/name", "c0ffee")]

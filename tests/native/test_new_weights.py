@@ -120,6 +120,24 @@ def test_experts_come_stacked_from_memory_and_one_by_one_from_files(tmp_path):
             native.update({name: model.state_dict()[name][:2]})
 
 
+def test_a_tied_head_that_the_checkpoint_untied_is_never_left_behind():
+    tied, untied = (tiny.random_model(tie_word_embeddings=True) for _ in range(2))
+    untied.lm_head.weight = torch.nn.Parameter(untied.lm_head.weight * 2)
+    with driver(untied) as native:
+        with pytest.raises(InvalidRequestError, match="give both"):
+            native.update(tied.named_parameters())
+        assert native.run(IDS) != fresh(tied)
+        native.update(tied)
+        assert native.run(IDS) == fresh(tied)
+
+
+def test_an_iterator_that_was_used_up_is_refused(model):
+    with driver(model) as native:
+        native.update(pairs := model.named_parameters())
+        with pytest.raises(InvalidRequestError, match="no weights"):
+            native.update(pairs)
+
+
 def test_auto_never_rounds_new_weights(model):
     with driver(copy.deepcopy(model).bfloat16()) as native:
         if native.loaded.dtype == torch.float32:  # this processor has no bf16 products

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from framework import InvalidRequestError
 from framework_native.kernels.interface import Correction, Kernels, Matrix, Mixture, Norm, Operations, Rows
 from framework_native.models.adapter import Adapter
 from framework_native.models.architecture import Architecture
@@ -32,6 +33,8 @@ class Decoder:
         self._activation = architecture.activation
         # The largest first, while there is most room for a tensor and its packed copy together.
         self._embedding, self._head = loader.embedding_and_head()
+        is_untied = architecture.tied_head and self._head is not self._embedding
+        self._untied = [f"{module}.weight" for module in (names.embedding, names.head) if is_untied]
         self._positions = loader.positions()
         self._layers = [loader.layer(index) for index in range(architecture.layers)]
         self._final_norm = loader.norm(names.final_norm, architecture.hidden_size)
@@ -70,6 +73,8 @@ class Decoder:
         return operations.norm(hidden, self._final_norm)
 
     def update(self, weights: Weights) -> int:
+        if sum(name in weights.unread for name in self._untied) == 1:  # a fresh load would tie them again
+            raise InvalidRequestError(f"give both {' and '.join(self._untied)}: the checkpoint's differed, though tied")
         return self._slots.update(weights)
 
     def corrections(self, adapter: Adapter) -> Iterator[Correction]:

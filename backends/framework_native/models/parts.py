@@ -11,7 +11,7 @@ from framework import InvalidRequestError
 from framework_native.kernels.interface import Attention, Kernels, Matrix, Mixture, Norm, Rope
 from framework_native.models.architecture import Architecture, Experts
 from framework_native.models.shard import Shard
-from framework_native.models.slots import Piece, Slot, Slots, same_values
+from framework_native.models.slots import Piece, Slot, Slots
 from framework_native.models.weights import Weights
 
 
@@ -61,7 +61,7 @@ class PartLoader:
         if self.architecture.tied_head:  # its checkpoint may hold either, or both; transformers unties two that differ
             modules = [module for module in both if f"{module}.weight" in self.weights.unread] or both[:1]
             entries = [self.weights.unread.get(f"{module}.weight") for module in both]
-            if entries[0] and entries[1] and same_values(entries[0].read(), entries[1].read()):
+            if entries[0] and entries[1] and entries[0].has_values_of(entries[1]):
                 del self.weights.unread[f"{modules.pop()}.weight"]
         matrices = [self._matrix([self._table(module, size).with_outputs(self.shard.part(size))]) for module in modules]
         for module in both:

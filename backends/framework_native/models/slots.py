@@ -57,8 +57,10 @@ class Slots:
         for name, entry in weights.unread.items():
             slot = self._checked_slot(name, entry)
             _, twin = chosen.setdefault(id(slot), (slot, entry))
-            if twin is not entry and not same_values(twin.read(), entry.read()):
-                raise InvalidRequestError(f"{twin.key} and {entry.key} are tied in this model, but were given unlike")
+            if twin is not entry and not twin.has_values_of(entry):
+                raise InvalidRequestError(
+                    f"{twin.key} and {entry.key} are tied in this model, but were given different values"
+                )
         grown: dict[int, int] = {}
         for slot, entry in chosen.values():
             if slot.matrix is not None and (growth := self.kernels.growth(slot.matrix, entry.readable_dtype())):
@@ -105,7 +107,3 @@ class Slots:
                 f"load it with dtype=float32 to keep new weights exact, or with dtype={own} to have them rounded"
             )
         return slot
-
-
-def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch.equal(first, second.to(first.device))

@@ -89,4 +89,6 @@ def _named_tensors(given: Any) -> list[tuple[str, torch.Tensor]]:
                 raise refuse(pair)
         if key.startswith("base_model.") or ".base_layer." in key or ".lora_" in key:
             raise UnsupportedError(f"it copies a plain model's weights, and {key} is a PEFT model's; {_PEFT_ADVICE}")
+    if not pairs:
+        raise InvalidRequestError("there are no weights in what was given; was it an iterator that had been used up?")
     return pairs

@@ -40,6 +40,18 @@ class Entry:
             tensor: torch.Tensor = tensors.get_tensor(self.key)
         return tensor[self.part]
 
+    def shares_memory(self, other: "Entry") -> bool:
+        if isinstance(self.source, Path) or isinstance(other.source, Path):
+            return False
+        one, two = ((t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in (self.source, other.source))
+        return one == two and self.part == other.part
+
+    def has_values_of(self, other: "Entry") -> bool:
+        if self.shares_memory(other):
+            return True
+        own = self.read()
+        return torch.equal(own, other.read().to(own.device))
+
 
 class Weights:
     def __init__(self, model: str, entries: Iterable[Entry], architecture: Architecture) -> None:
@@ -55,12 +67,11 @@ class Weights:
                     if (other := self.unread.setdefault(own, part)) is not part:
                         raise InvalidRequestError(f"the weights hold {own} twice: in {other.key} and in {entry.key}")
         head, embedding = (self.unread.get(f"{module}.weight") for module in (names.head, names.embedding))
-        if architecture.tied_head and head and embedding and _share_memory(head, embedding):
-            del self.unread[f"{names.head}.weight"]
+        is_shared = architecture.tied_head and head and embedding and head.shares_memory(embedding)
         self._matrices = [
             (math.prod(entry.shape), entry.dtype)
             for entry in self.unread.values()
-            if len(entry.shape) == 2 and isinstance(entry.dtype, torch.dtype)
+            if len(entry.shape) == 2 and isinstance(entry.dtype, torch.dtype) and not (is_shared and entry is head)
         ]
         self.matrix_dtypes = {dtype for _, dtype in self._matrices}
 
@@ -97,11 +108,7 @@ class Weights:
 
 
 class WeightFiles(Weights):
-    def __init__(self, checkpoint: Checkpoint, architecture: Architecture | str) -> None:
-        if isinstance(architecture, str):
-            from framework_native.models.families import describe
-
-            architecture = describe(checkpoint, checkpoint._options)
+    def __init__(self, checkpoint: Checkpoint, architecture: Architecture) -> None:
         files = checkpoint.safetensors_files()
         if not files:
             if checkpoint.find("pytorch_model.bin.index.json") or checkpoint.find("pytorch_model.bin"):
@@ -155,10 +162,3 @@ def _entry_in_memory(key: str, tensor: torch.Tensor) -> Entry:
     if tensor.is_meta:
         raise UnsupportedError(f"it copies weights, and {key} has none: it is on the meta device")
     return Entry(tensor.detach(), key, _DTYPES.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape))
-
-
-def _share_memory(first: Entry, second: Entry) -> bool:
-    one, other = first.source, second.source
-    if not (isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)):
-        return False
-    return len({(each.device, each.data_ptr(), each.dtype, each.shape, each.stride()) for each in (one, other)}) == 1

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from framework import EngineError
 from framework.sampling import Draw
 from framework_native.kernels.cuda import sampler
 from framework_native.kernels.cuda.adapters import Adapters
@@ -51,6 +52,8 @@ class CudaRunner:
         self._blocks = blocks
         self._buckets = buckets
         self._ranks = ranks
+        # A rank that gives up part way leaves the others waiting for it, so the engine must end.
+        self._shortage = StepError if ranks == 1 else EngineError
         self._cache = new_cache(shape, blocks, toolkit.dtype, gpu.device)
         self._adapters = Adapters()
         self._asleep = False
@@ -72,7 +75,7 @@ class CudaRunner:
         return len(self._graphs)
 
     def start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
-        return self._within_memory(lambda: self._start(plan, draws), _OUT_OF_MEMORY)
+        return self._within_memory(lambda: self._start(plan, draws), StepError, _OUT_OF_MEMORY)
 
     def update_weights(self, weights: Weights) -> int:
         with self._gpu.active():
@@ -83,7 +86,7 @@ class CudaRunner:
     def load_adapter(self, adapter: Adapter) -> None:
         if adapter.digest not in self._adapters.slots:
             try:
-                self._within_memory(lambda: self._load_adapter(adapter), _NO_ROOM_FOR_ADAPTER)
+                self._within_memory(lambda: self._load_adapter(adapter), self._shortage, _NO_ROOM_FOR_ADAPTER)
             except StepError:
                 self.unload_adapter(adapter.digest)
                 raise
@@ -104,7 +107,7 @@ class CudaRunner:
     def wake(self) -> None:
         if self._asleep:
             try:
-                self._within_memory(self._wake, _CANNOT_WAKE)
+                self._within_memory(self._wake, self._shortage, _CANNOT_WAKE)
             except StepError:
                 self.sleep()
                 raise
@@ -122,14 +125,14 @@ class CudaRunner:
         except RuntimeError:  # after a fault CUDA refuses every call, and the engine has reported that fault
             vars(self).clear()
 
-    def _within_memory(self, work: Callable[[], Result], complaint: str) -> Result:
+    def _within_memory(self, work: Callable[[], Result], failure: type[EngineError], complaint: str) -> Result:
         try:
             with self._gpu.active():
                 return work()
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-        raise StepError(complaint)  # outside the handler, whose traceback holds the work's tensors
+        raise failure(complaint)  # outside the handler, whose traceback holds the work's tensors
 
     def _load_adapter(self, adapter: Adapter) -> None:
         self._gpu.wait()
