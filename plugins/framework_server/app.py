@@ -156,8 +156,7 @@ def _add_monitoring(app: FastAPI, service: Service) -> None:
 
     @app.get("/health_generate")
     async def health_generate() -> Response:
-        service.health.doubt()
-        return await health()
+        return await health() if await service.health.can_generate() else json_response({"status": "no answer"}, 503)
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -16,7 +16,7 @@ from framework.backend import one_line
 
 logger = logging.getLogger("framework.server")
 
-_PATIENCE_SECONDS = 1.0  # how long an answer about health waits for the engine
+_PATIENCE_SECONDS = 0.4  # for the engine, twice over; Kubernetes gives a check one second
 
 
 class Health:
@@ -61,6 +61,11 @@ class Health:
         reading = self._reading
         await asyncio.wait([reading], timeout=_PATIENCE_SECONDS)
         return reading.result() if reading.done() else TimeoutError()
+
+    async def can_generate(self) -> bool:
+        """Probes the engine now, and waits for the probe's turn."""
+        await asyncio.wait([probe := self._start_probe()], timeout=self._stall_seconds)
+        return probe.done() and self._failure is None
 
     async def problem(self) -> str | None:
         """None, "dead" or "stuck". The cause goes only to the log, since /health needs no key."""

@@ -42,6 +42,10 @@ class ServedModel:
     def repeats_seeds(self) -> bool:
         return self.honours("seed") and all(caveat.option != "seed" for caveat in self._capabilities.caveats)
 
+    @property
+    def tells_ids(self) -> bool:
+        return self._text is not None and self._text.answers_in_ids
+
     def adapter_for(self, model: str | None, adapter: str | None = None) -> str | None:
         """A request can only pick one that the operator named."""
         adapters = self.options.adapters

@@ -63,7 +63,8 @@ def test_graphgens_json_mode_starts_an_object(graphgen):
 def test_swift_gets_details_a_streams_usage_and_errors_where_it_looks(served, native):
     asked = {"model": "tiny", "messages": STATEMENT, "max_tokens": 5, "seed": 1, "top_k": -1}
     own = one(native, STATEMENT, max_tokens=5, seed=1, prompt_logprobs=0)
-    reply = served.post(CHAT, **asked, return_details=True, prompt_logprobs=0)
+    reply = served.post(CHAT, **asked, return_details=True, prompt_logprobs=0, logprobs=True)
+    assert all(isinstance(value, list) for value in reply["choices"][0]["logprobs"].values())
     assert (reply["prompt_token_ids"], reply["choices"][0]["token_ids"]) == (
         own.prompt_token_ids,
         own.choices[0].token_ids,

@@ -25,6 +25,7 @@ class Parrot(BaseInferEngine):
     async def infer_async(self, request, config=None):
         if self.is_broken:
             raise RuntimeError("a private detail")
+        self.adapter = request.adapter
         text = request.prompt or request.messages[-1]["content"]
         usage = UsageInfo(prompt_tokens=2, completion_tokens=2, total_tokens=4)
         if config.stream:
@@ -73,6 +74,23 @@ def test_a_bare_engine_refuses_what_needs_more_than_text(serve):
     assert served.engine.open_streams == 0
 
 
+def test_each_api_picks_among_the_operators_adapters(serve):
+    served = serve(engine := Parrot(), adapters=["sql", "poems"])
+    cards = served.http.get("/v1/models").json()["data"]
+    assert [(card["id"], card["parent"]) for card in cards] == [
+        ("Parrot", None),
+        ("sql", "Parrot"),
+        ("poems", "Parrot"),
+    ]
+    assert (served.post(CHAT, **ASK, model="sql")["model"], engine.adapter) == ("sql", "sql")
+    assert (served.post(CHAT, **ASK, model="Parrot")["model"], engine.adapter) == ("Parrot", None)
+    served.post("/generate", text="a", lora_path="poems")
+    assert engine.adapter == "poems"
+    served.post("/generate", inputs="a", parameters={"adapter_id": "sql"})
+    assert engine.adapter == "sql"
+    assert "two different" in served.refusal(CHAT, **ASK, model="sql", adapter="poems")
+
+
 def test_a_client_that_never_reads_loses_its_place_at_the_deadline(serve):
     served = serve(engine := Parrot(), request_timeout=0.5)
     with served.open("/v1/completions", prompt="for ever", stream=True):
@@ -82,9 +100,11 @@ def test_a_client_that_never_reads_loses_its_place_at_the_deadline(serve):
 
 def test_health_follows_a_bare_engine_that_breaks_and_mends(serve):
     served = serve(engine := Parrot())
+    assert served.http.get("/health_generate").status_code == 200
     engine.is_broken = True
     assert "private" not in served.refusal(CHAT, 500, **ASK)
     assert served.http.get("/health").status_code == 503
+    assert served.http.get("/health_generate").status_code == 503
     engine.is_broken = False
     assert served.http.get("/health").status_code == 200
 
@@ -95,6 +115,20 @@ def test_a_server_behind_the_server_keeps_its_near_meanings_listed(serve, served
         reply = serve(remote).post(CHAT, **ASK, **asked)
     assert reply["inexact"] == ["repetition_penalty"]
     assert reply["choices"][0]["message"]["content"] == one(native, ASK["messages"], **asked).text
+
+
+def test_a_controller_answers_as_it_does_in_process(serve, folder):
+    options = {"controller": "majority-vote:n=3", "inner_backend": "native", "inner_options": {"threads": 1}}
+    with load_engine(folder, "controller", **options) as engine:
+        served, own = serve(engine), one(engine, ASK["messages"], max_tokens=6, seed=2)
+        reply = served.post(CHAT, **ASK, max_tokens=6, seed=2)
+        events = served.events(CHAT, **ASK, max_tokens=6, seed=2, stream=True)
+        assert served.http.get("/health").status_code == 200
+    assert (reply["choices"][0]["message"]["content"], reply["usage"]["total_tokens"]) == (
+        own.text,
+        own.usage.total_tokens,
+    )
+    assert "".join(event["choices"][0]["delta"]["content"] for event in events[:-1]) == own.text
 
 
 def test_the_app_can_be_mounted_in_another():

@@ -1,4 +1,4 @@
-"""Constraints, tools, thinking and adapters, through the server."""
+"""Constraints, tools and thinking, through the server."""
 
 import json
 from typing import Literal
@@ -88,3 +88,13 @@ def test_thinking_after_a_raw_prompt_is_kept_apart_on_request(serve):
     served = serve(ScriptedEngine("<think>hm</think>7", chat_template=TEMPLATE))
     (choice,) = served.post("/v1/completions", prompt="a", split_reasoning=True)["choices"]
     assert (choice["reasoning_content"], choice["text"]) == ("hm", "7")
+
+
+def test_a_schema_cannot_refer_to_a_file(served, tmp_path):
+    (file := tmp_path / "schema.json").write_text("{}")
+    schema = {"anyOf": [{"$ref": file.as_uri()}]}
+    assert "$ref must" in served.refusal(CHAT, messages=HI, json_schema=schema)
+    assert "$ref must" in served.refusal(CHAT, messages=HI, tools=[{"name": "f", "parameters": schema}])
+    assert "$ref must" in served.refusal("/generate", text="a", sampling_params={"json_schema": json.dumps(schema)})
+    grammar = {"type": "json", "value": schema}
+    assert "$ref must" in served.refusal("/generate", 422, inputs="a", parameters={"grammar": grammar})

@@ -78,7 +78,7 @@ class ChatPlan(OpenAIPlan):
                 {**self._token(entry), "top_logprobs": [self._token(each) for each in entry.top_logprobs]}
                 for entry in choice.logprobs.content
             ]
-            logprobs = {"content": content, "refusal": None}
+            logprobs = {"content": content, "refusal": []}  # OpenAI requires it, and ms-swift takes only lists
         return {
             "index": choice.index,
             name: message,

@@ -7,11 +7,24 @@ from framework_server.bodies import Fields, parse_json, set_once, shown
 
 _VLLM_CONSTRAINTS = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
 _ANY_OBJECT = {"type": "object"}
+_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
 
 def schema_of(value: Any) -> Any:
     """Several APIs send a schema as text."""
-    return parse_json(value.encode(), "the JSON schema") if isinstance(value, str) else value
+    schema = parse_json(value.encode(), "the JSON schema") if isinstance(value, str) else value
+    refuse_outside_references(schema)
+    return schema
+
+
+def refuse_outside_references(value: Any) -> None:
+    """Whatever reads the schema, here or on a server behind this one, might fetch them."""
+    if isinstance(value, dict):
+        for name in _REFERENCES:
+            if isinstance(target := value.get(name), str) and not target.startswith("#"):
+                raise UnsupportedError(f"a schema's {name} must start with #, not be {shown(target)}")
+    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        refuse_outside_references(part)
 
 
 def with_constraint(config: dict[str, Any], fields: Fields) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from framework import InferRequest, InvalidRequestError, UnsupportedError
 from framework_server.bodies import Fields, shown
+from framework_server.dialects.constraints import refuse_outside_references
 from framework_server.images import ImageReader
 from framework_server.model import ServedModel
 
@@ -23,6 +24,7 @@ def read_conversation(fields: Fields, model: ServedModel, **more: Any) -> InferR
         raise InvalidRequestError(f"chat_template_kwargs cannot set {name!r}")
     fields.refuse_unless({"add_special_tokens": (False,), "chat_template": (), "documents": ([],)})
     fields.refuse_unless({"audios": ([],), "videos": ([],), "objects": ({},)})  # ms-swift's
+    refuse_outside_references(fields.get("tools"))
     return InferRequest(
         messages,
         images=images.read_all(fields.get("images")),

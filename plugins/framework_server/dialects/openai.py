@@ -102,8 +102,8 @@ class OpenAIPlan(Plan):
         self._open_choices = sum(job.config.n for job in self.jobs)
         if self.jobs[0].config.stream and (self._returns_ids or self._running_usage):  # no chunk tells the prompt
             self._prompts = [self._model.prompt_ids(job.request) for job in self.jobs]
-            if self._running_usage and None in self._prompts:
-                raise UnsupportedError("continuous_usage_stats needs an engine with a tokenizer")
+            if self._running_usage and not self._model.tells_ids:
+                raise UnsupportedError("continuous_usage_stats needs an engine that tells token ids")
 
     def _choice_extras(self, choice: Any) -> dict[str, Any]:
         extras = {"token_ids": choice.token_ids} if self._returns_ids else {}
@@ -120,7 +120,7 @@ class OpenAIPlan(Plan):
             self._open_choices -= choice.finish_reason is not None
             if self._running_usage:
                 self._written += len(choice.token_ids or ())
-        return self._event(choices)
+        return self._event(choices) | (remarks([chunk]) if chunk.usage is not None else {})
 
     def _event(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         body: dict[str, Any] = {**self._chunk_header, "choices": choices}
@@ -139,8 +139,8 @@ class OpenAIPlan(Plan):
 
 def remarks(responses: Sequence[Any]) -> dict[str, Any]:
     """What the contract tells beside an answer, where there is something to tell."""
-    inexact = list(dict.fromkeys(name for response in responses for name in response.inexact))
-    versions = {response.weight_version for response in responses} - {None}
+    inexact = list(dict.fromkeys(name for response in responses for name in getattr(response, "inexact", None) or ()))
+    versions = {getattr(response, "weight_version", None) for response in responses} - {None}
     return {
         **({"inexact": inexact} if inexact else {}),
         **({"weight_version": versions.pop()} if len(versions) == 1 else {}),
