@@ -154,9 +154,7 @@ class TokenChoice(Choice):
         if self._request.continues_prompt:
             before = (self._request.prompt_token_ids[-CONTEXT_TOKENS:] + before)[-CONTEXT_TOKENS:]
         # A grammar counts a first token's space, so the text must keep it.
-        return before or (
-            self._vocabulary.mid_text if self._request.guidance and self._request.reply.constrained else []
-        )
+        return before or (self._vocabulary.mid_text if self._request.reply.constrained else [])
 
 
 class TextChoice(Choice):

@@ -154,6 +154,8 @@ class TokenPreparer:
         request = self.encoder.to_request(value)
         asked = RequestConfig.snapshot({} if given is None else given)
         config = _with_defaults(greedy_if_beams(asked), self._defaults)
+        if config.num_beams > 1 and self.encodes_apart:
+            raise UnsupportedError("num_beams needs a decoder-only model")
         if request.images and self.steered and self._text.images is None:
             raise UnsupportedError(self._text.no_images)
         inexact = self._support.check(request, config, emulated=["tools"] if self._text.answers_in_ids else [])

@@ -10,7 +10,7 @@ import tiny
 import torch
 import transformers
 from checks import bits, is_idle, one, token_ids
-from schemas import DIGIT, SCHEMAS, record
+from schemas import DIGIT, RECURSIVE, SCHEMAS, record
 
 from framework import EngineError, InferRequest, InvalidRequestError, decoding, load_engine
 from framework.constraints.guide import Guide
@@ -21,11 +21,11 @@ FORM = record(
 
 
 def test_samples_fit_their_schemas(engine):
-    configs = [{"json_schema": schema, "seed": 1, "n": 3, "max_tokens": 300} for schema in SCHEMAS]
-    for schema, response in zip(SCHEMAS, engine.infer(["Hi"] * len(SCHEMAS), configs), strict=True):
+    configs = [{"json_schema": schema, "seed": 1, "n": 3, "max_tokens": 300} for schema in [*SCHEMAS, RECURSIVE]]
+    for response in engine.infer(["Hi"] * len(configs), configs):
         for choice in response.choices:
             assert choice.finish_reason == "stop" and choice.message.parsed == json.loads(choice.message.content)
-            jsonschema.validate(choice.message.parsed, schema)
+            jsonschema.validate(choice.message.parsed, response.config.json_schema)
     assert is_idle(engine)
 
 

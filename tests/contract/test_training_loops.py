@@ -1,6 +1,8 @@
 import copy
+import runpy
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import tiny
@@ -136,3 +138,9 @@ def test_hidden_states_are_those_that_predicted_each_token(engine, model):
             ).hidden_states
         torch.testing.assert_close(torch.tensor(choice.hidden_states), states[-1][0, 47:-1], atol=1e-4, rtol=0)
     assert streamed == choice.hidden_states and plain.result().choices[0].hidden_states is None
+
+
+def test_the_policy_gradient_example_raises_its_reward(folder):
+    example = runpy.run_path(Path(__file__).parents[2] / "docs/examples/policy_gradient.py")
+    rewards = example["train"](folder, steps=12, learning_rate=1e-2)
+    assert min(rewards[-3:]) > 2 * rewards[0]

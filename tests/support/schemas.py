@@ -26,9 +26,10 @@ SCHEMAS = [
     {**record(a=DIGIT, b=WORD, c={"type": "boolean"}), "required": ["b"]},
     {"$defs": {"point": record(x=DIGIT, y=DIGIT)}, **record(a={"$ref": "#/$defs/point"}, b={"$ref": "#/$defs/point"})},
     {
-        "$defs": {"list": record(v=DIGIT, next={"anyOf": [{"$ref": "#/$defs/list"}, {"type": "null"}]})},
-        "$ref": "#/$defs/list",
+        "$defs": {"digit": DIGIT, "maybe": {"anyOf": [{"$ref": "#/$defs/digit"}, {"type": "null"}]}},
+        "$ref": "#/$defs/maybe",
     },
     {"oneOf": [record(kind={"const": "cat"}, lives=DIGIT), record(kind={"const": "dog"}, name=WORD)]},
     {"allOf": [{"type": "integer", "minimum": 10}, {"maximum": 30, "multipleOf": 3}]},
 ]
+RECURSIVE = record(value=DIGIT, next={"anyOf": [{"$ref": "#"}, {"type": "null"}]})

@@ -48,3 +48,5 @@ def test_a_continuation_is_the_decoders_text(pair):
         assert score.logprob == pytest.approx(oracle(model, *map(engine.tokenize, texts)).sum().item(), abs=0.01)
     with pytest.raises(UnsupportedError, match="gives its prompt no probability"):
         one(engine, "Hi", prompt_logprobs=0)
+    with pytest.raises(UnsupportedError, match="decoder-only"):
+        one(engine, "Hi", num_beams=2)

@@ -1,0 +1,95 @@
+"""What grammars, image caches and weight updates cost or save on the native engine. The sides of each take turns."""
+
+import argparse
+import contextlib
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.checkpoint import DEFAULT_MODEL
+from benchmarks.machine import cpu_name
+from framework import InferRequest, load_engine
+
+_FLAGS = ["has_running_water", "is_open_to_the_public", "needs_a_permit_to_visit", "was_surveyed_this_year"]
+_FORM = {
+    "schema_version": {"const": "river-survey-form, second edition"},
+    "difficulty_of_the_crossing": {"enum": ["easy", "moderate", "hard"]},
+    **{name: {"type": "boolean"} for name in _FLAGS},
+}
+MOSTLY_FIXED = {"type": "object", "properties": _FORM, "required": [*_FORM], "additionalProperties": False}
+_PERSON = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
+MOSTLY_FREE = {"type": "array", "items": _PERSON | {"required": ["name", "age"]}, "minItems": 100}
+
+
+def medians(rounds: int, *sides: Callable[[], object]) -> list[float]:
+    """Seconds, after a round to warm up."""
+
+    def seconds(side: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        side()
+        return time.perf_counter() - start
+
+    times = [[seconds(side) for side in sides] for _ in range(rounds + 1)]
+    return [statistics.median(column) for column in zip(*times[1:], strict=True)]
+
+
+def grammars(model: str, rounds: int) -> None:
+    with load_engine(model, "native") as jumping, load_engine(model, "native", enable_jump_forward=False) as masking:
+
+        def answer(engine: Any, count: int, **config: Any) -> Callable[[], object]:
+            prompts = [f"Describe river number {number} as JSON." for number in range(count)]
+            return lambda: engine.infer(prompts, {"seed": 0, "temperature": 0.7, **config}, use_tqdm=False)
+
+        for count in (1, 16):
+            quick, slow = medians(
+                rounds, *(answer(each, count, json_schema=MOSTLY_FIXED) for each in (jumping, masking))
+            )
+            print(f"jump-forward, {count} at once: {quick:.3f} s against {slow:.3f} s, {slow / quick:.2f}x")
+            sides = ({"json_schema": MOSTLY_FREE}, {"ignore_eos": True})
+            masked, free = medians(rounds, *(answer(masking, count, max_tokens=96, **side) for side in sides))
+            print(f"masking, {count} at once: {masked:.3f} s against {free:.3f} s, {free / masked:.2f}x the speed")
+
+
+def weights(model: str, rounds: int) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    for dtype in ("float32", "bfloat16"):
+        state = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).state_dict()
+        with load_engine(model, "native", dtype=dtype) as engine:
+            (seconds,) = medians(rounds, lambda: engine.update_weights(state))  # noqa: B023 (called at once)
+        print(f"update_weights in {dtype}: {seconds:.2f} s")
+
+
+def images(model: str, rounds: int) -> None:
+    from PIL import Image
+
+    with load_engine(model, "native") as engine:
+        first, second = [], []
+        for number in range(rounds):
+            image = Image.new("RGB", (640, 480), (40 * number % 256, 90, 200))
+            for times, question in ((first, "What colour is this?"), (second, "Is there any text in it?")):
+                start = time.perf_counter()
+                engine.infer([InferRequest([{"role": "user", "content": question}], images=[image])], {"max_tokens": 1})
+                times.append(time.perf_counter() - start)
+    cold, warm = statistics.median(first), statistics.median(second)
+    print(f"first token: {cold:.2f} s for a new image, {warm:.3f} s for a second question, {cold / warm:.0f}x")
+
+
+def main() -> None:
+    parts = {"grammars": grammars, "weights": weights, "images": images}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts, action="append")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--image-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    print(cpu_name())
+    with contextlib.suppress(KeyboardInterrupt):
+        for name in arguments.only or parts:
+            parts[name](arguments.image_model if name == "images" else arguments.model, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
