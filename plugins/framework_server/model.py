@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from framework import BaseInferEngine, InferRequest, InvalidRequestError, RequestConfig, UnsupportedError
+from framework import BaseInferEngine, InferEngine, InferRequest, InvalidRequestError, RequestConfig, UnsupportedError
 from framework.backend import ModelText, RepeatSeeds, Vocabulary, fresh_seed, unknown_name
 from framework_server.failures import HttpError
 from framework_server.options import ServerOptions
@@ -26,6 +26,9 @@ class ServedModel:
         self.vocabulary = Vocabulary(self._text.tokenizer, self._text.vocab_size) if self._text else None
         if clashes := {self.name, self.checkpoint} & set(options.adapters):
             raise InvalidRequestError(f"an adapter cannot have the model's name, {min(clashes)!r}")
+        if isinstance(engine, InferEngine) and engine.steered:  # a server's adapters are known only to it
+            for name in sorted(set(options.adapters) - engine.adapters.keys()):
+                raise InvalidRequestError(f"the engine has no adapter {name!r}; load it with load_adapter")
 
     def told(self, fact: str) -> Any:
         """A field of the engine's `info`, or None."""

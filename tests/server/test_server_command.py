@@ -1,5 +1,6 @@
 """`framework-infer serve`"""
 
+import json
 import os
 import signal
 import socket
@@ -8,25 +9,35 @@ import sys
 
 import httpx2
 import pytest
+import tiny
+from checks import one
 
+from framework import InferRequest
 from framework.cli import main
 
 
-def test_it_serves_behind_a_key_and_drains_on_sigterm(folder):
+def test_it_serves_an_adapter_behind_a_key_and_drains_on_sigterm(folder, model, native, tmp_path):
+    tiny.random_adapter(tmp_path, model, 0)
+    native.load_adapter("tuned", tmp_path)
+    asked = {"max_tokens": 500, "ignore_eos": True, "seed": 1}
+    tuned, base = (one(native, InferRequest(prompt="a", adapter=name), **asked).text for name in ("tuned", None))
     command = [sys.executable, "-m", "framework.cli", "serve", "--port", "0", "-m", str(folder), "-o", "threads=1"]
     environment = {**os.environ, "FRAMEWORK_INFER_API_KEY": "sesame"}
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [*command, f"--adapter=tuned={tmp_path}"], env=environment, stderr=subprocess.PIPE, text=True
+    ) as process:
         try:
             url = next(line for line in process.stderr if line.startswith("serving ")).split()[-1]
             assert url.startswith("http://127.0.0.1:")
-            body = {"model": str(folder), "prompt": [5], "max_tokens": 500, "ignore_eos": True, "stream": True}
+            body = {"model": "tuned", "prompt": "a", "stream": True, **asked}
             with httpx2.Client(base_url=url, trust_env=False, timeout=60) as http:
                 assert http.post("/v1/completions", json=body).status_code == 401
                 key = {"authorization": "Bearer sesame"}
                 with http.stream("POST", "/v1/completions", json=body, headers=key) as reply:
                     process.send_signal(signal.SIGTERM)
                     events = reply.read().decode().split("\n\n")[:-1]
-            assert (len(events), events[-1]) == (501, "data: [DONE]")
+            assert events.pop() == "data: [DONE]"
+            assert "".join(json.loads(event[6:])["choices"][0]["text"] for event in events) == tuned != base
             assert process.wait(60) == 0
             assert "Traceback" not in process.stderr.read()
         finally:

@@ -159,3 +159,8 @@ def test_no_value_of_a_field_is_a_server_error(serve, path):
 def test_a_bad_option_is_explained(options, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         create_app(ScriptedEngine(), **options)
+
+
+def test_an_adapter_must_have_been_loaded(native):
+    with pytest.raises(InvalidRequestError, match="no adapter 'sql'"):
+        create_app(native, adapters=["sql"])

@@ -7,9 +7,11 @@ import os
 import threading
 
 import pytest
+from checks import one
 from PIL import Image
+from seeing import save_seeing_model
 
-from framework import BaseInferEngine, ChatCompletionResponse, InferRequest, UsageInfo
+from framework import BaseInferEngine, ChatCompletionResponse, InferRequest, UsageInfo, load_engine
 
 CHAT = "/v1/chat/completions"
 
@@ -54,13 +56,6 @@ WAYS = {
 }
 
 
-def _takes_parts():
-    try:
-        return bool(InferRequest(**WAYS["part"](DATA_URL)[1]))
-    except ValueError:
-        return False
-
-
 def _is_seen(served, image, way="images"):
     path, body = WAYS[way](image)
     served.engine.requests.clear()
@@ -100,8 +95,6 @@ def site():
 
 @pytest.mark.parametrize("way", WAYS)
 def test_by_default_only_inline_images_are_taken(serve, site, tmp_path, way):
-    if "part" in way and not _takes_parts():
-        pytest.skip("InferRequest takes no image parts yet")
     served, host = serve(Viewer()), site()
     (file := tmp_path / "red.png").write_bytes(RED)
     for image in (DATA_URL, BARE, f"data:application/octet-stream;base64,{BARE[:20]}\n{BARE[20:]}"):
@@ -114,8 +107,10 @@ def test_by_default_only_inline_images_are_taken(serve, site, tmp_path, way):
 def test_a_part_cannot_carry_a_second_source(serve, tmp_path):
     served = serve(Viewer())
     (file := tmp_path / "red.png").write_bytes(RED)
-    for part in ({"type": "image", "image": DATA_URL}, {"type": "text", "text": "a"}):
-        assert "content.0.path" in served.refusal(CHAT, **_saying({**part, "path": str(file)}))
+    for part in ({"type": "image", "image": DATA_URL}, {"type": "image"}, {"type": "text", "text": "a"}):
+        for key in ("path", "url", "image_url"):
+            assert f"content.0.{key}" in served.refusal(CHAT, **_saying({**part, key: str(file)}))
+    assert "input_image" in served.refusal(CHAT, **_saying({"type": "input_image", "image_url": str(file)}))
 
 
 def test_files_are_read_only_inside_the_named_folders(serve, tmp_path):
@@ -159,3 +154,38 @@ def test_the_images_of_a_whole_request_count_against_the_limit(serve):
     served = serve(Viewer(), max_images=2)
     assert len(served.post("/generate", text=["a", "b"], image_data=[BARE, BARE])) == 2
     assert "--max-images" in served.refusal("/generate", text=["a", "b"], image_data=[BARE, [BARE, BARE]])
+
+
+def test_a_model_sees_the_image_as_it_does_in_process(serve, tmp_path):
+    save_seeing_model(tmp_path, "llava")
+    asked, blue = {"max_tokens": 3, "temperature": 0, "logprobs": True}, base64.b64encode(_png("blue")).decode()
+
+    def logprobs(choice):
+        return [entry["logprob"] for entry in choice["logprobs"]["content"]]
+
+    with load_engine(tmp_path, "native", threads=1) as engine:
+        served = serve(engine)
+        (own,) = one(engine, InferRequest([{"role": "user", "content": "What?"}], images=[RED]), **asked).choices
+        for body in (
+            WAYS["part"](DATA_URL)[1],
+            WAYS["images"](BARE)[1],
+            _saying({"type": "image"}) | {"images": [BARE]},
+        ):
+            assert logprobs(served.post(CHAT, **body, **asked)["choices"][0]) == logprobs(own.model_dump())
+        assert logprobs(served.post(CHAT, **WAYS["part"](blue)[1], **asked)["choices"][0]) != logprobs(own.model_dump())
+        assert "image" in served.refusal(CHAT, **WAYS["part"](BARE[:60])[1], **asked)
+
+        raw = InferRequest(prompt="<image>What?", images=[RED])
+        scored = one(engine, raw, **asked, prompt_logprobs=0)
+        reply = served.post(
+            "/generate",
+            text=raw.prompt,
+            image_data=BARE,
+            sampling_params={"max_new_tokens": 3, "temperature": 0},
+            return_logprob=True,
+            logprob_start_len=len(scored.prompt_token_ids) - 2,
+        )
+    assert reply["output_ids"] == scored.choices[0].token_ids
+    assert reply["meta_info"]["input_token_logprobs"][1:] == [
+        [scored.prompt_logprobs[-1].logprob, scored.prompt_token_ids[-1], None]
+    ]

@@ -53,6 +53,8 @@ def _part(fields: Fields, images: ImageReader) -> dict[str, Any]:
     kind = fields.require("type", str)
     if kind == "text":
         part = {"type": "text", "text": fields.require("text", str)}
+    elif kind == "image" and kind not in fields:
+        part = {"type": "image"}  # the place of one of the request's `images`
     elif kind in ("image_url", "image"):
         if isinstance(source := fields.require(kind), dict):
             inner = fields.inner(kind)
