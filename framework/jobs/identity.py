@@ -9,7 +9,7 @@ from typing import Any
 
 from framework.base import BaseInferEngine
 
-_MODEL_FILES = re.compile(r".*\.(safetensors|bin|gguf)|(adapter_)?config\.json|tokenizer\.(json|model)")
+_MODEL_FILES = re.compile(r".*\.(safetensors|bin|gguf)|config\.json|tokenizer\.(json|model)")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 _HOW_IT_RUNS = re.compile(r"key|token$|secret|passw|auth|header|url|timeout|concurren|retries|rate|per_minute|threads")
 
@@ -58,6 +58,6 @@ def engine_identity(engine: BaseInferEngine, loaded_with: Mapping[str, Any]) -> 
         **{name: told(name) for name in ("revision", "dtype", "quantization", "controller")},
         "controller_arguments": told("controller_arguments") or {},
         "weight_version": getattr(engine, "weight_version", None) or None,
-        "adapters": {f"adapter {name}": _checkpoint(path) for name, path in getattr(engine, "adapters", {}).items()},
+        "adapters": {f"adapter {name}": digest(each) for name, each in getattr(engine, "adapters", {}).items()},
         "options": {f"option {name}": digest(each) for name, each in options.items() if not _HOW_IT_RUNS.search(name)},
     }

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.errors import InvalidRequestError
+from framework.images import IMAGE_PART, image_of
 from framework.jobs.openai_rows import body_fields, body_of
 from framework.jobs.row import Row, is_null, listed, usual_name
 from framework.jobs.template import Template, text_of
@@ -100,12 +101,9 @@ class RowRequests:
         return message
 
     def _part(self, part: Any) -> Any:
-        match part:
-            case {"type": "image_url", "image_url": {"url": url} as image}:
-                return {**part, "image_url": {**image, "url": self._located(url)}}
-            case {"type": "image_url" | "image" as kind} if kind in part:
-                return {**part, kind: self._located(part[kind])}
-        return part
+        if (image := image_of(part)) is None or image is IMAGE_PART:
+            return part
+        return {"type": "image", "image": self._located(image)}
 
     def _located(self, image: Any) -> Any:
         if isinstance(image, dict):  # as the datasets library stores one

@@ -69,10 +69,14 @@ class ScoreTask:
         self._engine: Any = engine
         if not hasattr(engine, "score_async"):
             raise UnsupportedError("this backend cannot score")
-        facts = EngineFacts.of(engine, RequestConfig(prompt_logprobs=0, temperature=0))
+        if self.has_texts and getattr(getattr(engine, "model_text", None), "encoder_decoder", False):
+            raise UnsupportedError("an encoder-decoder scores only pairs, so a text has no perplexity")
+        is_steered = getattr(engine, "steered", False)  # any other scores through a prompt's logprobs
+        facts = EngineFacts.of(engine, RequestConfig(prompt_logprobs=None if is_steered else 0, temperature=0))
         if self.window and facts.context and self.window > facts.context:
             raise InvalidRequestError(f"the window is {self.window}, but the model's context is {facts.context}")
-        self._window = self.window = self.window or min(facts.context or DEFAULT_WINDOW, DEFAULT_WINDOW)
+        longest = facts.context - (not is_steered) if facts.context else DEFAULT_WINDOW  # a server writes one more
+        self._window = self.window = self.window or min(longest, DEFAULT_WINDOW)
         self._stride = self.stride = self.stride or self._window // 2
         check_window(self._window, self._stride)
         return {"window": self._window, "stride": self._stride, "chat_template": facts.template_digest}

@@ -26,8 +26,9 @@ def table_rows(lines: Iterator[tuple[int, str]], name: str, wanted: Collection[s
         if count > 1:
             raise InvalidRequestError(f"{name}, line {at + 1}: there are {count} columns named {column!r}; rename one")
     # With one column, nothing tells which delimiter the writer would have quoted.
-    records = _records(itertools.chain(top[at + 1 :], lines), delimiter if len(header) > 1 else _NO_DELIMITER)
-    for number, cells in records:
+    delimiter = delimiter if len(header) > 1 else _NO_DELIMITER
+    spaced = top[at][1].count(delimiter + " ") == len(header) - 1 > 0  # typed as "a, b, c"
+    for number, cells in _records(itertools.chain(top[at + 1 :], lines), delimiter, spaced):
         if isinstance(cells, str):
             yield Row(number, problem=cells)
         elif any(cell.strip() for cell in cells) and (len(header) == 1 or cells != header):  # joined files repeat it
@@ -36,11 +37,7 @@ def table_rows(lines: Iterator[tuple[int, str]], name: str, wanted: Collection[s
 
 def _find_header(lines: list[str], name: str, wanted: Collection[str]) -> tuple[int, str, list[str]]:
     names = set(map(usual_name, wanted))
-    readings = [
-        (at, delimiter, [cell.strip() for cell in next(csv.reader([line[:100_000]], delimiter=delimiter), [])])
-        for at, line in enumerate(lines)
-        for delimiter in _DELIMITERS
-    ]
+    readings = [(at, delimiter, _names(line, delimiter)) for at, line in enumerate(lines) for delimiter in _DELIMITERS]
     matches = [reading for reading in readings if names & set(map(usual_name, reading[2]))]
     if not matches:
         widest = max(readings[: 5 * len(_DELIMITERS)], key=lambda reading: (len(reading[2]) > 1, -reading[0]))
@@ -52,7 +49,12 @@ def _find_header(lines: list[str], name: str, wanted: Collection[str]) -> tuple[
     return max(matches, key=lambda reading: (sum(map(bool, reading[2])) > 1, -reading[0], len(reading[2])))
 
 
-def _records(lines: Iterator[tuple[int, str]], delimiter: str) -> Iterator[tuple[int, list[str] | str]]:
+def _names(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
+
+
+def _records(lines: Iterator[tuple[int, str]], delimiter: str, spaced: bool) -> Iterator[tuple[int, list[str] | str]]:
     """Each record's cells, or its problem. A stray quote costs one line, and those that it swallowed are read again."""
     again: collections.deque[tuple[int, str]] = collections.deque()
     taken: list[tuple[int, str]] = []
@@ -66,7 +68,7 @@ def _records(lines: Iterator[tuple[int, str]], delimiter: str) -> Iterator[tuple
         taken.clear()
         usual_limit = csv.field_size_limit(MAX_ROW_LENGTH)  # it belongs to the process, so it is put back
         try:
-            cells: list[str] | str = next(csv.reader(feed(), delimiter=delimiter, strict=True))
+            cells: list[str] | str = next(csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True))
         except StopIteration:
             return
         except csv.Error:

@@ -10,7 +10,7 @@ from framework.errors import InvalidRequestError
 
 MAX_ROW_LENGTH = 64 << 20  # characters
 
-NOT_UTF8 = "this is not UTF-8 text; save the file as UTF-8"
+NOT_UTF8 = "this is not UTF-8 text, or holds a NUL; save the file as UTF-8"
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _PACKED = {b"PK\x03\x04": "a workbook or a zip file", b"\xd0\xcf\x11\xe0": "a workbook", b"\x1f\x8b": "compressed"}
 

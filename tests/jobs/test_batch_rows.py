@@ -95,8 +95,10 @@ def test_images_are_found_beside_the_input(files, tmp_path):
     image = pytest.importorskip("PIL.Image").new("RGB", (2, 2))
     image.save(tmp_path / "a.png")
     rows = [{"messages": user("Hi"), "images": images} for images in ("a.png", ["a.png"], [{"path": "a.png"}])]
+    for part in ({"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "image", "path": "a.png"}):
+        rows.append({"messages": user([part, {"type": "text", "text": "Hi"}])})
     url = "data:image/png;base64," + base64.b64encode((tmp_path / "a.png").read_bytes()).decode()
-    assert [request.images for request, _ in asked(files, rows)] == [[url]] * 3
+    assert [request.images for request, _ in asked(files, rows)] == [[url]] * 5
 
 
 def test_openais_batch_format(files, caplog):

@@ -43,6 +43,7 @@ SAVED = {
     "excel.csv": "sep=;\n" + table(";"),
     "title.csv": "Prompt,\nSaved today, by me\n,\n" + table() + ",\n\n",
     "joined.csv": table(rows=ROWS[:1]) + table(rows=ROWS[1:]),
+    "typed.csv": table().replace("id,", '"id", ').replace("1,", "1, ").replace("2,", "2, "),
     "spaced.csv": table().replace("id,prompt", " id , prompt ,"),
 }
 
