@@ -30,7 +30,7 @@ from framework import (
 )
 from framework.backend import available_cores, one_line
 from framework_ray import CAPABILITIES
-from framework_ray.wire import Description, Order, pack, unpack
+from framework_ray.wire import Description, Order, pack, pack_text, unpack
 
 HEARTBEAT_SECONDS = 5
 
@@ -66,11 +66,13 @@ class ReplicaActor:
         logged = [(each.levelno, each.getMessage()) for each in log.buffer if each.name != "framework.defaults"]
         if not isinstance(engine, InferEngine):
             info = getattr(engine, "info", None) or EngineInfo(backend=backend, version="", model="", max_model_len=0)
-            return Description(info, getattr(engine, "capabilities", CAPABILITIES), False, {}, logged)
-        return Description(engine.info, engine.capabilities, engine.steered, getattr(engine, "adapters", {}), logged)
+            return Description(info, getattr(engine, "capabilities", CAPABILITIES), False, {}, None, logged)
+        return Description(
+            engine.info, engine.capabilities, engine.steered, dict(engine.adapters), engine.weight_version, logged
+        )
 
-    async def model_text(self) -> Any:
-        return getattr(self._engine, "model_text", None)
+    async def model_text(self) -> bytes:
+        return pack_text(getattr(self._engine, "model_text", None))
 
     async def take(self, orders: Sequence[tuple[int, bytes | None]]) -> None:
         """An order of None cancels the one with that number."""
@@ -95,10 +97,15 @@ class ReplicaActor:
         if not hasattr(self._engine, method):
             return EngineStats() if method == "stats" else UnsupportedError(f"the replicas' backend has no {method}")
         try:
-            with _with_folders(arguments) as given:
-                return await asyncio.to_thread(getattr(self._engine, method), *given)
+            return await asyncio.to_thread(getattr(self._engine, method), *arguments)
         except InferError as error:
             return error
+
+    async def change(self, method: str, *arguments: Any) -> Any:
+        """Returns the adapters that the engine then has."""
+        with _with_folders(arguments) as given:
+            result = await self.call(method, *given)
+        return result if isinstance(result, InferError) else dict(getattr(self._engine, "adapters", {}))
 
     async def close(self) -> None:
         if (engine := self._engine) is not None:
@@ -108,7 +115,7 @@ class ReplicaActor:
     async def _answer(self, number: int, packed: bytes) -> None:
         try:
             response = await self._respond(number, unpack(packed))
-            response.config = None  # the caller's own is put back, with its processors and its schema's class
+            response.config = None  # the caller's own is put back, with its own processors
             self._tell(number, pack(response))
         except Exception as error:
             if isinstance(error, EngineError) and isinstance(end := await self.call("stats"), EngineError):

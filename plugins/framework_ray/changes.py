@@ -13,6 +13,8 @@ from framework.backend import one_line
 from framework_ray.actor import Folder
 from framework_ray.replica import require_ray
 
+_WHOLE_MODEL = frozenset(["weights"])
+
 
 @dataclass(frozen=True)
 class Change:
@@ -30,46 +32,48 @@ class History:
         self.updates += change.method == "update_weights"
         kept, decided = [change], set(change.sets)
         for earlier in reversed(self.changes):
-            if not earlier.sets <= decided:
+            is_overwritten = earlier.method == "update_weights" and decided >= _WHOLE_MODEL
+            if not (is_overwritten or earlier.sets <= decided):
                 kept.append(earlier)
                 decided |= earlier.sets
         self.changes = kept[::-1]
 
 
 def weights_change(weights: Any) -> Change:
-    """The tensors are copied now, since a trainer goes on to change them, and to overwrite its folder."""
+    """They are copied now, since a trainer goes on to change its tensors, and to overwrite its folder."""
+    if isinstance(weights, str | os.PathLike):
+        return Change("update_weights", (_sent_along(weights, "config.json", "model*.safetensors*"),), _WHOLE_MODEL)
     try:
         tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in _named_tensors(weights)}
-    except (TypeError, ValueError, AttributeError, OSError) as error:
-        expected = "a state dict, named tensors, a model or a folder of safetensors"
-        raise InvalidRequestError(f"the weights must be {expected} ({one_line(error)})") from None
+    except (TypeError, ValueError, AttributeError) as error:
+        expected = "a state dict, pairs of a name and a tensor, a model or a folder"
+        raise InvalidRequestError(f"weights are {expected} ({one_line(error)})") from None
     require_ray()
     return Change("update_weights", (ray.put(tensors),), frozenset(f"weight {name}" for name in tensors))
 
 
 def _named_tensors(weights: Any) -> Iterable[tuple[str, Any]]:
-    if isinstance(weights, str | os.PathLike):
-        from safetensors.torch import load_file
-
-        if not (files := sorted(Path(weights).expanduser().glob("model*.safetensors"))):
-            raise ValueError(f"{weights} holds no model.safetensors")
-        return (pair for file in files for pair in load_file(file).items())
-    weights = weights.state_dict() if hasattr(weights, "state_dict") else weights
+    if hasattr(weights, "state_dict"):
+        while (wrapped := weights._modules.get("_orig_mod", weights._modules.get("module"))) is not None:
+            weights = wrapped  # from torch.compile, or DistributedDataParallel
+        weights = weights.state_dict()
     return weights.items() if isinstance(weights, Mapping) else iter(weights)
 
 
-def adapter_change(name: str, source: Any | None) -> Change:
-    """With no source, it unloads."""
-    sets = frozenset([f"adapter {name}"])
-    if source is None:
-        return Change("unload_adapter", (name,), sets)
-    if isinstance(source, str | os.PathLike) and (folder := Path(source).expanduser()).is_dir():
-        try:
-            files = Folder({path.name: path.read_bytes() for path in folder.glob("adapter_*") if path.is_file()})
-        except OSError as error:
-            raise InvalidRequestError(f"cannot read {error.filename}: {error.strerror}") from None
-        if "adapter_config.json" not in files:
-            raise InvalidRequestError(f"{source} is not a PEFT adapter: adapter_config.json is missing")
-        require_ray()
-        source = ray.put(files)
-    return Change("load_adapter", (name, source), sets)
+def adapter_change(name: str, source: Any) -> Change:
+    sent = _sent_along(source, "adapter_*") if isinstance(source, str | os.PathLike) else source
+    return Change("load_adapter", (name, sent), frozenset([f"adapter {name}"]))
+
+
+def _sent_along(source: str | os.PathLike[str], *patterns: str) -> Any:
+    """A folder's files. Anything else is a hub id, which each replica fetches."""
+    if not (folder := Path(source).expanduser()).is_dir():
+        return source
+    try:
+        files = Folder({path.name: path.read_bytes() for pattern in patterns for path in folder.glob(pattern)})
+    except OSError as error:
+        raise InvalidRequestError(f"cannot read {error.filename}: {error.strerror}") from None
+    if not any(name.endswith(".safetensors") for name in files):
+        raise InvalidRequestError(f"{source} holds no weights in the safetensors format")
+    require_ray()
+    return ray.put(files)

@@ -29,6 +29,7 @@ from framework_ray.relay import Relayed, packed_order
 from framework_ray.replica import ReplicaLostError
 from framework_ray.session import connected
 from framework_ray.starter import Starter
+from framework_ray.wire import unpack
 
 _ASLEEP = frozenset(["sleep"])
 
@@ -51,28 +52,31 @@ class RayEngine(InferEngine):
             self._loop.at_close(self._pool.close)
             try:
                 replicas, inner = self._loop.call(starter.start_all)
-                text = self._loop.call(functools.partial(replicas[0].ask, "model_text"))
+                text = unpack(self._loop.call(functools.partial(replicas[0].ask, "model_text")))
             except ReplicaLostError as error:
                 raise LoadError(f"a replica died while it loaded: {error}") from None
             own = {"backend": "ray", "inner_backend": inner.info.backend, "replicas": placement.replicas}
             if isinstance(model, str | os.PathLike):
                 own["model"] = os.fspath(model)
+            self._counts_updates = inner.weight_version is not None
             self.steered = inner.steered  # type: ignore[misc]
             super().__init__(EngineInfo.model_validate(dict(inner.info) | own), inner.capabilities, text, shared)
-            self.adapters = dict(inner.adapters)
-            self._loop.call(functools.partial(self._pool.open, replicas))
+            self._loop.call(functools.partial(self._pool.open, replicas, inner.adapters))
             self._release = weakref.finalize(self, _release, stack.pop_all(), os.getpid())
         atexit.register(self._release)  # now, so that it runs before Ray's own shutdown
 
     @property
-    def weight_version(self) -> int:
-        return self._pool.history.updates
+    def weight_version(self) -> int | None:
+        return self._pool.history.updates if self._counts_updates else None
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        return dict(self._pool.adapters)
 
     def check_request(self, request: PreparedRequest) -> None:
         if (name := request.source.adapter) is not None and self.steered and name not in self.adapters:
-            raise InvalidRequestError(unknown_name("adapter", name, self.adapters))
-        config = request.config
-        if config.logits_processors or isinstance(config.json_schema, type) or request.source.chat_template_kwargs:
+            raise InvalidRequestError(unknown_name("adapter", name, self.adapters) + "; load_adapter adds one")
+        if request.config.logits_processors or request.source.chat_template_kwargs:
             packed_order(request)  # the rest is plain data
 
     def start(self, generations: Sequence[Generation]) -> None:
@@ -90,16 +94,14 @@ class RayEngine(InferEngine):
     def update_weights(self, weights: Any) -> int:
         self._require_usable()
         self._change(weights_change(weights))
-        return self.weight_version
+        return self._pool.history.updates
 
     def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
         self._require_usable()
         self._change(adapter_change(name, source))
-        self.adapters[name] = source
 
     def unload_adapter(self, name: str) -> None:
-        self._change(adapter_change(name, None))
-        self.adapters.pop(name, None)
+        self._change(Change("unload_adapter", (name,), frozenset([f"adapter {name}"])))
 
     def sleep(self) -> None:
         self._change(Change("sleep", sets=_ASLEEP))

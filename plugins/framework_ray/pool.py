@@ -9,7 +9,7 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
@@ -36,6 +36,7 @@ class Pool:
     def __init__(self, loop: LoopThread, starter: Starter, requests_per_replica: int) -> None:
         self._loop, self._starter, self._capacity = loop, starter, requests_per_replica
         self.history = History()
+        self.adapters: Mapping[str, Any] = {}
         self.end: EngineError | None = None  # why no more requests are taken
         self._ready: list[Replica] = []
         self._failed_starts: list[int] = []  # in a row, for each place
@@ -45,7 +46,8 @@ class Pool:
         self._stirred = asyncio.Event()
         self._changing = asyncio.Lock()
 
-    async def open(self, replicas: Sequence[Replica]) -> None:
+    async def open(self, replicas: Sequence[Replica], adapters: Mapping[str, Any]) -> None:
+        self.adapters = adapters
         self._ready, self._failed_starts = list(replicas), [0] * len(replicas)
         for place, replica in enumerate(replicas):
             self._loop.spawn(self._keep(place, replica))
@@ -199,7 +201,7 @@ class Pool:
                 for change in self.history.changes:
                     # An adapter that it never loaded need not be unloaded.
                     with contextlib.suppress(*[InvalidRequestError] if change.method == "unload_adapter" else []):
-                        await replica.ask("call", change.method, *change.arguments)
+                        await replica.ask("change", change.method, *change.arguments)
             except BaseException:
                 self._starter.discard(replica)
                 raise
@@ -212,7 +214,7 @@ class Pool:
 
         async def apply_to(replica: Replica, fatal: type[InferError]) -> bool:
             try:
-                await replica.ask("call", change.method, *change.arguments)
+                self.adapters = await replica.ask("change", change.method, *change.arguments)
             except fatal as error:
                 self._lose(replica, one_line(error))
                 return False

@@ -3,15 +3,23 @@
 import collections
 from typing import Any
 
-from framework import ChatCompletionResponse, ChatCompletionStreamResponse, EngineError, UnsupportedError
-from framework.backend import Generation, PreparedRequest, one_line
+from framework import (
+    ChatCompletionResponse,
+    ChatCompletionResponseChoice,
+    ChatCompletionStreamResponse,
+    EngineError,
+    UnsupportedError,
+)
+from framework.backend import Generation, PreparedRequest, one_line, schema_of
 from framework_ray.routing import prefix_keys
 from framework_ray.wire import Order, pack
 
 
 def packed_order(request: PreparedRequest) -> bytes:
+    # A schema's class stays here: its module may be missing from other machines.
+    config = request.config.model_copy(update={"json_schema": schema_of(request.config)})
     try:
-        return pack(Order(request.source, request.config, request.live, request.continuations))
+        return pack(Order(request.source, config, request.live, request.continuations))
     except Exception as error:
         raise UnsupportedError(f"the request cannot be sent to a replica: {one_line(error)}") from None
 
@@ -75,6 +83,9 @@ class Relayed(Generation):
         own = {**self._header, "config": self.request.config}
         if updates:  # a replica that was restarted took them in fewer steps
             own["weight_version"] = updates
+        if isinstance(schema := self.request.config.json_schema, type):
+            for choice in response.choices:
+                _parse_as(schema, choice)
         with self._lock:
             if self.done:
                 return
@@ -83,6 +94,15 @@ class Relayed(Generation):
                 self._chunks.append(self._last)
             self._response, self.done = response.model_copy(update=own), True
         self._notify()
+
+
+def _parse_as(schema: Any, choice: ChatCompletionResponseChoice) -> None:
+    message = choice.message
+    if choice.finish_reason == "stop":
+        try:
+            message.parsed, message.parse_error = schema.model_validate_json(message.content), None
+        except Exception as error:  # a class's validators may raise anything
+            message.parsed, message.parse_error = None, one_line(error)
 
 
 def _ends_choice(chunk: ChatCompletionStreamResponse) -> bool:
