@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.checkpoint import DEFAULT_MODEL, checkpoint_folder, vocab_size
 from benchmarks.race import check_lengths
 from benchmarks.workloads import WORKLOADS, Workload
-from framework import InferEngine, InferRequest, load_engine
+from framework import InferEngine, InferRequest, RequestConfig, load_engine
 
 # The adapters that a workload's requests take in turn.
 MIXES: dict[str, list[str | None]] = {"base": [None], "one adapter": ["a"], "two and the base": ["a", "b", None]}
@@ -27,13 +27,12 @@ def save_random_adapter(model: Path, rank: int, folder: Path) -> None:
 
 def rate(engine: InferEngine, workload: Workload, prompts: list[list[int]], mix: list[str | None]) -> float:
     requests = [InferRequest(prompt_token_ids=ids, adapter=mix[index % len(mix)]) for index, ids in enumerate(prompts)]
-    config = {"temperature": 0, "max_tokens": workload.output_tokens, "ignore_eos": True}
+    config = RequestConfig(temperature=0, max_tokens=workload.output_tokens, ignore_eos=True)
     engine.flush_cache()
     start = time.perf_counter()
-    responses = [engine.submit(request, config) for request in requests]
-    lengths = [len(handle.result().choices[0].token_ids or ()) for handle in responses]
+    responses = engine.infer(requests, config, use_tqdm=False)
     seconds = time.perf_counter() - start
-    check_lengths(workload, lengths)
+    check_lengths(workload, [len(response.choices[0].token_ids or ()) for response in responses])
     return workload.tokens_per_second(seconds)
 
 

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from framework import InvalidRequestError, LoadError, UnsupportedError
-from framework.backend import explain_failures, one_line, require_memory
+from framework.backend import explain_failures, require_memory
 from framework_native.models.architecture import Architecture
 from framework_native.models.settings import Settings
 
@@ -160,7 +160,7 @@ def _download(hub_id: str) -> Path:
         hf_hub_download(hub_id, _WEIGHTS, revision=folder.name)  # of the same commit
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:
         raise LoadError(
-            f"cannot load the adapter {hub_id}: it is not a folder, and the hub did not give its {_CONFIG} and "
-            f"{_WEIGHTS} ({one_line(error):.120})"
+            f"cannot load the adapter {hub_id}: it is not a folder, and the hub cannot be reached, needs a login "
+            f"(hf auth login), or has no {_CONFIG} and {_WEIGHTS} there"
         ) from error
     return folder
