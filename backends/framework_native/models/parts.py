@@ -111,9 +111,10 @@ class PartLoader:
         centered, kernels, slots = self.architecture.layer_norm, self.kernels, self.slots.by_name
         weight = self._take(f"{module}.weight", width)
         bias = self._take(f"{module}.bias", width) if centered else None
+        offset = self.architecture.norm_offset  # a slot that held `self` would make a cycle, and outlive `close`
 
         def whole(saved: torch.Tensor) -> torch.Tensor:
-            return saved.float() + offset if (offset := self.architecture.norm_offset) else saved
+            return saved.float() + offset if offset else saved
 
         norm = kernels.norm(whole(weight), bias, self.architecture.norm_epsilon, centered)
         slots[f"{module}.weight"].writes.append(lambda new: kernels.write_norm(norm, whole(new), False))

@@ -98,7 +98,8 @@ std::vector<AdaptedRows> Reduction::within(Index first, Index last) const {
     const int32_t *begin = std::lower_bound(all.rows, all.rows + all.count, first),
                   *end = std::lower_bound(begin, all.rows + all.count, last);
     if (begin == end) continue;
-    found.push_back({all.up, begin, end - begin, all.reduced + (begin - all.rows) * all.reduced_stride, all.reduced_stride});
+    found.push_back(
+        {all.up, begin, end - begin, all.reduced + (begin - all.rows) * all.reduced_stride, all.reduced_stride});
   }
   return found;
 }

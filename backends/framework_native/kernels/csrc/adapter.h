@@ -31,7 +31,8 @@ class Adapter {
 // Multiplies the rows that use an adapter by its `down`, which the product then needs.
 class Reduction {
  public:
-  Reduction(Runtime& runtime, const std::vector<Step::Group>& groups, const Matrix& matrix, Rows input, const Norm& norm);
+  Reduction(Runtime& runtime, const std::vector<Step::Group>& groups, const Matrix& matrix, Rows input,
+            const Norm& norm);
 
   // Of the rows from `first` up to `last`.
   std::vector<AdaptedRows> within(Index first, Index last) const;

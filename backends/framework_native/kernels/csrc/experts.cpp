@@ -34,8 +34,8 @@ void route(const Experts& op, const Isa& isa, const float* scores, float* scratc
 }
 
 // Each expert's rows, from `starts[expert]` up to the next start, times its matrix. All share one round of the threads.
-void multiply(Runtime& runtime, const std::vector<const Matrix*>& matrices, const std::vector<Index>& starts, Rows input,
-              Activation activation, Rows output) {
+void multiply(Runtime& runtime, const std::vector<const Matrix*>& matrices, const std::vector<Index>& starts,
+              Rows input, Activation activation, Rows output) {
   struct Job {
     const Matrix* matrix;
     Index first, rows;

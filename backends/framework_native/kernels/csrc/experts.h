@@ -9,7 +9,7 @@ struct Experts {
   Rows output;  // each chosen expert's weighted result, best first, side by side; zeros for one that is not held here
   Rows input, scores;
   Norm norm;
-  Index first;                                  // the number of the first expert that is held here
+  Index first;                                 // the number of the first expert that is held here
   std::vector<const Matrix*> mlp_in, mlp_out;  // the runtime's own
   Activation activation;
   Index chosen;

@@ -109,8 +109,9 @@ Matrix& pack_matrix(Runtime& runtime, const std::vector<MatrixPart>& parts, Inde
 void write_weights(Runtime& runtime, const Matrix& matrix, Index first, const MatrixPart& part) {
   require_outputs(matrix, first, part.outputs);
   // In the order of Storage.
-  constexpr decltype(&pack_outputs<uint32_t, Storage::f32>) by_storage[] = {
-      pack_outputs<uint32_t, Storage::f32>, pack_outputs<uint16_t, Storage::f16>, pack_outputs<uint16_t, Storage::bf16>};
+  constexpr decltype(&pack_outputs<uint32_t, Storage::f32>) by_storage[] = {pack_outputs<uint32_t, Storage::f32>,
+                                                                            pack_outputs<uint16_t, Storage::f16>,
+                                                                            pack_outputs<uint16_t, Storage::bf16>};
   runtime.pool.for_each(ceil_div(part.outputs, kPackedTogether), [&](Index item, int) {
     by_storage[int(matrix.storage)](runtime.isa, matrix, first, part, item * kPackedTogether);
   });
@@ -126,7 +127,8 @@ Index reserve_band(Runtime& runtime, const Matrix& matrix) {
   // A band of input rows stays in the second-level cache while the weights stream past it.
   constexpr Index kBandBytes = 200 << 10, kFewestBandRows = 24;
   const Index row_bytes = matrix.padded_inputs * (runtime.precision == Precision::bf16_dot ? 2 : 4);
-  const Index rows = round_up(std::clamp(kBandBytes / row_bytes, kFewestBandRows, kMostBandRows), runtime.isa.tile_rows);
+  const Index rows =
+      round_up(std::clamp(kBandBytes / row_bytes, kFewestBandRows, kMostBandRows), runtime.isa.tile_rows);
   runtime.reserve_scratch((rows + 1) * matrix.padded_inputs);
   return rows;
 }

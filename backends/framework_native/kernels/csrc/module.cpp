@@ -137,11 +137,9 @@ NB_MODULE(_cpu, module) {
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<Runtime&>(), nb::keep_alive<1, 2>())
-      .def("embed",
-           [](Program& program, Rows output, const Matrix& tokens, std::optional<const Matrix*> positions,
-              std::optional<Index> first_token, float scale) {
-             program.embed(output, tokens, positions.value_or(nullptr), first_token, scale);
-           })
+      .def("embed", [](Program& program, Rows output, const Matrix& tokens, std::optional<const Matrix*> positions,
+                       std::optional<Index> first_token,
+                       float scale) { program.embed(output, tokens, positions.value_or(nullptr), first_token, scale); })
       .def("angles", &Program::angles)
       .def("linear",
            [](Program& program, Rows output, Rows input, const Matrix& matrix, std::optional<Norm> norm,
@@ -155,16 +153,16 @@ NB_MODULE(_cpu, module) {
       .def(
           "attention",
           [](Program& program, Rows output, const KvCache& cache, Rows qkv, std::optional<Rows> angles, Index layer,
-             Index query_heads, Index window, float scale, std::optional<Norm> query_norm,
-             std::optional<Norm> key_norm, float softcap) {
+             Index query_heads, Index window, float scale, std::optional<Norm> query_norm, std::optional<Norm> key_norm,
+             float softcap) {
             program.attention({output, qkv, angles.value_or(Rows{}), &cache, layer, query_heads, window, scale,
                                query_norm.value_or(Norm{}), key_norm.value_or(Norm{}), softcap});
           },
           nb::keep_alive<1, 3>())
       .def("experts",
            [](Program& program, Rows output, Rows input, Rows scores, const Norm& norm, Index first,
-              std::vector<const Matrix*> mlp_in, std::vector<const Matrix*> mlp_out, Activation activation, Index chosen,
-              bool normalised) {
+              std::vector<const Matrix*> mlp_in, std::vector<const Matrix*> mlp_out, Activation activation,
+              Index chosen, bool normalised) {
              program.experts({output, input, scores, norm, first, mlp_in, mlp_out, activation, chosen, normalised});
            })
       .def("fold", [](Program& program, Rows output, Rows input,

@@ -92,7 +92,8 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
     std::vector<std::vector<AdaptedRows>> adapted;  // for each band
     if (const auto& groups = output.selected ? step.selected_groups : step.groups; !groups.empty()) {
       const Reduction reduction(runtime, groups, matrix, input, norm);
-      for (Index first = 0; first < rows; first += band_rows) adapted.push_back(reduction.within(first, first + band_rows));
+      for (Index first = 0; first < rows; first += band_rows)
+        adapted.push_back(reduction.within(first, first + band_rows));
     }
     std::fill(staged.begin(), staged.end(), Staged{});
     runtime.pool.for_each(ceil_div(rows, band_rows) * strips, [&](Index item, int thread) {

@@ -43,7 +43,8 @@ __attribute__((noinline)) void expand_tile(const ProductTask& task, const Adapte
     const float* reduced = adapted.reduced + first * stride + up.first_rank;
     Tile<Rows, 2> tile;
     for (Index rank = 0; rank < up.ranks; rank++) {
-      tile.step(reduced + rank, stride, [&](int v) INLINE_LAMBDA { return load(up.weights + (2 * rank + v) * kLanes); });
+      tile.step(reduced + rank, stride,
+                [&](int v) INLINE_LAMBDA { return load(up.weights + (2 * rank + v) * kLanes); });
     }
     tile.each([&](int row, int v, Vec sum) INLINE_LAMBDA { own(row)[2 * v + half] += sum; });
   }
@@ -60,7 +61,8 @@ INLINE void prefetch_up(const ProductTask& task) {
 
 void expand(const ProductTask& task, StripSums& sums) {
   for (const AdaptedRows* adapted = task.adapted; adapted < task.adapted + task.adapters; adapted++) {
-    for_each_tile(adapted->count, [&](auto height, Index first) { expand_tile<height.value>(task, *adapted, first, sums); });
+    for_each_tile(adapted->count,
+                  [&](auto height, Index first) { expand_tile<height.value>(task, *adapted, first, sums); });
   }
 }
 
