@@ -102,6 +102,12 @@ class LoopThread:
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
 
+async def _after(earlier: Sequence[asyncio.Task[Any]], work: Callable[[], Awaitable[Result]]) -> Result:
+    if earlier:
+        await asyncio.wait(earlier)
+    return await work()
+
+
 class _Dispatcher:
     """Runs a task for each choice. It does not refer to the engine, so that dropping the engine closes it."""
 
@@ -111,17 +117,35 @@ class _Dispatcher:
         self.added = 0  # choices; written by callers under the lock
         self.ended = 0  # written on the loop
         self._lock = threading.RLock()
+        self._tasks: set[asyncio.Task[Any]] = set()  # of choices and changes
+        self._change: asyncio.Task[Any] | None = None  # the latest, which all that comes after it waits for
 
     def add(self, generations: Sequence[Generation]) -> None:
         with self._lock:
             self.added += sum(generation.request.config.n for generation in generations)
         self._loop.soon(functools.partial(self._spawn, generations))
 
+    async def change(self, work: Callable[[], Awaitable[Result]], drains: bool) -> Result:
+        earlier = [*self._tasks] if drains else [*filter(None, [self._change])]
+        self._change = task = self._track(self._loop.spawn(_after(earlier, work)))
+        try:
+            return await task
+        finally:
+            if self._change is task:  # its error would hold the engine
+                self._change = None
+
+    def _track(self, task: asyncio.Task[Result]) -> asyncio.Task[Result]:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
     def _spawn(self, generations: Sequence[Generation]) -> None:
+        earlier = [*filter(None, [self._change])]
         for generation in generations:
             tasks = []
             for index in range(generation.request.config.n):
-                tasks.append(task := self._loop.spawn(self._worker.generate(generation, index)))
+                work = functools.partial(self._worker.generate, generation, index)
+                tasks.append(task := self._track(self._loop.spawn(_after(earlier, work))))
                 task.add_done_callback(functools.partial(self._settle, generation, index))
             generation.watch(functools.partial(self._cancel_if_failed, generation, tasks))
 
@@ -169,6 +193,11 @@ class AsyncEngine(InferEngine):
     def flush_cache(self) -> None:
         self._require_usable()
         self._loop.call(self._worker.flush_cache)
+
+    def between_requests(self, work: Callable[[], Awaitable[Result]], *, drains: bool = True) -> Result:
+        """For backends: runs `work()` on the loop while later requests wait. With `drains`, earlier ones end first."""
+        self._require_usable()
+        return self._loop.call(functools.partial(self._dispatcher.change, work, drains))
 
     def close(self) -> None:
         super().close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ _STEPS: Mapping[str, Set[str]] = {
     "tempered": {"temperature"},
     "processed": {"penalties", "temperature", "cuts"},
 }
+_GBNF_ROOT = re.compile(r"\broot[ \t]*::=")
 
 
 def _samples(config: RequestConfig) -> bool:
@@ -31,9 +33,13 @@ def _penalises(config: RequestConfig) -> bool:
     return bool(config.presence_penalty or config.frequency_penalty or config.repetition_penalty not in (None, 1))
 
 
+def _is_constrained(config: RequestConfig) -> bool:
+    return any(each is not None for each in (config.json_schema, config.regex, config.choices, config.grammar))
+
+
 def _steps_in_use(config: RequestConfig) -> set[str]:
     used = {
-        "penalties": _penalises(config) or config.logit_bias or config.min_tokens,
+        "penalties": _penalises(config) or config.logit_bias or config.min_tokens or _is_constrained(config),
         "temperature": config.temperature not in (0, 1),
         "cuts": _cuts_by_mass(config) or (_samples(config) and (config.top_k or config.min_p)),
     }
@@ -58,10 +64,16 @@ def _bans_ignored_eos(capabilities: Capabilities) -> Capabilities:
     )
 
 
+def _only_gbnf(capabilities: Capabilities) -> Capabilities:
+    return capabilities.refused_when(
+        "grammar", lambda config: config.grammar and not _GBNF_ROOT.search(config.grammar), "it takes GBNF, not Lark"
+    )
+
+
 def answering_in_text(capabilities: Capabilities) -> Capabilities:
     why = "the server answers in text, with no ids"
     return (
-        without(capabilities, "num_beams", "best_of", "prompt_logprobs")
+        without(capabilities, "num_beams", "best_of", "prompt_logprobs", "thinking_token_budget")
         .refused_when("stop_token_ids", lambda config: config.stop_token_ids, why)
         .refused_when("skip_special_tokens", lambda config: not config.skip_special_tokens, why)
     )
@@ -86,20 +98,31 @@ _UNPROMISED = {
     "logprobs": "the server does not say whether they are raw",
 }
 
+# With ids, tools are templated and read here, and a forced call is a JSON schema.
+_CALLS = "json_schema tools tool_choice"
+_ON_IDS = f"{_CALLS} prompt_logprobs thinking_token_budget num_beams best_of adapter"
+
 OPENAI = answering_in_text(
-    Capabilities(exact=_names("presence_penalty frequency_penalty logit_bias top_logprobs images"), inexact=_UNPROMISED)
+    Capabilities(
+        exact=_names(f"presence_penalty frequency_penalty logit_bias top_logprobs images {_CALLS}"), inexact=_UNPROMISED
+    )
 )
-OLLAMA = answering_in_text(Capabilities(exact=_names("top_logprobs images"), inexact=_UNPROMISED | _COUNTS_THE_PROMPT))
+OLLAMA = answering_in_text(
+    Capabilities(exact=_names("top_logprobs images json_schema tools"), inexact=_UNPROMISED | _COUNTS_THE_PROMPT)
+)
 LMDEPLOY = without(OPENAI, *_PENALTIES, "logit_bias")
 
-LLAMA_CPP = Capabilities(
-    exact=_names("top_k min_p repetition_penalty logit_bias seed logprobs top_logprobs num_beams best_of"),
-    inexact={**_COUNTS_THE_PROMPT, "ignore_eos": "EOS is banned, rather than written as an ordinary token"},
+LLAMA_CPP = _only_gbnf(
+    Capabilities(
+        exact=_names(f"top_k min_p repetition_penalty logit_bias seed logprobs top_logprobs choices grammar {_ON_IDS}"),
+        inexact={**_COUNTS_THE_PROMPT, "ignore_eos": "EOS is banned, rather than written as an ordinary token"},
+    )
 )
 LLAMA_CPP_TEXT = answering_in_text(
     Capabilities(
         exact=LLAMA_CPP.exact - {"logprobs"} | {"images"},
         inexact={**LLAMA_CPP.inexact, "logprobs": "with no tokenizer, tokens that end inside a character have none"},
+        caveats=LLAMA_CPP.caveats,
     )
 )
 
@@ -107,7 +130,7 @@ VLLM = _bans_ignored_eos(
     Capabilities(
         exact=_names(
             "min_tokens top_k min_p repetition_penalty presence_penalty frequency_penalty logit_bias seed ignore_eos "
-            "logprobs top_logprobs prompt_logprobs num_beams best_of"
+            f"logprobs top_logprobs regex choices grammar {_ON_IDS}"
         )
     )
     .refused_when("temperature", lambda config: (config.temperature or 0) > 2, "it goes up to 2")
@@ -118,16 +141,19 @@ VLLM = _bans_ignored_eos(
         lambda config: any(abs(bias) > 100 for bias in config.logit_bias.values()),
         "it is clamped to 100 either way",
     )
+    .inexact_when("logprobs", lambda config: config.logprobs and _is_constrained(config), "they follow a constraint")
 )
 VLLM_TEXT = with_images(answering_in_text(without(VLLM, "min_tokens")))
 
 # This project's own server refuses, or flags in its reply, whatever the engine behind it cannot do.
 OWN = Capabilities(exact=VLLM.exact | {"logprobs_mode"})
-OWN_TEXT = with_images(answering_in_text(without(OWN, "min_tokens", "logprobs_mode")))
+OWN_TEXT = answering_in_text(without(OWN, "min_tokens", "logprobs_mode"))
+OWN_TEXT = replace(OWN_TEXT, exact=OWN_TEXT.exact | {"images", "thinking_token_budget"})
 
 
 def vllm_with_processed_logprobs(capabilities: Capabilities) -> Capabilities:
-    return replace(capabilities, exact=capabilities.exact | {"logprobs_mode"}).refused_when(
+    caveats = tuple(caveat for caveat in capabilities.caveats if caveat.option != "logprobs")
+    return replace(capabilities, exact=capabilities.exact | {"logprobs_mode"}, caveats=caveats).refused_when(
         "logprobs", _logprobs_differ(_STEPS["processed"]), "this engine was loaded to give processed ones"
     )
 
@@ -136,7 +162,7 @@ _SGLANG = _bans_ignored_eos(
     Capabilities(
         exact=_names(
             "min_tokens top_k min_p presence_penalty frequency_penalty logit_bias seed ignore_eos "
-            "logprobs top_logprobs logprobs_mode prompt_logprobs images num_beams best_of"
+            f"logprobs top_logprobs logprobs_mode images regex choices grammar {_ON_IDS}"
         ),
         inexact={"repetition_penalty": "only the output's tokens count"},
     )
@@ -145,7 +171,7 @@ _SGLANG = _bans_ignored_eos(
     .inexact_when(
         "logprobs",
         _logprobs_differ({"penalties", "temperature"}),
-        "they come after bias, penalties and temperature, and before the cuts",
+        "they come after a constraint, bias, penalties and temperature, and before the cuts",
     )
 )
 SGLANG = _SGLANG.refused_when(
@@ -159,9 +185,15 @@ SGLANG_DETERMINISTIC = _SGLANG.refused_when(
 
 TGI = (
     Capabilities(
-        exact=_names("top_k repetition_penalty seed logprobs top_logprobs logprobs_mode prompt_logprobs"),
+        exact=_names(
+            f"top_k repetition_penalty seed logprobs top_logprobs logprobs_mode prompt_logprobs regex choices {_CALLS}"
+        ),
         inexact={"frequency_penalty": "it scales a logit by the token's share of the prompt and output"},
     )
-    .inexact_when("logprobs", _logprobs_differ(_STEPS["processed"]), "they come after penalties, temperature and cuts")
+    .inexact_when(
+        "logprobs",
+        _logprobs_differ(_STEPS["processed"]),
+        "they come after a constraint, penalties, temperature and cuts",
+    )
     .refused_when("prompt_logprobs", lambda config: config.prompt_logprobs, "it has no candidates, so only 0 works")
 )

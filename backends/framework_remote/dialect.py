@@ -1,5 +1,6 @@
 """What a dialect is: it words one choice's request for its server, and reads the replies as pieces."""
 
+import functools
 import hashlib
 import json
 import math
@@ -9,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from framework import Capabilities, EngineError, InvalidRequestError, UnsupportedError
-from framework.backend import FinishReason, ModelText, PreparedRequest, Token, TokenLogprob
+from framework.backend import FinishReason, ModelText, PreparedRequest, Token, TokenLogprob, Vocabulary
+from framework_remote.constraints import Constraint, constraint_of
 from framework_remote.endpoint import Endpoint
 from framework_remote.servers import Server
 
@@ -27,13 +29,17 @@ class Call:
     index: int = 0
     stream: bool = False
     scores_prompt: bool = False
+    constraint: Constraint | None = None
+    adapter: str | None = None  # the server's name for it
+    is_sequel: bool = False  # it continues from a choice's thinking
 
     def seed(self, limit: int | None) -> int | None:
         """The request's own seed for the first choice, if it is below the server's limit; otherwise a derived one."""
         seed = self.request.config.seed
-        if seed is None or (self.index == 0 and (limit is None or 0 <= seed < limit)):
+        if seed is None or (self.index == 0 and not self.is_sequel and (limit is None or 0 <= seed < limit)):
             return seed
-        derived = int.from_bytes(hashlib.blake2b(f"{seed} {self.index}".encode(), digest_size=8).digest())
+        key = f"{seed} {self.index}{' sequel' * self.is_sequel}"
+        derived = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest())
         return derived % limit if limit else derived
 
     @property
@@ -65,10 +71,17 @@ class Piece:
 
 class Dialect(ABC):
     capabilities: Capabilities
+    steers_itself = False  # whether the server gives constraints, tool calls and thinking the contract's meaning
 
     def __init__(self, server: Server, text: ModelText | None) -> None:
         self.server = server
         self.text = text
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        if self.text is None:
+            raise TypeError("this dialect has no tokenizer")
+        return Vocabulary(self.text.tokenizer, self.text.vocab_size)
 
     @abstractmethod
     def body(self, call: Call) -> dict[str, Any]:
@@ -84,7 +97,7 @@ class Dialect(ABC):
         if 0 < limit < length:
             raise InvalidRequestError(f"the prompt has {length} tokens, and the server takes at most {limit}")
         if request.config.extra_body or request.source.chat_template_kwargs:
-            body = self.full_body(Call(request=request, stream=True))
+            body = self.full_body(Call(request=request, stream=True, constraint=constraint_of(request)))
             try:
                 json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
             except (TypeError, ValueError) as error:

@@ -3,11 +3,12 @@
 import functools
 import logging
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from framework import EngineError, EngineInfo, InvalidRequestError, LoadError, UnsupportedError
 from framework.backend import AsyncEngine, LoopThread, ModelText, PreparedRequest
+from framework_remote.adapters import Adapters
 from framework_remote.dialect import Dialect
 from framework_remote.dialects import llama_cpp, openai, own, sglang, tgi, vllm
 from framework_remote.endpoint import Endpoint
@@ -15,6 +16,7 @@ from framework_remote.model_text import find_model_text
 from framework_remote.options import OpenAIOptions, RemoteOptions
 from framework_remote.relay import Relay, estimated_tokens
 from framework_remote.servers import OWN_KIND, Server
+from framework_remote.steering import steerable
 from framework_remote.transport import Transport
 
 logger = logging.getLogger("framework.remote")
@@ -43,6 +45,9 @@ class RemoteEngine(AsyncEngine):
             self._dialect = dialect = _choose_dialect(backend, name, server, options)
             if dialect.text is not None:
                 loop.call(functools.partial(_require_same_tokenizer, transport, dialect, dialect.text))
+                _ = dialect.vocabulary  # built here, since it would hold up the loop
+            self._adapters = Adapters(transport, server.kind)
+            loop.at_close(self._adapters.unload_all)
             self._tokens_per_minute = options.tokens_per_minute
             told: dict[str, Any] = {"server": server.kind}
             info = EngineInfo(
@@ -54,13 +59,33 @@ class RemoteEngine(AsyncEngine):
                 max_model_len=dialect.text.context if dialect.text else server.context,
                 **told,
             )
-            super().__init__(loop, Relay(transport, dialect), info, dialect.capabilities, dialect.text, options)
+            relay = Relay(transport, dialect, self._adapters)
+            super().__init__(loop, relay, info, dialect.capabilities, dialect.text, options)
         logger.info("%s: a %s server at %s", info.model, server.kind, ", ".join(options.urls()))
 
     def check_request(self, request: PreparedRequest) -> None:
         if (rate := self._tokens_per_minute) and (tokens := estimated_tokens(request)) > rate:
             raise InvalidRequestError(f"the prompt and max_tokens come to {tokens}, above tokens_per_minute ({rate:g})")
         self._dialect.check(request)
+
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        """Only the server can read their files, so each has its source in place of a digest."""
+        return {name: each.source for name, each in self._adapters.loaded.items()}
+
+    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        """`source` is a path on the server's machine, or a hub id."""
+        if not (name and isinstance(name, str) and isinstance(source, str | os.PathLike)):
+            raise InvalidRequestError("load_adapter takes a name, and a folder or a hub id")
+        load = functools.partial(self._adapters.load, name, os.fspath(source))
+        self.between_requests(load, drains=name in self._adapters.loaded)
+
+    def unload_adapter(self, name: str) -> None:
+        self.between_requests(functools.partial(self._adapters.unload, name))
+
+    def _prepare(self, *arguments: Any, **keywords: Any) -> PreparedRequest:
+        request = super()._prepare(*arguments, **keywords)
+        return request if self._dialect.steers_itself else steerable(request, self.capabilities)
 
 
 def _choose_dialect(backend: str, model: str, server: Server, options: RemoteOptions) -> Dialect:

@@ -1,6 +1,7 @@
 """Gets each request to some server: bounded concurrency and rates, balancing, retries and failover."""
 
 import asyncio
+import contextlib
 import logging
 import random
 import time
@@ -27,6 +28,7 @@ LONGEST_RETRY_AFTER = 300.0
 _SHUN_SECONDS = 5.0  # how long others are preferred to a server that failed
 _GREETING_SECONDS = 30.0
 _GREETING_RETRIES = 2
+_TIDYING_SECONDS = 5.0
 
 
 @dataclass(eq=False)
@@ -97,6 +99,12 @@ class Transport:
                 await self._retrying(exchange, [replica], self._max_retries)
             except TransientError as error:
                 raise EngineError(str(error)) from None
+
+    async def try_everywhere(self, exchange: Exchange[None]) -> None:
+        """For tidying up: once each, briefly, and whatever comes of it."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_TIDYING_SECONDS):
+                await asyncio.gather(*(self._attempt(exchange, each, greets=True) for each in self._replicas))
 
     async def _retrying(
         self,

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import logging
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from framework import Capabilities, EngineInfo, InvalidRequestError, LoadError, UnsupportedError
@@ -14,10 +15,15 @@ from framework.backend import (
     LocalOptions,
     LoopThread,
     ModelText,
+    PreparedRequest,
+    Vocabulary,
     explain_failures,
     unknown_name,
 )
 from framework_remote.capabilities import VLLM, vllm_with_processed_logprobs, without
+from framework_remote.steering import steerable
+from framework_vllm.adapters import Adapter
+from framework_vllm.weights import stage_weights
 from framework_vllm.worker import VLLMWorker
 
 logger = logging.getLogger("framework.vllm")
@@ -26,6 +32,7 @@ _INSTALL_HINT = (
     "the vllm backend needs vLLM: `pip install vllm` (it pins torch, so give it an environment of its own, and install "
     "this project there too), or pass base_url to use a vLLM server"
 )
+_EXTENSION = "framework_vllm.extension.Extension"
 # Engine arguments that would have no effect, since their work is done above the backend.
 _DECIDED_HERE = ("model", "override_generation_config", "skip_tokenizer_init", "tokenizer_revision")
 
@@ -40,6 +47,7 @@ class VLLMEngine(AsyncEngine):
         given.pop("base_url", None)
         with explain_failures("vLLM"):
             import vllm
+            import vllm.config
         _check_arguments(given, vllm.AsyncEngineArgs)
         _check_device(options.device)
         checkpoint = Checkpoint(model, options)
@@ -48,8 +56,12 @@ class VLLMEngine(AsyncEngine):
             "model": checkpoint.source["pretrained_model_name_or_path"],
             "revision": checkpoint.revision,
             "generation_config": "vllm",
-            "skip_tokenizer_init": True,  # ids go in and out
+            # Ids go in and out, so vLLM needs a tokenizer only to compile constraints.
+            "skip_tokenizer_init": not isinstance(options.tokenizer, str | os.PathLike | None),
+            "tokenizer": os.fspath(options.tokenizer) if isinstance(options.tokenizer, str | os.PathLike) else None,
+            "structured_outputs_config": vllm.config.StructuredOutputsConfig(backend="guidance"),
             "disable_log_stats": True,
+            "worker_extension_cls": _EXTENSION,
             **options.model_dump(include={"dtype", "max_model_len", "trust_remote_code"}),
             **given,
         }
@@ -57,9 +69,12 @@ class VLLMEngine(AsyncEngine):
         with LoopThread("framework-vllm") as loop:
             with explain_failures(f"{checkpoint.name} in vLLM"):
                 llm = loop.call(functools.partial(_start, vllm, arguments))
-            worker = VLLMWorker(llm)
-            loop.at_close(worker.shut_down)
             config = llm.model_config
+            self._vllm = worker = VLLMWorker(llm, Vocabulary(tokenizer, config.get_vocab_size()))
+            loop.at_close(worker.shut_down)
+            self._checkpoint, self._options, self._config = checkpoint, options, config
+            self._is_extended = arguments["worker_extension_cls"] == _EXTENSION
+            self._takes_adapters = llm.vllm_config.lora_config is not None
             info = EngineInfo(
                 backend="vllm",
                 version=vllm.__version__,
@@ -77,6 +92,54 @@ class VLLMEngine(AsyncEngine):
             )
             super().__init__(loop, worker, info, _capabilities(config), text, options)
         logger.info("%s: %s on %s", info.model, info.dtype, info.device)
+
+    def check_request(self, request: PreparedRequest) -> None:
+        self._vllm.adapters.request_for(request.source.adapter)
+
+    @property
+    def weight_version(self) -> int:
+        return self._vllm.weight_version
+
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        return {name: adapter.digest for name, adapter in self._vllm.adapters.loaded.items()}
+
+    def update_weights(self, weights: Any) -> int:
+        self._require_usable()
+        if self._config.quantization:
+            raise UnsupportedError("the vllm backend cannot update quantised weights")
+        repacks = self.info.device == "cpu"
+        if repacks and not self._is_extended:
+            raise UnsupportedError("on a CPU, update_weights cannot go with worker_extension_cls")
+        folder, worker = stage_weights(weights, self._checkpoint, self._options), self._vllm
+
+        async def reload() -> int:
+            with folder as path:  # removed here, since an interrupted caller does not stop the update
+                return await worker.reload_weights(path, repacks)
+
+        return self.between_requests(reload)
+
+    def sleep(self) -> None:
+        if not self._config.enable_sleep_mode or self.info.device == "cpu":
+            raise UnsupportedError("vLLM sleeps only on a GPU, and only if loaded with enable_sleep_mode=True")
+        self.between_requests(self._vllm.sleep)
+
+    def wake(self) -> None:
+        self.between_requests(self._vllm.wake, drains=False)
+
+    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        if not self._takes_adapters:
+            raise UnsupportedError("vLLM takes adapters only if loaded with enable_lora=True")
+        if not (name and isinstance(name, str) and isinstance(source, str | os.PathLike)):
+            raise InvalidRequestError("load_adapter takes a name, and a folder or a hub id")
+        load = functools.partial(self._vllm.load_adapter, name, Adapter(source))
+        self.between_requests(load, drains=name in self.adapters)
+
+    def unload_adapter(self, name: str) -> None:
+        self.between_requests(functools.partial(self._vllm.unload_adapter, name))
+
+    def _prepare(self, *arguments: Any, **keywords: Any) -> PreparedRequest:
+        return steerable(super()._prepare(*arguments, **keywords), self.capabilities)
 
 
 async def _start(vllm: Any, arguments: dict[str, Any]) -> Any:
@@ -107,6 +170,8 @@ def _check_device(device: str) -> None:
 
 def _capabilities(config: Any) -> Capabilities:
     capabilities, most = without(VLLM, "extra_body"), config.max_logprobs
+    if config.skip_tokenizer_init:
+        capabilities = without(capabilities, "json_schema", "regex", "choices", "grammar", "tool_choice")
     if config.logprobs_mode == "processed_logprobs":
         capabilities = vllm_with_processed_logprobs(capabilities)
     why = f"it goes up to {most}, the max_logprobs option"

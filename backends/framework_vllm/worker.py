@@ -2,13 +2,21 @@
 
 import contextlib
 import uuid
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
 
 from framework import EngineError, InvalidRequestError
-from framework.backend import Generation, Token, one_line
-from framework_remote.dialect import Call
-from framework_remote.dialects.vllm import sampling_fields, scored_tokens
+from framework.backend import FinishReason, Generation, Token, Vocabulary, one_line
+from framework_remote.answer import Answer
+from framework_remote.constraints import Constraint, constraint_of
+from framework_remote.dialect import Call, Piece, finish_reason
+from framework_remote.dialects.vllm import sampling_fields, scored_tokens, structured_outputs
+from framework_remote.steering import steered
+from framework_vllm.adapters import Adapters
+
+_FINISHES: Mapping[str, FinishReason] = {"stop": "stop", "length": "length"}
+# The native engine's spacing, in llguidance's words. Left free, a model can write blanks until its tokens run out.
+_JSON_STYLE = {"x-guidance": {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}}
 
 
 def _rows(positions: Sequence[Any]) -> list[dict[int, float]]:
@@ -16,17 +24,34 @@ def _rows(positions: Sequence[Any]) -> list[dict[int, float]]:
 
 
 class VLLMWorker:
-    def __init__(self, llm: Any) -> None:
+    def __init__(self, llm: Any, vocabulary: Vocabulary) -> None:
         self._llm = llm
+        self._vocabulary = vocabulary
+        self.adapters = Adapters()
         self.running = 0
+        self.weight_version = 0
+        self._is_asleep = False
+        self._has_weights = True  # on the device; a sleep moves them off it
+        self._damage: str | None = None
 
     async def generate(self, generation: Generation, index: int) -> None:
         from vllm.exceptions import VLLMClientError
 
-        scores = index == 0 and generation.request.config.prompt_logprobs is not None
+        if self._damage or self._is_asleep:
+            raise EngineError(self._damage or "the engine is asleep; call wake() first")
+        request, generation.weight_version = generation.request, self.weight_version
+        call = Call(
+            request=request,
+            index=index,
+            stream=True,
+            scores_prompt=index == 0 and request.config.prompt_logprobs is not None,
+            constraint=constraint_of(request),
+            adapter=request.source.adapter,
+        )
         self.running += 1
         try:
-            await self._write(generation, Call(request=generation.request, index=index, scores_prompt=scores))
+            async with contextlib.aclosing(steered(self._pieces, call, self._vocabulary)) as pieces:
+                await Answer(generation, call).read_ids(pieces, self._vocabulary.size)
         except VLLMClientError as error:
             raise InvalidRequestError(f"vLLM refused the request: {one_line(error)}") from None
         finally:
@@ -36,33 +61,81 @@ class VLLMWorker:
         if not await self._llm.reset_prefix_cache():
             raise EngineError("vLLM cannot flush its cache while requests are running")
 
+    async def reload_weights(self, folder: str, repacks: bool) -> int:
+        await self._wake_weights()
+        try:
+            await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+            if repacks:
+                await self._llm.collective_rpc("repack_output_head")
+            await self.flush_cache()
+        except Exception as error:  # vLLM writes in place, and cannot undo it
+            self._damage = (
+                f"an update of the weights failed midway, so none are served until one succeeds: {one_line(error)}"
+            )
+            raise EngineError(self._damage) from None
+        self._damage = None
+        self.weight_version += 1
+        return self.weight_version
+
+    async def load_adapter(self, name: str, adapter: Any) -> None:
+        await self._wake_weights()
+        await self.adapters.add(self._llm, name, adapter)
+
+    async def unload_adapter(self, name: str) -> None:
+        await self.adapters.remove(self._llm, name)
+
+    async def sleep(self) -> None:
+        if not self._is_asleep:
+            await self._llm.sleep(level=1)
+            self._is_asleep, self._has_weights = True, False
+
+    async def wake(self) -> None:
+        if self._is_asleep:
+            await self._llm.wake_up()
+            self._is_asleep, self._has_weights = False, True
+
     async def shut_down(self) -> None:
         llm, self._llm = self._llm, None
         llm.shutdown()
         llm.shutdown = lambda: None  # its finaliser would do it again as Python exits, and print a traceback
+        self.adapters.forget_all()
 
-    async def _write(self, generation: Generation, call: Call) -> None:
-        from vllm import SamplingParams
+    async def _wake_weights(self) -> None:
+        if not self._has_weights:
+            await self._llm.wake_up(tags=["weights"])
+            self._has_weights = True
+
+    async def _pieces(self, call: Call) -> AsyncGenerator[Piece]:
         from vllm.inputs import tokens_input
-        from vllm.sampling_params import RequestOutputKind
 
-        prompt, config = call.request.prompt_token_ids, call.request.config
-        parameters = SamplingParams(**sampling_fields(call), detokenize=False, output_kind=RequestOutputKind.DELTA)
+        prompt, lora = tokens_input(call.request.prompt_token_ids), self.adapters.request_for(call.adapter)
         # Closing the stream aborts the request, which is how a stop string ends it.
-        async with contextlib.aclosing(
-            self._llm.generate(tokens_input(prompt), parameters, uuid.uuid4().hex)
-        ) as stream:
-            async for result in stream:
-                (output,) = result.outputs
-                if output.finish_reason not in (None, "stop", "length"):
-                    raise EngineError(f"vLLM broke off the answer, with the reason {output.finish_reason!r}")
-                if call.index == 0:
-                    generation.cached_tokens = result.num_cached_tokens or generation.cached_tokens
-                if call.scores_prompt and result.prompt_logprobs:
-                    rows = _rows(result.prompt_logprobs[call.first_scored :])
-                    generation.score_prompt(scored_tokens(prompt[call.first_scored :], rows, config.prompt_logprobs))
-                tokens = [Token(token_id) for token_id in output.token_ids]
-                if config.logprobs and tokens:
-                    tokens = scored_tokens(output.token_ids, _rows(output.logprobs), config.top_logprobs)
-                if not all(generation.emit(call.index, token) for token in tokens) and not result.finished:
-                    return
+        results = self._llm.generate(prompt, _parameters(call), uuid.uuid4().hex, lora_request=lora)
+        async with contextlib.aclosing(results):
+            async for result in results:
+                yield _piece(result, call)
+
+
+def _parameters(call: Call) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+    constraint = call.constraint
+    if constraint is not None and constraint.kind == "json_schema":
+        constraint = Constraint(constraint.kind, _JSON_STYLE | constraint.value)
+    structured = {name: StructuredOutputsParams(**value) for name, value in structured_outputs(constraint).items()}
+    return SamplingParams(**sampling_fields(call), **structured, detokenize=False, output_kind=RequestOutputKind.DELTA)
+
+
+def _piece(result: Any, call: Call) -> Piece:
+    (output,), config = result.outputs, call.request.config
+    piece = Piece(
+        tokens=[Token(token_id) for token_id in output.token_ids],
+        finish=finish_reason(output.finish_reason, _FINISHES),
+        cached_tokens=result.num_cached_tokens,
+    )
+    if config.logprobs and piece.tokens:
+        piece.tokens = scored_tokens(output.token_ids, _rows(output.logprobs), config.top_logprobs)
+    if call.scores_prompt and result.prompt_logprobs:
+        ids, rows = call.request.prompt_token_ids[call.first_scored :], result.prompt_logprobs[call.first_scored :]
+        piece.scored_prompt = scored_tokens(ids, _rows(rows), config.prompt_logprobs)
+    return piece

@@ -1,4 +1,4 @@
-"""Teacher forcing through generation: the logprobs that an engine gives to tokens it did not choose."""
+"""Teacher forcing: the logprobs that an engine gives to tokens it did not choose."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,23 +6,45 @@ from typing import Any
 
 from framework.capabilities import NEUTRAL_VALUES
 from framework.comparison.contender import Contender
+from framework.engine import InferEngine
 from framework.errors import InferError
 from framework.requests import InferRequest, RequestConfig
-from framework.responses import ChatCompletionResponse
+from framework.responses import ChatCompletionResponse, Score
 from framework.traces import Step, steps_of
+
+_Pair = tuple[InferRequest, Sequence[int]]  # the context is ids, with any adapter
 
 _PLAIN = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _FIRST_STRIDE = 8
 _FORCING_BIAS = 100.0  # the most that OpenAI and vLLM take
 
 
-def forced_logprobs(side: Contender, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[list[float | None]]:
-    """For each (context, continuation), each continuation token's raw logprob; None where the engine cannot tell.
+def forced_logprobs(side: Contender, pairs: Sequence[_Pair]) -> list[list[float | None]]:
+    """For each (context, continuation), each continuation token's raw logprob; None where the engine cannot tell."""
+    scores = _scored(side, pairs)
+    rest = iter(_through_generation(side, [pair for pair, score in zip(pairs, scores, strict=True) if score is None]))
+    return [next(rest) if score is None else score for score in scores]
+
+
+def _scored(side: Contender, pairs: Sequence[_Pair]) -> list[list[float | None] | None]:
+    """None for a pair that `score` cannot do. It takes no `extra_body`, which may choose the server's model."""
+    engine = side.engine
+    if (
+        not (isinstance(engine, InferEngine) and engine.capabilities.honours("prompt_logprobs"))
+        or side.config.extra_body
+    ):
+        return [None] * len(pairs)
+    outcomes = engine.score(pairs, return_exceptions=True)
+    return [[token.logprob for token in each.tokens] if isinstance(each, Score) else None for each in outcomes]
+
+
+def _through_generation(side: Contender, pairs: Sequence[_Pair]) -> list[list[float | None]]:
+    """For an engine that cannot score.
 
     The engine writes greedily from the context. Every token it gets right is scored for free, and the first it gets
     wrong is read from the candidates. So two engines that nearly agree need a few prefills, not one for each token.
     """
-    jobs = [_Job(list(context), list(continuation)) for context, continuation in pairs]
+    jobs = [_Job(context, list(continuation)) for context, continuation in pairs]
     while side.config.logprobs and (unfinished := [job for job in jobs if job.remaining]):
         configs = [plain_config(side, max_tokens=min(job.stride, job.remaining)) for job in unfinished]
         outcomes = side.answer([job.request(len(job.logprobs)) for job in unfinished], configs)
@@ -59,7 +81,7 @@ def raw_steps(outcome: ChatCompletionResponse | InferError) -> list[Step]:
 
 @dataclass
 class _Job:
-    context: list[int]
+    context: InferRequest
     tokens: list[int]
     logprobs: list[float | None] = field(default_factory=list)
     unlisted: list[tuple[int, float]] = field(default_factory=list)  # a position, and a bound on its logprob
@@ -70,7 +92,8 @@ class _Job:
         return len(self.tokens) - len(self.logprobs)
 
     def request(self, position: int) -> InferRequest:
-        return InferRequest(prompt_token_ids=self.context + self.tokens[:position])
+        ids = [*(self.context.prompt_token_ids or ()), *self.tokens[:position]]
+        return InferRequest(prompt_token_ids=ids, adapter=self.context.adapter)
 
     def advance(self, steps: Sequence[Step]) -> None:
         if not steps:

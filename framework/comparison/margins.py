@@ -2,7 +2,6 @@
 
 from framework.comparison.forcing import has_exact_logprobs, plain_config, raw_steps
 from framework.comparison.runs import Run
-from framework.requests import InferRequest
 from framework.traces import TokenKey, keys_of
 
 
@@ -41,10 +40,9 @@ def _lead_after_repetition_penalty(run: Run, position: int, own: TokenKey, rival
     """That penalty scales logits, which logprobs do not give away, so the engine is asked."""
     if not (run.prompt_ids and run.token_ids and run.side.config.logprobs) or run.option("logit_bias"):
         return None
-    request = InferRequest(prompt_token_ids=run.prompt_ids + run.token_ids[:position])
     penalty = run.option("repetition_penalty")
     config = plain_config(run.side, max_tokens=1, repetition_penalty=penalty, logprobs_mode="processed")
-    for step in raw_steps(run.side.answer([request], [config])[0]):
+    for step in raw_steps(run.side.answer([run.prefix(position)], [config])[0]):
         first, second = step.logprob_of(own), step.logprob_of(rival)
         if first is not None and second is not None:
             return first - second

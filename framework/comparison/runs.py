@@ -19,6 +19,7 @@ class Run:
     side: Contender
     response: ChatCompletionResponse
     steps: list[Step]
+    adapter: str | None = None
     # For each side's name, the raw logprob that it gives each of these tokens.
     logprobs: dict[str, list[float | None]] = field(default_factory=dict)
 
@@ -29,6 +30,10 @@ class Run:
     @property
     def prompt_ids(self) -> list[int]:
         return list(self.response.prompt_token_ids or ())
+
+    def prefix(self, position: int) -> InferRequest:
+        """The prompt and the answer so far, as a request."""
+        return InferRequest(prompt_token_ids=self.prompt_ids + self.token_ids[:position], adapter=self.adapter)
 
     def option(self, name: str) -> Any:
         """As resolved. One that is left to a server is taken to be off."""
@@ -61,7 +66,8 @@ class Pair:
         self.templated = isinstance(request, str) or request.messages is not None
         only_text = isinstance(request, str) or not request.images  # or else its ids are not the whole prompt
         self.has_ids = all(response.choices[0].token_ids for _, response in (a, b))
-        self.a, self.b = (Run(*each, steps_of(each[1], by_bytes=not self.has_ids)) for each in (a, b))
+        adapter = None if isinstance(request, str) else request.adapter
+        self.a, self.b = (Run(*each, steps_of(each[1], by_bytes=not self.has_ids), adapter) for each in (a, b))
         for run in self.runs:
             # With no ids, logprobs are the only list of tokens, and an inexact one may merge or omit some.
             if not run.token_ids and not has_exact_logprobs(run.response):
@@ -116,7 +122,7 @@ def complete_logprobs(pairs: Sequence[Pair], side: Contender) -> None:
     """Has `side` score whatever tokens of either answer it has not yet."""
     runs = [run for pair in pairs for run in pair.runs if pair.can_force and run.prompt_ids]
     done = [len(run.logprobs[side.name]) for run in runs]
-    wanted = [(run.prompt_ids + run.token_ids[:at], run.token_ids[at:]) for run, at in zip(runs, done, strict=True)]
+    wanted = [(run.prefix(at), run.token_ids[at:]) for run, at in zip(runs, done, strict=True)]
     for run, logprobs in zip(runs, forced_logprobs(side, wanted), strict=True):
         run.logprobs[side.name] += logprobs
     for run in (run for pair in pairs for run in pair.runs):

@@ -1,10 +1,11 @@
 """Pairs of engines that differ in one known way, and the verdict that each must get."""
 
 import pytest
+import tiny
 import torch
 from scripted import ScriptedEngine
 from tiny import EOS, TEMPLATE, byte_tokenizer, metaspace_tokenizer
-from toy import HostedEngine, ToyEngine, ToyModel, with_logits, with_rules
+from toy import HostedEngine, SteeredEngine, SteeredModel, ToyEngine, ToyModel, with_logits, with_rules
 
 from framework import Capabilities, InferRequest, InvalidRequestError, UnsupportedError, compare, load_engine
 
@@ -257,3 +258,34 @@ def test_a_refused_option_stops_it_before_any_real_work(toy):
 def test_a_mistake_is_named(toy, arguments, message):
     with pytest.raises(InvalidRequestError, match=message):
         compare(**{"a": toy, "b": toy, "requests": PROMPTS} | arguments)
+
+
+def test_an_engine_that_can_score_is_not_asked_to_generate_its_way_there():
+    class Mirrored(SteeredModel):
+        requests = 0
+
+        def add(self, generation):
+            self.requests += 1
+            super().add(generation)
+
+        def logits(self, tokens, written):
+            return super().logits(tokens, written).flip(0)
+
+    with SteeredEngine() as plain, SteeredEngine(other := Mirrored()) as mirrored:
+        (prompt,) = compare(plain, mirrored, PROMPTS[:1], SHORT).prompts
+    assert [token.logprob_b for token in prompt.a.tokens] == pytest.approx(true_logprobs(other, prompt.a), abs=1e-4)
+    assert other.requests == 3  # the trial, its own answer, and the other's
+
+
+def test_tokens_are_forced_under_the_requests_adapter(folder, model, tmp_path):
+    adapted = tiny.random_adapter(tmp_path, model)
+    with load_engine(folder, "native", threads=1) as a, load_engine(folder, "native", threads=1) as b:
+        a.load_adapter("own", tmp_path)
+        tiny.random_adapter(tmp_path, model, seed=1)
+        b.load_adapter("own", tmp_path)
+        (prompt,) = compare(a, b, [InferRequest(prompt="Hi", adapter="own")], SHORT).prompts
+        context = a.tokenize("Hi")
+    ids = [token.token_id for token in prompt.b.tokens]
+    rows = adapted(torch.tensor([context + ids])).logits[0, len(context) - 1 : -1].log_softmax(-1)
+    expected = rows[range(len(ids)), ids].tolist()
+    assert [token.logprob_a for token in prompt.b.tokens] == pytest.approx(expected, abs=1e-3)

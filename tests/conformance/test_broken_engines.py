@@ -7,10 +7,11 @@ import threading
 
 import pytest
 import torch
-from toy import HostedEngine, ToyEngine, ToyModel, with_logits, with_rules
+from toy import HostedEngine, SteeredEngine, SteeredModel, ToyEngine, ToyModel, with_logits, with_rules
 
 from framework import Capabilities, InferRequest, RequestConfig, UnsupportedError
 from framework.backend import Token
+from framework.sampling import sample
 from framework.testing import check_engine, list_checks
 from framework.testing.checks import cancelling
 
@@ -27,10 +28,10 @@ def model(kind):
     return lambda: ToyEngine(kind())
 
 
-def tampering(request=None, config=None, response=None, chunks=None):
+def tampering(request=None, config=None, response=None, chunks=None, base=ToyEngine):
     """An engine that edits what goes in, or what comes out."""
 
-    class Tampering(ToyEngine):
+    class Tampering(base):
         def infer(self, infer_requests, request_config=None, **keywords):
             def edited(given):
                 return RequestConfig(**dict(given) | (config(given) if config else {}))
@@ -240,7 +241,49 @@ def tempered_unless_greedy(rules):
     return {"logprobs_mode": rules.logprobs_mode and "tempered"}
 
 
+def unsteered(**changes):
+    """Loses fields that only an engine which scores and constrains has."""
+    return tampering(config=lambda config: changes, base=SteeredEngine)
+
+
+def editing_scores(edit):
+    class Editing(SteeredEngine):
+        def score(self, pairs):
+            return [score.model_copy(update=edit(score)) for score in super().score(pairs)]
+
+    return Editing
+
+
+class ScoresWithTheNextLogits(SteeredModel):
+    def read(self, writer, tokens, position):
+        seen = tokens[: position + 2]
+        return sample(self.logits(seen, 0)[None], writer.draws(0, tokens, position))[0]
+
+
+def without_bounds(config):
+    schema = config.json_schema
+    return {"json_schema": schema and schema | {"properties": {**schema["properties"], "qx": {"enum": [7]}}}}
+
+
 FAULTS = {
+    "leaves out the prompt's logprobs": ("prompt_logprobs", unsteered(prompt_logprobs=None, prompt_logprobs_start=0)),
+    "ignores prompt_logprobs_start": ("prompt_logprobs", unsteered(prompt_logprobs_start=0)),
+    "scores a prompt one place late": ("prompt_logprobs", lambda: SteeredEngine(ScoresWithTheNextLogits())),
+    "writes a token for max_tokens=0": ("no_tokens", unsteered(max_tokens=1)),
+    "scores nothing for max_tokens=0": ("no_tokens", unsteered(prompt_logprobs=None)),
+    "scores a continuation one place late": ("scoring", lambda: SteeredEngine(ScoresWithTheNextLogits())),
+    "scores everything 0": ("scoring", editing_scores(lambda score: {"logprob": 0.0})),
+    "scores only the last token": ("scoring", editing_scores(lambda score: {"tokens": score.tokens[-1:]})),
+    "calls everything greedy": ("scoring", editing_scores(lambda score: {"is_greedy": True})),
+    "ignores json_schema": ("json_schema", unsteered(json_schema=None)),
+    "drops a schema's bounds": ("json_schema", tampering(config=without_bounds, base=SteeredEngine)),
+    "ignores regex": ("regex", unsteered(regex=None)),
+    "ignores choices": ("choices", unsteered(choices=None)),
+    "reads choices as a regex": (
+        "choices",
+        tampering(config=lambda c: {"choices": None, "regex": c.choices and "|".join(c.choices)}, base=SteeredEngine),
+    ),
+    "ignores grammar": ("grammar", unsteered(grammar=None)),
     "has no finish reason": ("answer", setting("choices.0.finish_reason", lambda reason: None)),
     "miscounts the prompt": ("answer", setting("prompt_token_ids", lambda ids: ids[1:])),
     "stops at 16 tokens": ("max_tokens", tampering(config=lambda config: {"max_tokens": min(config.max_tokens, 16)})),
@@ -332,10 +375,15 @@ def test_every_check_can_fail():
     assert {name for name, _ in FAULTS.values()} == set(list_checks())
 
 
-def test_the_engine_they_are_made_from_passes():
+def test_the_engines_they_are_made_from_pass():
+    steered = ["prompt_logprobs", "scoring", "json_schema", "regex", "choices", "grammar"]
     with ToyEngine() as engine:
         report = check_engine(engine)
-    assert set(list_checks()) - set(report.named("passed")) == {"prefix_cache"}, report
+    assert report.named("refused") == steered, report
+    assert set(list_checks()) - set(report.named("passed")) == {"prefix_cache", *steered}, report
+    with SteeredEngine() as engine:
+        report = check_engine(engine, only=[*steered, "no_tokens"])
+    assert len(report.named("passed")) == len(report.results), report
 
 
 def test_a_fault_is_not_blamed_on_other_options():

@@ -29,4 +29,6 @@ def test_pip_installs_it_and_it_passes_the_kit(tmp_path, folder):
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     assert report["engine"]["backend"] == "plain"
-    assert [each["name"] for each in report["results"] if each["status"] != "passed"] == ["prefix_cache"]
+    others = {each["name"]: each["status"] for each in report["results"] if each["status"] != "passed"}
+    refused = ("prompt_logprobs", "scoring", "json_schema", "regex", "choices", "grammar")
+    assert others == {"prefix_cache": "skipped", **dict.fromkeys(refused, "refused")}

@@ -1,18 +1,21 @@
 """The openai backend against a real llama-server: LLAMA_SERVER, or the one on PATH."""
 
+import json
 import os
 import shutil
 
+import gguf
 import pytest
 import tiny
 import torch
-from checks import logprobs_of, one, token_ids, wait_until
+from checks import assert_greedy_like, logprobs_of, one, token_ids, wait_until
 from gguf_file import write_gguf
 from httpx2 import get
 from parity import assert_same_answers
 from server_process import serving
+from steering_cases import CASES, TOOLS_TEMPLATE
 
-from framework import InferRequest, LoadError, load_engine
+from framework import InferRequest, InvalidRequestError, LoadError, UnsupportedError, load_engine
 from framework.testing import check_engine
 
 PROGRAM = os.environ.get("LLAMA_SERVER") or shutil.which("llama-server")
@@ -22,9 +25,9 @@ pytestmark = pytest.mark.skipif(not PROGRAM, reason="needs llama-server (conda-f
 EXACT = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--cache-ram", 0)
 
 
-def serve(folder, slots=4):
+def serve(folder, *flags, slots=4):
     file = write_gguf(folder, folder / f"{folder.name}.gguf")
-    return serving(PROGRAM, "-m", file, "-c", slots * tiny.CONTEXT, "-np", slots, "-t", 1, *EXACT)
+    return serving(PROGRAM, "-m", file, "-c", slots * tiny.CONTEXT, "-np", slots, "-t", 1, *EXACT, *flags)
 
 
 @pytest.fixture(scope="module")
@@ -123,3 +126,74 @@ def test_cancelling_frees_the_servers_slot(engine, url):
 def test_another_models_tokenizer_is_refused(copy, url):
     with pytest.raises(LoadError, match="another tokenizer"):
         load_engine(copy, base_url=url, tokenizer=tiny.metaspace_tokenizer())
+
+
+@pytest.mark.parametrize("case", sorted(CASES.keys() - {"regex"}))
+def test_a_constraint_is_kept(copy, url, case):
+    with load_engine(copy, base_url=url, chat_template=TOOLS_TEMPLATE) as engine:
+        CASES[case](engine, seed=1, logprobs=True)
+
+
+@pytest.mark.parametrize("case", ["json_schema", "choices", "grammar"])
+def test_a_constraint_is_kept_on_the_openai_routes(ascii_url, case):
+    with load_engine("ascii", base_url=ascii_url) as engine:
+        CASES[case](engine, seed=1)
+
+
+@pytest.mark.parametrize("config", [{"regex": "a"}, {"grammar": 'start: "a"'}], ids=["regex", "lark"])
+def test_what_is_not_gbnf_is_refused(engine, config):
+    with pytest.raises(UnsupportedError):
+        engine.submit("Hi", config)
+
+
+def test_a_keyword_that_the_server_drops_is_caught(engine):
+    schema = {"type": "integer", "minimum": 100, "maximum": 999, "multipleOf": 500}
+    with pytest.raises(Exception, match="multipleOf does not hold"):
+        one(engine, "Hi", json_schema=schema, seed=1, n=3)
+
+
+def test_a_budget_gives_a_local_engines_tokens(engine, reference):
+    request, config = InferRequest(prompt="Hi<think>"), {"thinking_token_budget": 5, "temperature": 0, "max_tokens": 24}
+    found, expected = (one(each, request, **config) for each in (engine, reference))
+    assert token_ids(found) == token_ids(expected)
+    message = one(engine, request, choices=["yes"], **config).choices[0].message
+    assert (message.reasoning_content, message.content) == (expected.choices[0].message.reasoning_content, "yes")
+
+
+def test_scores_are_a_local_backends(engine, reference):
+    pairs = [("good", " night, caf\u00e9 \u6771</s>!"), ("", "a")]
+    for found, expected in zip(engine.score(pairs), reference.score(pairs), strict=True):
+        assert [each.logprob for each in found.tokens] == pytest.approx(
+            [each.logprob for each in expected.tokens], abs=0.01
+        )
+        assert found.is_greedy == expected.is_greedy
+
+
+def write_adapter(folder, model, path):
+    """On the MLP, whose weights llama.cpp lays out as transformers does. Returns PEFT's model."""
+    adapted = tiny.random_adapter(folder, model, target_modules=["down_proj"])
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", json.loads((folder / "adapter_config.json").read_text())["lora_alpha"])
+    for index, layer in enumerate(adapted.base_model.model.model.layers):
+        for half in "AB":
+            weight = getattr(layer.mlp.down_proj, f"lora_{half}")["default"].weight
+            writer.add_tensor(f"blk.{index}.ffn_down.weight.lora_{half.lower()}", weight.detach().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return adapted
+
+
+def test_an_adapter_is_named_as_its_file(model, tmp_path):
+    folder = tiny.save(tmp_path / "base", model)
+    adapted = write_adapter(tmp_path / "peft", model, tmp_path / "poet.gguf")
+    flags = ("--lora-scaled", f"{tmp_path / 'poet.gguf'}:0")
+    with serve(folder, *flags, slots=1) as url, load_engine(folder, base_url=url) as engine:
+        for name, oracle in (("poet", adapted), (None, model), ("poet", adapted)):
+            request = InferRequest(prompt="Once upon a time", adapter=name)
+            assert_greedy_like(oracle, one(engine, request, temperature=0, max_tokens=4, logprobs=True))
+        with pytest.raises(InvalidRequestError, match="did you mean 'poet'"):
+            engine.submit(InferRequest(prompt="Hi", adapter="poets")).result()

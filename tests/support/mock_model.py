@@ -1,8 +1,10 @@
 """The tiny model behind the mock servers. Each server samples from it in its own way, with none of our sampling."""
 
 import functools
+import json
 import threading
 
+import llguidance.hf
 import numpy as np
 import tiny
 import torch
@@ -24,6 +26,24 @@ def _logits(token_ids):
 
 def logits_after(token_ids):
     return _logits(tuple(token_ids)).copy()
+
+
+@functools.cache
+def _grammar_tokens():
+    return llguidance.hf.from_tokenizer(TOKENIZER)
+
+
+class Grammar:
+    def __init__(self, kind, text):
+        if kind == "json_schema":  # spaced otherwise than the native engine does it
+            text = json.dumps({**json.loads(text), "x-guidance": {"whitespace_flexible": False}})
+        self._matcher = llguidance.LLMatcher(_grammar_tokens(), llguidance.grammar_from(kind, text))
+
+    def mask(self, scores, output):
+        """To be called once for each token."""
+        self._matcher.consume_tokens(output[-1:])
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(scores)]
+        scores[allowed == 0] = -1e30
 
 
 def log_softmax(scores):

@@ -21,6 +21,8 @@ DEFAULTS = {
     "sampling_seed": None,
     "stream_interval": 1,
     "regex": None,
+    "json_schema": None,
+    "ebnf": None,
 }
 MAX_INPUT = tiny.CONTEXT - 6
 
@@ -30,6 +32,8 @@ class MockSGLang(MockServer):
         super().__init__()
         self.name, self.deterministic, self.incremental, self.images = str(name), deterministic, incremental, images
         self.live, self.aborted = set(), set()
+        self.adapters, self.weight_version, self.enforces = {}, "default", True
+        self.script = None  # ids to write where they are allowed, less those that the prompt ends with
 
     def route_model_info(self, _):
         return {"model_path": self.name, "served_model_name": self.name, "has_image_understanding": self.images}
@@ -48,7 +52,18 @@ class MockSGLang(MockServer):
     def route_flush_cache(self, _):
         return Reply(b"Flush cache failed.\n", 400) if self.live else b"Cache flushed.\n"
 
+    def route_load_lora_adapter(self, body):
+        if body["lora_name"] in self.adapters or not body["lora_path"].startswith("/adapters/"):
+            return Reply({"success": False, "error_message": "Failed to load LoRA adapter"}, 400)
+        self.adapters[body["lora_name"]] = body["lora_path"]
+        return {"success": True}
+
+    def route_unload_lora_adapter(self, body):
+        return {"success": True} if self.adapters.pop(body["lora_name"], None) else Reply({"success": False}, 400)
+
     def route_generate(self, body):
+        if "lora_path" in body and body["lora_path"] not in self.adapters:
+            return Reply({"error": {"message": "Got LoRA adapter that has never been loaded"}}, 400)
         given = body["sampling_params"]
         if unknown := given.keys() - DEFAULTS.keys():
             return Reply({"error": f"unknown field {min(unknown)}"}, 400)
@@ -79,6 +94,11 @@ class MockSGLang(MockServer):
     def _prompt_tokens(self, prompt, images):
         return len(prompt) + 15 * len(images or ())
 
+    def _script_after(self, prompt):
+        script = self.script or []
+        done = next((count for count in range(len(script), 0, -1) if prompt[-count:] == script[:count]), 0)
+        return script[done:]
+
     def _events(self, body, settings):
         prompt, top, rid = body["input_ids"], body["top_logprobs_num"], body["rid"]
         prompt_tokens = self._prompt_tokens(prompt, body.get("image_data"))
@@ -87,10 +107,15 @@ class MockSGLang(MockServer):
         random = np.random.default_rng(seed if self.deterministic else None)
         stops = {tiny.EOS, *(settings["stop_token_ids"] or ())}
         output, own, candidates, sent, finish = [], [], [], 0, None
+        kinds = {"json_schema": "json_schema", "regex": "regex", "ebnf": "gbnf"}
+        given = [(kind, settings[name]) for name, kind in kinds.items() if settings[name] and self.enforces]
+        grammar = model.Grammar(*given[0]) if given else None
+        script = self._script_after(prompt)
         self.live.add(rid)
         try:
             while not finish:
-                token, logprobs = _sample(prompt, output, settings, stops, random)
+                wish = script[len(output) : len(output) + 1]
+                token, logprobs = _sample(prompt, output, settings, stops, random, grammar, wish)
                 output.append(token)
                 own.append([logprobs[token], token, None])
                 candidates.append(_triples(logprobs, top))
@@ -104,6 +129,7 @@ class MockSGLang(MockServer):
                     continue
                 start, sent = sent if self.incremental and body["stream"] else 0, len(output)
                 meta = {"id": rid, "finish_reason": finish, "prompt_tokens": prompt_tokens, "completion_tokens": sent}
+                meta["weight_version"] = self.weight_version
                 if body["return_logprob"]:
                     meta |= {"output_token_logprobs": own[start:], **_scored_prompt(body)}
                     meta |= {"output_top_logprobs": candidates[start:]} if top else {}
@@ -128,8 +154,11 @@ def _scored_prompt(body):
     return {"input_token_logprobs": own, **candidates}
 
 
-def _sample(prompt, output, settings, stops, random):
+def _sample(prompt, output, settings, stops, random, grammar, wish):
     scores = model.logits_after(prompt + output)
+    scores[wish] += 1000
+    if grammar:
+        grammar.mask(scores, output)
     model.penalise_counts(scores, output, settings["presence_penalty"], settings["frequency_penalty"])
     if len(output) < settings["min_new_tokens"]:
         scores[sorted(stops)] = -1e30

@@ -1,5 +1,7 @@
 """TGI 3.3's native routes: its validation, its processed logprobs, and its errors inside a stream."""
 
+import json
+
 import mock_model as model
 import numpy as np
 import tiny
@@ -77,8 +79,12 @@ class MockTGI(MockServer):
     def _events(self, body):
         prompt, settings, output, finish = self.tokenizer.encode(body["inputs"]), body["parameters"], [], None
         random = np.random.default_rng(settings.get("seed"))
+        grammar = None
+        if given := settings.get("grammar"):
+            kinds = {"json": ("json_schema", json.dumps(given["value"])), "regex": ("regex", given["value"])}
+            grammar = model.Grammar(*kinds[given["type"]])
         while not finish:
-            token, logprobs = _sample(prompt + output, settings, random)
+            token, logprobs = _sample(prompt, output, settings, random, grammar)
             output.append(token)
             if len(output) == settings.get("max_new_tokens", tiny.CONTEXT - len(prompt)):
                 finish = "length"
@@ -95,8 +101,10 @@ class MockTGI(MockServer):
             }
 
 
-def _sample(token_ids, settings, random):
-    scores = model.logits_after(token_ids)
+def _sample(prompt, output, settings, random, grammar):
+    scores = model.logits_after(token_ids := prompt + output)
+    if grammar:
+        grammar.mask(scores, output)
     model.penalise_repeats(scores, token_ids, settings.get("repetition_penalty", 1))
     scores -= np.bincount(token_ids, minlength=len(scores)) / len(token_ids) * settings.get("frequency_penalty", 0)
     scores /= settings.get("temperature", 1)

@@ -9,6 +9,7 @@ from tiny import EOS, VOCAB, byte_tokenizer
 
 from framework import BaseInferEngine, Capabilities, EngineInfo, EngineStats, InferRequest, UnsupportedError
 from framework.backend import EngineOptions, ModelText, SteppingEngine
+from framework.decoding import Writer
 from framework.sampling import SamplingRules, sample
 
 CONTEXT = 512
@@ -73,6 +74,39 @@ class ToyModel:
         pass
 
 
+class SteeredModel(ToyModel):
+    """Writes through `framework.decoding`, so it also scores and keeps constraints."""
+
+    def add(self, generation):
+        writers = (Writer(generation, [choice], jump_forward=False) for choice in range(generation.request.config.n))
+        self.rows += [[generation, each, [*generation.request.prompt_token_ids], each.first_wanted] for each in writers]
+
+    def run(self, rows):
+        return [self.read(*row[1:]) for row in rows]
+
+    def read(self, writer, tokens, position):
+        logits = self.logits(tokens[: position + 1], position + 1 - writer.rules.prompt_length)
+        return sample(logits[None], writer.draws(0, tokens, position))[0]
+
+    def finish(self, rows, tokens):
+        ended = {id(row) for row, token in zip(rows, tokens, strict=True) if not self.advance(row, token)}
+        self.rows = [row for row in self.rows if id(row) not in ended]
+
+    def advance(self, row, token):
+        _, writer, tokens, position = row
+        row[3] += 1
+        if position + 1 < len(tokens):
+            return writer.note(position, token)
+        if not writer.take(writer.indices[0], token):
+            return False
+        if not writer.is_steered:
+            tokens.append(token.id)
+        elif sequel := writer.sequel():
+            tokens += sequel.tokens
+            row[3] = len(tokens) - sequel.unread
+        return not row[0].has_ended(writer.indices[0])
+
+
 class ToyEngine(SteppingEngine):
     def __init__(self, model=None, capabilities=None, tokenizer=None, dtype="float32", generation=None, **options):
         super().__init__(
@@ -87,6 +121,13 @@ class ToyEngine(SteppingEngine):
             ),
             EngineOptions(**options),
         )
+
+
+class SteeredEngine(ToyEngine):
+    steered = True
+
+    def __init__(self, model=None, **options):
+        super().__init__(model or SteeredModel(), Capabilities.steered(), **options)
 
 
 def with_rules(change):

@@ -2,14 +2,17 @@
 
 import contextlib
 import json
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Mapping, Sequence
+from pathlib import PureWindowsPath
 from typing import Any
 
 from framework import InvalidRequestError, LoadError
-from framework.backend import FinishReason, ModelText, Token, Vocabulary, unknown_name
+from framework.backend import FinishReason, ModelText, Token, unknown_name
 from framework_remote import capabilities
+from framework_remote.constraints import Constraint
 from framework_remote.dialect import Call, Dialect, Piece, finish_reason, scored_token
 from framework_remote.dialects.llama_cpp_gaps import Gaps
+from framework_remote.dialects.llama_cpp_scores import Scorer
 from framework_remote.endpoint import Endpoint
 from framework_remote.failures import missing_logprobs
 from framework_remote.servers import Server, names_match
@@ -42,12 +45,44 @@ async def describe(model: str, endpoint: Endpoint, entries: Sequence[Any]) -> Se
     )
 
 
+def constraint_fields(constraint: Constraint | None) -> dict[str, Any]:
+    if constraint is not None and constraint.kind == "choices":
+        return {"grammar": "root ::= " + " | ".join(map(_gbnf_literal, constraint.value))}
+    return {constraint.kind: constraint.value} if constraint else {}
+
+
+def _gbnf_literal(text: str) -> str:
+    return '"' + "".join(each if each.isalnum() else f"\\U{ord(each):08X}" for each in text) + '"'
+
+
+class AdapterChoice:
+    """An adapter is named as its file is, less the extension."""
+
+    def __init__(self) -> None:
+        self._has_chosen = False
+
+    async def fields(self, endpoint: Endpoint, name: str | None) -> dict[str, Any]:
+        """The server reuses a prompt that it cached under another adapter, so from the first one on it may not."""
+        if name is None:
+            return {"cache_prompt": False} if self._has_chosen else {}
+        ids = await endpoint.fact("adapters", _adapter_ids)
+        if name not in ids:
+            raise InvalidRequestError(f"{endpoint.url} has an {unknown_name('adapter', name, ids)}")
+        self._has_chosen = True
+        return {"lora": [{"id": ids[name], "scale": 1.0}], "cache_prompt": False}
+
+
+async def _adapter_ids(endpoint: Endpoint) -> dict[str, int]:
+    entries = await endpoint.fetch_if_served(f"{endpoint.root}/lora-adapters") or ()
+    return {PureWindowsPath(entry["path"]).stem: entry["id"] for entry in entries}  # it splits at either slash
+
+
 class LlamaCppDialect(Dialect):
     capabilities = capabilities.LLAMA_CPP
 
     def __init__(self, server: Server, text: ModelText) -> None:
         super().__init__(server, text)
-        self._vocabulary = Vocabulary(text.tokenizer, text.vocab_size)
+        self._adapters = AdapterChoice()
         self._letter = text.tokenizer.encode("a", add_special_tokens=False)[-1]
 
     def body(self, call: Call) -> dict[str, Any]:
@@ -64,6 +99,7 @@ class LlamaCppDialect(Dialect):
             "logit_bias": list(config.logit_bias.items()),
             "seed": call.seed(_SEED_LIMIT),
             "n_probs": max(config.top_logprobs or 0, 1) if config.logprobs else 0,
+            **constraint_fields(call.constraint),
             "return_tokens": True,
             "response_fields": _REPLY_FIELDS,
             # Only a stream shows which tokens it has left without a logprob.
@@ -73,7 +109,19 @@ class LlamaCppDialect(Dialect):
     async def pieces(self, endpoint: Endpoint, call: Call) -> AsyncGenerator[Piece]:
         url, config = f"{endpoint.root}/completion", call.request.config
         body = {**await endpoint.fact("parser", self._parser_for), **self.full_body(call)}
-        gaps = Gaps(lambda changes: endpoint.fetch(url, body | changes), call, self._vocabulary, self._letter)
+        body |= await self._adapters.fields(endpoint, call.adapter)
+
+        def ask(changes: Mapping[str, Any]) -> Awaitable[Any]:
+            return endpoint.fetch(
+                url, {name: value for name, value in {**body, **changes}.items() if value is not None}
+            )
+
+        scorer = Scorer(ask, self.vocabulary, self._letter)
+        gaps = Gaps(ask, call, self.vocabulary, scorer)
+        if call.scores_prompt:
+            prompt, count = call.request.prompt_token_ids, config.prompt_logprobs or 0
+            positions = range(call.first_scored, len(prompt))
+            yield Piece(scored_prompt=[await scorer.score(prompt[:at], prompt[at], count) for at in positions])
         async with contextlib.aclosing(endpoint.replies(url, body, stream=body["stream"])) as replies:
             async for reply in replies:
                 shown = [Token(token_id) for token_id in reply["tokens"]]

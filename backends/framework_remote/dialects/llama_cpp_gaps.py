@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from framework.backend import Token, Vocabulary
-from framework_remote.dialect import Call, scored_token
-from framework_remote.failures import TransientError, missing_logprobs
+from framework_remote.dialect import Call
+from framework_remote.dialects.llama_cpp_scores import Scorer
+from framework_remote.failures import TransientError
 
-_FEW_CANDIDATES = 256  # nearly always enough, and far cheaper than the whole vocabulary
 _LONGEST_SEARCH = 8
 
 
@@ -22,13 +22,13 @@ def _splits(data: bytes, count: int, fragments: Mapping[bytes, int]) -> Iterator
 
 class Gaps:
     def __init__(
-        self, ask: Callable[[dict[str, Any]], Awaitable[Any]], call: Call, vocabulary: Vocabulary, letter: int
+        self, ask: Callable[[dict[str, Any]], Awaitable[Any]], call: Call, vocabulary: Vocabulary, scorer: Scorer
     ) -> None:
-        """`ask` repeats the call with some fields changed. `letter` is any token that is a whole character."""
+        """`ask` repeats the call with some fields changed."""
         self._ask = ask
         self._request = call.request
         self._vocabulary = vocabulary
-        self._letter = letter
+        self._scorer = scorer
         self._written: list[int] = []
         self._replay: list[int] = []
 
@@ -62,19 +62,5 @@ class Gaps:
         return hidden
 
     async def _scored(self, token_id: int) -> Token:
-        """Forces a token that the server does report at this position, and reads the candidates beside it."""
-        top_count = self._request.config.top_logprobs or 0
-        forced = {
-            "prompt": self._request.prompt_token_ids + self._written,
-            "stream": False,
-            "n_predict": 1,
-            "temperature": 0,
-            "logit_bias": [[self._letter, 1e9]],
-            "response_fields": ["completion_probabilities"],
-        }
-        for count in (max(_FEW_CANDIDATES, top_count), self._vocabulary.size):
-            (entry,) = (await self._ask(forced | {"n_probs": count}))["completion_probabilities"]
-            top = {each["id"]: each["logprob"] for each in entry["top_logprobs"]}
-            if token_id in top:
-                return scored_token(token_id, top[token_id], top.items(), top_count)
-        raise missing_logprobs()
+        before = self._request.prompt_token_ids + self._written
+        return await self._scorer.score(before, token_id, self._request.config.top_logprobs or 0)

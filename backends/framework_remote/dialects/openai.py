@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +11,15 @@ from framework.backend import (
     NEUTRAL_VALUES,
     ModelText,
     PreparedRequest,
+    with_arguments_as,
     with_image_parts,
 )
 from framework_remote import capabilities
+from framework_remote.constraints import Constraint
 from framework_remote.dialect import Call, Dialect, Piece
 from framework_remote.dialects import llama_cpp, vllm
 from framework_remote.dialects.openai_replies import read_reply
+from framework_remote.dialects.openai_tools import response_format, tool_fields, with_whole_calls
 from framework_remote.endpoint import Endpoint
 from framework_remote.servers import OWN_KIND, Server
 
@@ -24,6 +27,7 @@ _MOST_STOPS = 4
 _SEED_LIMIT = 2**31  # what every server's type can hold
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _TEMPLATE_FIELDS = ("chat_template_kwargs", "continue_final_message")
+_CHAT_ONLY = ("images", "tools", "tool_choice", "json_schema")
 _OWNERS = {"llamacpp": "llama.cpp", "vllm": "vllm", "library": "ollama", "lmdeploy": "lmdeploy", OWN_KIND: OWN_KIND}
 
 
@@ -40,6 +44,8 @@ class _Flavour:
     takes_any_seed: bool = False
     takes_raw_text: bool = True
     streams_stops: bool = True
+    takes_tool_names: bool = True  # as `tool_choice`
+    constraint_fields: Callable[[Constraint | None], Mapping[str, Any]] | None = None  # where it has its own
     stream_options: Mapping[str, bool] = field(default_factory=dict)
 
 
@@ -51,15 +57,23 @@ _FLAVOURS = {
     "vllm": _Flavour(
         capabilities=capabilities.VLLM_TEXT,
         template_fields=_TEMPLATE_FIELDS,
+        constraint_fields=vllm.structured_outputs,
         stream_options={"continuous_usage_stats": True},
     ),
-    OWN_KIND: _Flavour(capabilities=capabilities.OWN_TEXT, template_fields=_TEMPLATE_FIELDS, takes_any_seed=True),
+    OWN_KIND: _Flavour(
+        capabilities=capabilities.OWN_TEXT,
+        template_fields=_TEMPLATE_FIELDS,
+        takes_any_seed=True,
+        constraint_fields=vllm.structured_outputs,
+    ),
     "llama.cpp": _Flavour(
         capabilities=capabilities.LLAMA_CPP_TEXT,
         renamed={"repetition_penalty": "repeat_penalty"},
         always={**llama_cpp.CONTRACT_SAMPLING, "timings_per_token": True},
         streams_stops=False,  # it holds back what may begin a stop, and loses that if the answer ends there
         template_fields=("chat_template_kwargs",),
+        takes_tool_names=False,
+        constraint_fields=llama_cpp.constraint_fields,
     ),
 }
 
@@ -103,7 +117,9 @@ class OpenAIDialect(Dialect):
         super().__init__(server, text)
         self._flavour = _FLAVOURS[server.kind]
         able = self._flavour.capabilities
-        self.capabilities = capabilities.without(able, "images") if text else able
+        self.capabilities = capabilities.without(able, *_CHAT_ONLY) if text else able
+        self._adapters = llama_cpp.AdapterChoice()
+        self.steers_itself = server.kind == OWN_KIND
 
     def check(self, request: PreparedRequest) -> None:
         source = request.source
@@ -114,6 +130,8 @@ class OpenAIDialect(Dialect):
                 )
             if source.messages is None and source.images:
                 raise UnsupportedError("this server takes images only with messages")
+            if source.messages is None and request.reply.constrained and not self._flavour.constraint_fields:
+                raise UnsupportedError("this server takes json_schema only with messages")
             for name in _TEMPLATE_FIELDS:
                 if getattr(source, name) and name not in self._flavour.template_fields:
                     raise UnsupportedError(f"this server cannot do {name}; load the engine with tokenizer=")
@@ -123,6 +141,8 @@ class OpenAIDialect(Dialect):
         """The server gets the stops where it can apply them, since hanging up loses its count of tokens."""
         stops = request.config.stop
         unfit = request.config.include_stop_str_in_output or (request.live and not self._flavour.streams_stops)
+        # A server's stop could match inside the thinking, or make a cut answer pass for one that broke its constraint.
+        unfit = unfit or request.config.split_reasoning or request.reply.constrained
         return len(stops) > _MOST_STOPS or bool(stops and unfit) or _overlap(stops)
 
     def body(self, call: Call) -> dict[str, Any]:
@@ -131,22 +151,33 @@ class OpenAIDialect(Dialect):
         fields = {name: getattr(config, name) for name in _SAMPLING if name in honoured}
         for name in ("logit_bias", "ignore_eos"):
             fields[name] = None if getattr(config, name) == NEUTRAL_VALUES[name] else getattr(config, name)
+        fields["thinking_token_budget"] = config.thinking_token_budget
+        if call.constraint is not None:
+            own = flavour.constraint_fields
+            fields |= own(call.constraint) if own else {"response_format": response_format(call.constraint.value)}
         fields["seed"] = call.seed(None if flavour.takes_any_seed else _SEED_LIMIT)
         fields["stop"] = None if self.watches_stops(call.request) else config.stop or None
         fields["stream_options"] = {"include_usage": True, **flavour.stream_options} if call.stream else None
         return {
-            "model": self.server.model,
+            "model": self.server.model if self.server.kind == "llama.cpp" else call.adapter or self.server.model,
             "stream": call.stream,
             **(self._chat_fields(call) if self._chats(call) else self._completion_fields(call)),
             **{flavour.renamed.get(name, name): value for name, value in fields.items() if value is not None},
             **flavour.always,
         }
 
-    async def pieces(self, endpoint: Endpoint, call: Call) -> AsyncGenerator[Piece]:
+    def pieces(self, endpoint: Endpoint, call: Call) -> AsyncGenerator[Piece]:
+        pieces, source = self._read(endpoint, call), call.request.source
+        return with_whole_calls(pieces, source) if source.tools else pieces
+
+    async def _read(self, endpoint: Endpoint, call: Call) -> AsyncGenerator[Piece]:
         if self.server.kind == "vllm" and call.request.config.logprobs:
             await vllm.require_raw_logprobs(endpoint, self.server.model)
         url = f"{endpoint.api}/{'chat/' if self._chats(call) else ''}completions"
-        async with contextlib.aclosing(endpoint.replies(url, self.full_body(call), stream=call.stream)) as replies:
+        body = self.full_body(call)
+        if self.server.kind == "llama.cpp":
+            body |= await self._adapters.fields(endpoint, call.adapter)
+        async with contextlib.aclosing(endpoint.replies(url, body, stream=call.stream)) as replies:
             async for reply in replies:
                 yield read_reply(reply, call.request.config.top_logprobs or 0)
 
@@ -157,14 +188,16 @@ class OpenAIDialect(Dialect):
         source, config = call.request.source, call.request.config
         images = [{"type": "image_url", "image_url": {"url": url}} for url in source.images]
         fields = {
-            "messages": with_image_parts(source.messages or [], images),
+            "messages": [with_arguments_as(str, each) for each in with_image_parts(source.messages or [], images)],
             self._flavour.chat_length_field: config.max_tokens,
             "logprobs": config.logprobs,
             "top_logprobs": config.top_logprobs,
             **{name: getattr(source, name) for name in _TEMPLATE_FIELDS},
         }
         unfinished = {"add_generation_prompt": False} if source.continue_final_message else {}
-        return {name: value for name, value in fields.items() if value} | unfinished
+        takes_choice = self.capabilities.honours("tool_choice")
+        tools = tool_fields(source, takes_choice=takes_choice, takes_names=self._flavour.takes_tool_names)
+        return {name: value for name, value in fields.items() if value} | unfinished | tools
 
     def _completion_fields(self, call: Call) -> dict[str, Any]:
         request = call.request

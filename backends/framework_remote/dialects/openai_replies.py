@@ -46,6 +46,8 @@ def read_reply(reply: Mapping[str, Any], top_count: int) -> Piece:
     if not isinstance(piece.text, str):
         raise TypeError("the content is not text")
     piece.fields = {name: value for name, value in message.items() if value and name not in ("role", "content")}
+    if isinstance(thought := piece.fields.get("reasoning"), str):  # vLLM's and Ollama's name for it
+        piece.fields = {"reasoning_content": thought, **piece.fields}
     piece.logprobs = [_token_logprob(entry, top_count) for entry in _entries(choice.get("logprobs") or {})]
     return piece
 

@@ -1,14 +1,45 @@
 """This project's own server. It speaks vLLM's dialect, and gives every field the contract's meaning."""
 
+import dataclasses
+import json
+import re
 from typing import Any
 
+from framework.backend import PreparedRequest, whole_grammar
 from framework_remote import capabilities
 from framework_remote.dialect import Call
 from framework_remote.dialects.vllm import VLLMDialect
 
+_LITERAL_OR_PART = re.compile(r'"(?:\\.|[^"\\])*"|@(part\d+)')
+
 
 class OwnDialect(VLLMDialect):
     capabilities = capabilities.OWN
+    steers_itself = True
 
     def body(self, call: Call) -> dict[str, Any]:
-        return super().body(call) | {"seed": call.seed(None), "logprobs_mode": call.request.config.logprobs_mode}
+        request, config = call.request, call.request.config
+        own: dict[str, Any] = {
+            "seed": call.seed(None),
+            "logprobs_mode": config.logprobs_mode,
+            "thinking_token_budget": config.thinking_token_budget,
+        }
+        if request.reply.constrained and request.reply.thinking is not None:
+            own["split_reasoning"] = True
+        if request.reply.constrained and request.reply.calling is not None:
+            own["structured_outputs"] = {"grammar": self._calls_grammar(request)}
+        return super().body(call) | {name: value for name, value in own.items() if value is not None}
+
+    def _calls_grammar(self, request: PreparedRequest) -> str:
+        """The very grammar that a local engine would use, as one Lark text. The server adds the thinking."""
+        reply = dataclasses.replace(request.reply, thinking=None)
+        top, *parts = json.loads(whole_grammar(request.source, request.config, reply, self.vocabulary.special_id))[
+            "grammars"
+        ]
+        inline = {
+            part["name"]: f"%json {json.dumps(part['json_schema'])}"
+            if "json_schema" in part
+            else f"%lark {{\n{part['lark_grammar']}\n}}"
+            for part in parts
+        }
+        return _LITERAL_OR_PART.sub(lambda found: inline[found[1]] if found[1] else found[0], top["lark_grammar"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import uuid
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 from framework import EngineError, InferError, InvalidRequestError, UnsupportedError
 from framework.backend import FinishReason, ModelText, PreparedRequest, Token
 from framework_remote import capabilities
+from framework_remote.constraints import as_regex
 from framework_remote.dialect import Call, Dialect, Piece, finish_reason, scored_token
 from framework_remote.endpoint import Endpoint
 from framework_remote.failures import error_for, missing_logprobs
 from framework_remote.servers import Server
+from framework_remote.stages import has_stages
 
 _SAME_NAME = ("temperature", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos")
 _FINISHES: Mapping[str, FinishReason] = {"stop": "stop", "length": "length"}
@@ -53,6 +56,8 @@ class SGLangDialect(Dialect):
             raise InvalidRequestError("the server's model takes no images")
         if request.source.images and request.config.prompt_logprobs is not None:
             raise UnsupportedError("prompt_logprobs cannot go with images, whose tokens only the server knows")
+        if has_stages(request) and request.config.repetition_penalty != 1:
+            raise UnsupportedError("this server's repetition_penalty would not count the thinking in the answer")
         super().check(request)
 
     def body(self, call: Call) -> dict[str, Any]:
@@ -68,9 +73,16 @@ class SGLangDialect(Dialect):
             "stop_token_ids": sorted(request.stop_ids),
             "logit_bias": config.logit_bias or None,
         }
+        if (constraint := call.constraint) is not None:
+            if constraint.kind == "json_schema":
+                sampling["json_schema"] = json.dumps(constraint.value)
+            elif constraint.kind == "grammar":
+                sampling["ebnf"] = constraint.value
+            else:
+                sampling["regex"] = as_regex(constraint)
         if self.server.deterministic:
             sampling["sampling_seed"] = call.seed(2**31)
-        if call.stream and not request.live:
+        if call.stream and not (request.live or has_stages(request)):
             sampling["stream_interval"] = _UNWATCHED_INTERVAL
         body = {
             "rid": uuid.uuid4().hex,
@@ -82,7 +94,7 @@ class SGLangDialect(Dialect):
             "logprob_start_len": call.first_scored - 1 if call.scores_prompt else -1,
             "top_logprobs_num": max(config.top_logprobs or 0, (call.scores_prompt and config.prompt_logprobs) or 0),
         }
-        return body | ({"image_data": images} if images else {})
+        return body | {name: value for name, value in (("image_data", images), ("lora_path", call.adapter)) if value}
 
     async def pieces(self, endpoint: Endpoint, call: Call) -> AsyncGenerator[Piece]:
         body, seen, finished = self.full_body(call), 0, False

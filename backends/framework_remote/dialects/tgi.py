@@ -8,10 +8,12 @@ from typing import Any
 from framework import EngineError, UnsupportedError
 from framework.backend import FinishReason, ModelText, PreparedRequest, Token
 from framework_remote import capabilities
+from framework_remote.constraints import as_regex
 from framework_remote.dialect import Call, Dialect, Piece, finish_reason, scored_token
 from framework_remote.endpoint import Endpoint
 from framework_remote.failures import missing_logprobs
 from framework_remote.servers import Server
+from framework_remote.stages import has_stages
 
 _FINISHES: Mapping[str, FinishReason] = {"length": "length", "eos_token": "stop", "stop_sequence": "stop"}
 _IMAGE_LINK = re.compile(r"!\[\]\(")
@@ -41,6 +43,11 @@ class TGIDialect(Dialect):
 
     def check(self, request: PreparedRequest) -> None:
         super().check(request)
+        if has_stages(request):
+            raise UnsupportedError(
+                "a TGI server takes only text, so it cannot apply a constraint after thinking; "
+                "turn the thinking off, or set split_reasoning=False"
+            )
         inputs = self._inputs(request)
         if self.server.takes_images and _IMAGE_LINK.search(inputs):
             raise UnsupportedError("the server would take ![](...) in the prompt for an image, and download it")
@@ -61,6 +68,10 @@ class TGIDialect(Dialect):
             parameters["seed"] = call.seed(2**64)
             top_p = config.top_p != 1 and min(config.top_p or 1, _LARGEST_TOP_P)
             wishes |= {"temperature": config.temperature, "top_k": config.top_k, "top_p": top_p}
+        if (constraint := call.constraint) is not None and constraint.kind == "json_schema":
+            parameters["grammar"] = {"type": "json", "value": constraint.value}
+        elif constraint is not None:
+            parameters["grammar"] = {"type": "regex", "value": as_regex(constraint)}
         parameters |= {name: value for name, value in wishes.items() if value}
         return {"inputs": self._inputs(call.request), "parameters": parameters}
 

@@ -9,6 +9,7 @@ from typing import Any
 from framework import EngineError, LoadError, UnsupportedError
 from framework.backend import Token, unknown_name
 from framework_remote import capabilities
+from framework_remote.constraints import Constraint
 from framework_remote.dialect import LOWEST_LOGPROB, Call, Dialect, Piece, scored_token
 from framework_remote.dialects.openai_replies import only_choice, read_envelope
 from framework_remote.endpoint import Endpoint
@@ -16,6 +17,7 @@ from framework_remote.failures import missing_logprobs
 from framework_remote.servers import OWN_KIND, Server, names_match
 
 _SAME_NAME = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+_CONSTRAINTS = {"json_schema": "json", "regex": "regex", "choices": "choice", "grammar": "grammar"}
 
 
 def sampling_fields(call: Call) -> dict[str, Any]:
@@ -32,6 +34,10 @@ def sampling_fields(call: Call) -> dict[str, Any]:
         "logprobs": config.top_logprobs if config.logprobs else None,
         "prompt_logprobs": config.prompt_logprobs if call.scores_prompt else None,
     }
+
+
+def structured_outputs(constraint: Constraint | None) -> dict[str, Any]:
+    return {"structured_outputs": {_CONSTRAINTS[constraint.kind]: constraint.value}} if constraint else {}
 
 
 def scored_tokens(token_ids: Sequence[int], rows: Sequence[Mapping[int, float]], count: int | None) -> list[Token]:
@@ -78,9 +84,10 @@ class VLLMDialect(Dialect):
 
     def body(self, call: Call) -> dict[str, Any]:
         return {
-            "model": self.server.model,
+            "model": call.adapter or self.server.model,
             "prompt": call.request.prompt_token_ids,
             **sampling_fields(call),
+            **structured_outputs(call.constraint),
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
             "stream": call.stream,

@@ -1,11 +1,20 @@
 """Every check, in the order they run."""
 
 from framework.testing.check import Check
-from framework.testing.checks import answers, batches, cancelling, logprobs, penalties, sampling, seeds, stops, streams
+from framework.testing.checks import (
+    answers,
+    batches,
+    cancelling,
+    constraints,
+    logprobs,
+    penalties,
+    sampling,
+    scores,
+    seeds,
+    stops,
+    streams,
+)
 
-CHECKS = {
-    each.name: each
-    for module in (answers, logprobs, sampling, seeds, penalties, stops, streams, batches, cancelling)
-    for each in vars(module).values()
-    if isinstance(each, Check)
-}
+_MODULES = (answers, logprobs, scores, sampling, seeds, penalties, stops, constraints, streams, batches, cancelling)
+
+CHECKS = {each.name: each for module in _MODULES for each in vars(module).values() if isinstance(each, Check)}

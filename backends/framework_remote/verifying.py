@@ -1,0 +1,119 @@
+"""Holds an answer to its constraint here too, since servers ignore fields and keywords that they do not know."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+from framework import EngineError, InvalidRequestError
+from framework.backend import PreparedRequest, Vocabulary, one_line, whole_grammar
+from framework_remote.constraints import Constraint, must_call
+from framework_remote.dialect import Call, Piece
+
+_KEPT_GRAMMARS = 64
+_JSON_OPENERS = {"object": b"{", "array": b"[", "string": b'"'}
+_ANY_OPENER = b'{["-0123456789tfn'
+
+
+def require_enforceable(request: PreparedRequest) -> None:
+    """What the native engine refuses is refused here too, before any work."""
+    if request.reply.calling is not None or not must_call(request.source):
+        _matcher_for(request)
+
+
+def _matcher_for(request: PreparedRequest) -> Any:
+    reply = dataclasses.replace(request.reply, thinking=None)
+    return _compiled(whole_grammar(request.source, request.config, reply, lambda _: None))
+
+
+@functools.lru_cache(_KEPT_GRAMMARS)
+def _compiled(grammar: str) -> Any:
+    """Over bytes, so it needs no tokenizer."""
+    from llguidance import LLMatcher, LLTokenizer
+
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+    if matcher.is_error():
+        lines = matcher.get_error().split("<state>")[0].splitlines()
+        said = " ".join(line.strip() for line in lines if "|" not in line[:8])  # the rest quotes the grammar
+        raise InvalidRequestError(f"the constraint cannot be enforced: {said[:300]}")
+    return matcher
+
+
+def schema_problem(value: Any, schema: Mapping[str, Any]) -> str | None:
+    import jsonschema
+    import referencing
+
+    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    # An empty registry, so that a `$ref` is never downloaded.
+    validator = jsonschema.validators.extend(kind, {"pattern": _pattern})(schema, registry=referencing.Registry())
+    try:
+        error = next(validator.iter_errors(value), None)
+    except Exception as failure:  # a schema that is not valid may raise anything
+        return f"the schema cannot be applied ({one_line(failure)})"
+    return None if error is None else f"{error.validator} does not hold at {error.json_path}"
+
+
+def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Any:
+    """Through llguidance, since Python's `re` can take exponential time, and holds up every other thread meanwhile."""
+    import jsonschema
+
+    if isinstance(value, str):
+        grammar = {"json_schema": {"type": "string", "pattern": pattern}}
+        matcher = _compiled(json.dumps({"grammars": [grammar]})).deep_copy()
+        written = json.dumps(value, ensure_ascii=False).encode(errors="replace")
+        if not matcher.consume_tokens(list(written)):
+            yield jsonschema.ValidationError("pattern")
+
+
+class _Verifier:
+    """Servers space JSON and order its keys in their own ways, so it is judged whole. Other text is, as it comes."""
+
+    def __init__(self, request: PreparedRequest, constraint: Constraint) -> None:
+        self._name = "tool_choice" if must_call(request.source) else constraint.kind
+        self._schema = constraint.value if constraint.kind == "json_schema" else None
+        self._matcher = None if self._schema is not None else _matcher_for(request).deep_copy()
+        self._text = bytearray()
+
+    def push(self, data: bytes) -> None:
+        self._text += data
+        if self._matcher is not None:
+            if data and not self._matcher.consume_tokens(list(data)):
+                raise self._failure("it does not match")
+        elif self._text[:64].lstrip()[:1] not in _JSON_OPENERS.get(str((self._schema or {}).get("type")), _ANY_OPENER):
+            raise self._failure("it does not begin as that JSON would")
+
+    def require_complete(self) -> None:
+        if self._matcher is not None:
+            problem = None if self._matcher.is_accepting() else "it ends too soon"
+        else:
+            try:
+                problem = schema_problem(json.loads(self._text), self._schema or {})
+            except (ValueError, RecursionError):
+                problem = "it is not JSON"
+        if problem:
+            raise self._failure(problem)
+
+    def _failure(self, problem: str) -> EngineError:
+        text = self._text[-80:].decode(errors="replace")
+        return EngineError(f"the server did not enforce {self._name}: {problem} (its answer so far ends {text!r})")
+
+
+async def verified(pieces: AsyncGenerator[Piece], call: Call, vocabulary: Vocabulary | None) -> AsyncGenerator[Piece]:
+    request, config = call.request, call.request.config
+    verifier = call.constraint and _Verifier(request, call.constraint)
+    hidden = request.stop_ids | (vocabulary.special_ids if vocabulary and config.skip_special_tokens else frozenset())
+    is_excused = False  # by a stop id of the request's own, a tool call or a refusal
+    async with contextlib.aclosing(pieces):
+        async for piece in pieces:
+            if verifier is not None:
+                ids = [token.id for token in piece.tokens]
+                verifier.push(piece.text.encode(errors="replace"))
+                if vocabulary is not None:
+                    shown = (vocabulary.piece(each, vocabulary.mid_text) for each in ids if each not in hidden)
+                    verifier.push(b"".join(shown))
+                is_excused |= bool({*ids} & {*config.stop_token_ids} or {"tool_calls", "refusal"} & {*piece.fields})
+                if piece.finish == "stop" and not is_excused:
+                    verifier.require_complete()
+            yield piece
