@@ -7,13 +7,16 @@ from framework.capabilities import NEUTRAL_VALUES
 from framework.checkpoint import Checkpoint, context_length, given_tokenizer
 from framework.choice import Token
 from framework.companions import load_companions
-from framework.constraints.grammars import schema_of
+from framework.constraints.grammars import arguments_schema, whole_grammar
+from framework.constraints.schemas import schema_of
+from framework.deltas import merge_delta
 from framework.errors import AccessError, engine_error, missing_extra, one_line, unknown_name
 from framework.generation import Generation
 from framework.image_prompts import ImagePrompts, PromptImage
 from framework.images import with_image_parts
 from framework.load_failures import explain_failures
 from framework.machine import available_cores, available_memory, require_memory, torch_dtype
+from framework.named_tensors import named_tensors
 from framework.options import EngineOptions, LocalOptions
 from framework.plugins import registered
 from framework.preparation import ModelText, PreparedRequest
@@ -21,6 +24,7 @@ from framework.responses import FinishReason, TokenLogprob, TopLogprob
 from framework.schema import StrictModel
 from framework.seeds import RepeatSeeds, fresh_seed
 from framework.stepping import Stepper, SteppingEngine
+from framework.thinking import ThoughtSplitter
 from framework.tools.definitions import with_arguments_as
 from framework.tools.formats import ToolFormat, WrittenCall
 from framework.vocabulary import Vocabulary
@@ -43,6 +47,7 @@ __all__ = [
     "Stepper",
     "SteppingEngine",
     "StrictModel",
+    "ThoughtSplitter",
     "Token",
     "TokenLogprob",
     "ToolFormat",
@@ -50,6 +55,7 @@ __all__ = [
     "Vocabulary",
     "Worker",
     "WrittenCall",
+    "arguments_schema",
     "available_cores",
     "available_memory",
     "context_length",
@@ -58,13 +64,16 @@ __all__ = [
     "fresh_seed",
     "given_tokenizer",
     "load_companions",
+    "merge_delta",
     "missing_extra",
+    "named_tensors",
     "one_line",
     "registered",
     "require_memory",
     "schema_of",
     "torch_dtype",
     "unknown_name",
+    "whole_grammar",
     "with_arguments_as",
     "with_image_parts",
 ]

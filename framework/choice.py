@@ -78,6 +78,8 @@ class Choice:
         message["content"] = content = "".join(self.texts)
         if (schema := self._request.config.json_schema) is not None and self.finish_reason == "stop":
             try:
+                if self._stop_reason is not None:
+                    raise ValueError(f"the stop {self._stop_reason!r} cut the answer")
                 message["parsed"] = (
                     json.loads(content) if isinstance(schema, dict) else schema.model_validate_json(content)
                 )

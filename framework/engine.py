@@ -218,11 +218,14 @@ class InferEngine(BaseInferEngine):
         self, contexts: Iterable[Any], labels: Sequence[str | int], *, normalize: bool = True
     ) -> list[dict[Any, float]]:
         """For each context, how likely each label is to follow: text, or a token id. They sum to 1 if `normalize`."""
-        if isinstance(contexts, str | Mapping | InferRequest) or isinstance(labels, str) or not labels:
-            raise InvalidRequestError("expected a list of contexts and a list of labels")
+        labels = labels.tolist() if hasattr(labels, "tolist") else labels
+        is_list = isinstance(labels, list | tuple) and all(isinstance(label, str | int) for label in labels)
+        if isinstance(contexts, str | Mapping | InferRequest) or not (is_list and labels):
+            raise InvalidRequestError("expected a list of contexts, and a list of labels that are texts or token ids")
         labels = list(dict.fromkeys(labels))
         continuations = [label if isinstance(label, str) else [label] for label in labels]
-        scores: list[Score] = self.score([(context, each) for context in contexts for each in continuations])
+        scoring = Scoring(self._token_preparer(), self._prepare, None, 0)
+        scores: list[Score] = self.score([pair for each in contexts for pair in scoring.aligned(each, continuations)])
         groups = (scores[first : first + len(labels)] for first in range(0, len(scores), len(labels)))
         return [dict(zip(labels, shares(group, normalize), strict=True)) for group in groups]
 

@@ -14,10 +14,10 @@ MAX_IMAGE_BYTES = 32 << 20
 IMAGE_PART = {"type": "image"}  # in a message, the place of one of the request's images
 
 _SIGNATURES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"RIFF.{4}WEBP"}
-_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 _DOWNLOAD_SECONDS = 30
 _TAG = "<image>"  # how ms-swift marks an image's place
-_DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,")
+_DATA_URL = re.compile(r"data:[\w.+/-]*;base64,")
 
 
 def as_data_url(image: Any) -> str:
@@ -35,7 +35,7 @@ def _bytes_of(image: Any) -> bytes:
     if isinstance(image, bytes):
         return image
     if isinstance(image, str) and (header := _DATA_URL.match(image)):
-        return base64.b64decode(image[header.end() :], validate=True)
+        return base64.b64decode("".join(image[header.end() :].split()), validate=True)
     if isinstance(image, str) and image.startswith(("http://", "https://")):
         return _download(image)
     try:
@@ -43,14 +43,22 @@ def _bytes_of(image: Any) -> bytes:
             with Path(image).expanduser().open("rb") as file:
                 return file.read(MAX_IMAGE_BYTES + 1)
         if hasattr(image, "getexif"):
-            plain = (
-                image if image.mode in _PNG_MODES else image.convert("RGBA" if image.has_transparency_data else "RGB")
-            )
+            plain = _fit_for_png(image)
             plain.save(saved := io.BytesIO(), "PNG", exif=image.getexif(), compress_level=1)
             return saved.getvalue()
     except OSError as error:
         raise ValueError(f"cannot read the image {image!r:.80}: {error.strerror or error}") from None
+    except (AssertionError, AttributeError):  # what Pillow raises
+        raise ValueError("this PIL image's file was closed before it was loaded") from None
     raise ValueError(f"an image is a path, bytes, a URL or a PIL image, not {type(image).__name__}")
+
+
+def _fit_for_png(image: Any) -> Any:
+    if image.mode == "F":
+        raise ValueError("an image of floating-point pixels has no set range; convert it to 8 bits")
+    if image.mode.startswith("I"):  # a conversion to RGB would clip it to white
+        return image.convert("I").convert("I;16")
+    return image if image.mode in _PNG_MODES else image.convert("RGBA" if image.has_transparency_data else "RGB")
 
 
 def _download(url: str) -> bytes:

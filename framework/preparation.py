@@ -165,6 +165,8 @@ class TokenPreparer:
         prompt, prompt_text, images = self.encoder.encode(request, self._text.context)
         room = self._room_after(prompt, needed=0 if config.max_tokens == 0 else 1)
         self.check_ids("the prompt", prompt)
+        if self._text.images is not None and not images and self._text.images.image_token_id in prompt:
+            raise InvalidRequestError("the prompt has image tokens but no images; give them as InferRequest's images")
         self.check_ids("stop_token_ids", config.stop_token_ids)
         self.check_ids("logit_bias", config.logit_bias)
         if tokenless := [token_id for token_id in config.logit_bias if not self.vocabulary.has_token(token_id)]:

@@ -1,17 +1,19 @@
 """Settles how a request's output is read and constrained: its thinking, its tool calls and its grammar."""
 
+import string
 from collections.abc import Collection, Sequence
 
 from framework.constraints.compiler import GrammarCompiler
 from framework.constraints.grammars import constraint_name, must_call, whole_grammar
 from framework.constraints.guide import Guidance
+from framework.constraints.thought_tokens import ThoughtTokens
 from framework.errors import InvalidRequestError
 from framework.message_reader import Reply
 from framework.prompts import PromptEncoder
 from framework.requests import InferRequest, RequestConfig
 from framework.seeds import request_key
 from framework.support import Support
-from framework.thinking import KNOWN_TAGS, Tags, Thinking
+from framework.thinking import KNOWN_TAGS, Thinking
 from framework.tools.formats import Hermes, find_format
 from framework.tools.reader import Calling
 from framework.vocabulary import Vocabulary
@@ -26,6 +28,8 @@ def check_constraint(request: InferRequest, config: RequestConfig) -> str | None
         if name is not None:
             raise InvalidRequestError(f"tool_choice leaves no answer for {name} to apply to")
         name = "tool_choice"
+    elif name in ("regex", "grammar") and request.tools and request.tool_choice == "auto":
+        raise InvalidRequestError(f"an answer to {name} could look like a call; with tools, use json_schema or choices")
     if name is not None and (config.min_tokens or config.ignore_eos):
         other = "min_tokens" if config.min_tokens else "ignore_eos"
         raise InvalidRequestError(f"{name} decides where the output ends, so it cannot go with {other}")
@@ -65,11 +69,12 @@ class ReplyPlanner:
         self._tags = next(
             (tags for tags in KNOWN_TAGS if tags.close in template or vocabulary.is_added(tags.close)), None
         )
+        self._thought_tokens = ThoughtTokens(self._tags or KNOWN_TAGS[0], vocabulary, eos_ids)
 
     def reply(self, request: InferRequest, config: RequestConfig, prompt: Sequence[int]) -> tuple[Reply, list[str]]:
         """Also returns the options that it only comes near."""
         constrained = check_constraint(request, config) is not None
-        thinking = self._thinking(config, prompt, constrained) if splits_reasoning(request, config) else None
+        thinking = self._thinking(request, config, prompt, constrained) if splits_reasoning(request, config) else None
         marks: list[str] = [] if thinking is None else [thinking.tags.open, thinking.tags.close]
         calling, inexact = None, []
         if request.tools and request.tool_choice != "none":
@@ -88,33 +93,41 @@ class ReplyPlanner:
         return Reply(thinking=thinking, calling=calling, marks=ids, constrained=constrained), inexact
 
     def guidance(self, request: InferRequest, config: RequestConfig, reply: Reply) -> Guidance | None:
-        budget, thinking = config.thinking_token_budget, reply.thinking
-        if budget is None or thinking is None:
-            budget, thinking = 0, None
-            if not reply.constrained:
-                return None
         grammar = None
         if reply.constrained:
+            for text in config.choices or ():
+                self._require_tokens_for(text)
             text = whole_grammar(request, config, reply, self._vocabulary.special_id)
             grammar = self._compiler.check(constraint_name(config) or "tool_choice", text)
+        elif config.thinking_token_budget is None or reply.thinking is None:
+            return None
+        if reply.thinking is not None:
+            _ = self._thought_tokens.masks  # made once, and not on the engine's thread
         return Guidance(
             vocabulary=self._vocabulary,
             eos_ids=self._eos_ids,
             grammar=grammar,
-            thinking=thinking,
-            budget=budget,
-            ending=() if thinking is None else self._ending(thinking.tags),
+            thinking=reply.thinking,
+            thought_tokens=self._thought_tokens,
+            budget=config.thinking_token_budget,
         )
 
-    def _thinking(self, config: RequestConfig, prompt: Sequence[int], constrained: bool) -> Thinking | None:
-        tags = self._tags or KNOWN_TAGS[0]
-        tail = self._vocabulary.decode(list(prompt[-_TAIL_TOKENS:]), skip_special_tokens=False).rstrip()
-        opened = tail.endswith(tags.open)
-        asked = bool(config.split_reasoning) or config.thinking_token_budget is not None
-        expected = (self._tags is not None or asked) and not tail.endswith(tags.close)
-        return Thinking(tags, opened, expected) if opened or expected or not constrained else None
+    def _require_tokens_for(self, text: str) -> None:
+        for character in set(text) - set(string.printable):
+            spelled = self._vocabulary.spell(character) if character.isascii() else None
+            if spelled == []:
+                raise InvalidRequestError(f"choices holds {character!r}, for which this model has no token")
 
-    def _ending(self, tags: Tags) -> list[int]:
-        spell, (before, closer, after) = self._vocabulary.spell, tags.ending.partition(tags.close)
-        special = self._vocabulary.special_id(closer)
-        return spell(tags.ending) if special is None else [*spell(before), special, *spell(after)]
+    def _thinking(
+        self, request: InferRequest, config: RequestConfig, prompt: Sequence[int], constrained: bool
+    ) -> Thinking | None:
+        tags = self._tags or KNOWN_TAGS[0]
+        # A chat's other messages may only mention a tag.
+        searched = prompt if request.messages is None else prompt[-_TAIL_TOKENS:]
+        text = self._vocabulary.decode(list(searched), skip_special_tokens=False).rstrip()
+        begun = request.messages[-1]["content"] if request.messages and request.continue_final_message else ""
+        own = text if request.messages is None else str(begun)
+        opened = text.endswith(tags.open) or own.rfind(tags.open) > own.rfind(tags.close)
+        asked = bool(config.split_reasoning) or config.thinking_token_budget is not None
+        expected = (self._tags is not None or asked) and not (text.endswith(tags.close) or begun)
+        return Thinking(tags, opened, expected) if opened or expected or not constrained else None

@@ -33,4 +33,6 @@ class EngineStats(_Report):
     preemptions: int = 0
     weight_bytes: int | None = None
     kv_bytes: int | None = None  # KV memory touched so far
+    guessed_tokens: int = 0  # by speculative decoding
+    accepted_tokens: int = 0  # those of them that were right
     steps: int | None = None  # rises while the engine works; None where it does not count

@@ -53,6 +53,8 @@ def _message(value: object) -> dict[str, Any]:
     if content is None and value["role"] != "assistant":
         raise ValueError(f"the {value['role']} message has no content")
     kept = {name: field for name, field in value.items() if name not in ("malformed_tool_call", "parse_error")}
+    if not kept.get("tool_calls"):  # templates take the key alone for a call
+        kept.pop("tool_calls", None)
     return {**kept, "content": _content("" if content is None else content)}
 
 

@@ -76,6 +76,18 @@ class Scoring:
         self._jobs.sort(key=lambda job: job.request.prompt_token_ids)  # so that a shared prefix is still cached
         return [job.request for job in self._jobs]
 
+    def aligned(self, context: Any, labels: Sequence[str | list[int]]) -> list[Pair]:
+        """Pairs that all start from one place, also where only some labels merge with the context's last token."""
+        splits = [self._split((context, label)) for label in labels]
+        if any(source.prompt_token_ids is None for source, _ in splits):
+            return [*splits]
+        shared = min(len(source.prompt_token_ids or ()) for source, _ in splits)
+        return [
+            (source.model_copy(update={"prompt_token_ids": ids[:shared]}), ids[shared:] + continuation)
+            for source, continuation in splits
+            for ids in [source.prompt_token_ids or []]
+        ]
+
     def record(self, number: int, outcome: ChatCompletionResponse | InferError) -> None:
         request, pairs = self._jobs[number]
         for choice, index in enumerate(pairs):
@@ -146,6 +158,8 @@ class Scoring:
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise InvalidRequestError(f"expected (context, continuation), not {pair!r:.60}")
         context, continuation = self._request(pair[0]), pair[1]
+        if not isinstance(continuation, Iterable):
+            raise InvalidRequestError(f"a continuation is text or a list of ids, not {continuation!r:.60}")
         if not isinstance(continuation, str):
             continuation = InferRequest(prompt_token_ids=continuation).prompt_token_ids
         if not continuation:

@@ -14,8 +14,9 @@ from framework.capabilities import Capabilities
 from framework.engine import InferEngine
 from framework.errors import EngineError, InferError, engine_error
 from framework.generation import Generation
+from framework.handle import InferHandle
 from framework.options import EngineOptions
-from framework.preparation import ModelText
+from framework.preparation import ModelText, PreparedRequest
 from framework.reports import EngineInfo, EngineStats
 
 Result = TypeVar("Result")
@@ -78,6 +79,11 @@ class _StepLoop:
                 raise self._end_error()
             return action(self._stepper)
 
+    def refuse_own_thread(self) -> None:
+        """It would wait for itself."""
+        if threading.current_thread() is self._thread:
+            raise EngineError("an engine cannot be called from inside one of its own steps")
+
     def add(self, generations: Sequence[Generation]) -> None:
         def add_all(stepper: Stepper) -> None:
             self._news.put(None)
@@ -96,8 +102,6 @@ class _StepLoop:
         return stats.model_copy(update={"steps": self.steps, "waiting": stats.waiting + held})
 
     def change(self, run: Callable[[], Any], finish: Callable[[Any], Result], drains: bool) -> Result:
-        if threading.current_thread() is self._thread:
-            raise EngineError("an engine cannot be changed from inside one of its own steps")
         outcome: futures.Future[Result] = futures.Future()
         try:
             self.call(lambda _: self._held.append(_Change(run, finish, drains, outcome)))
@@ -241,8 +245,7 @@ class SteppingEngine(InferEngine):
 
     def between_steps(self, run: Callable[[], Result], finish: Callable[[Result], object]) -> None:
         """For backends: calls `run` on the engine's thread, then `finish` under its lock. Later requests wait."""
-        self._require_usable()
-        self._loop.change(run, finish, drains=False)
+        self._change(run, finish, drains=False)
 
     def replace_weights(self, write: Callable[[], object]) -> int:
         """For backends: `update_weights`, given what writes them. If that raises InferError, it wrote nothing."""
@@ -252,14 +255,22 @@ class SteppingEngine(InferEngine):
             self._loop.weight_version += 1
             return self._loop.weight_version
 
-        self._require_usable()
-        return self._loop.change(write, finish, drains=True)
+        return self._change(write, finish, drains=True)
 
     def set_asleep(self, is_asleep: bool, move_memory: Callable[[], object]) -> None:
         """For backends: `sleep` or `wake`, given what gives the memory back or takes it again."""
-        self._require_usable()
-        self._loop.change(move_memory, lambda _: setattr(self._loop, "is_asleep", is_asleep), drains=is_asleep)
+        self._change(move_memory, lambda _: setattr(self._loop, "is_asleep", is_asleep), drains=is_asleep)
 
     def close(self) -> None:
         super().close()
         self._loop.close()
+
+    def _change(self, run: Callable[[], Any], finish: Callable[[Any], Result], drains: bool) -> Result:
+        self._require_usable()
+        self._loop.refuse_own_thread()
+        self._searches.wait()
+        return self._loop.change(run, finish, drains)
+
+    def _launch(self, requests: Sequence[PreparedRequest]) -> list[InferHandle]:
+        self._loop.refuse_own_thread()
+        return super()._launch(requests)

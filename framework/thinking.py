@@ -46,6 +46,15 @@ class ThoughtSplitter:
         self._held = b""
         self._has_thought = False
 
+    @property
+    def closer_so_far(self) -> int:
+        """How many bytes of the closing tag a thought ends in."""
+        return len(self._held.lstrip(b"\n"))
+
+    @property
+    def gap_left(self) -> str:
+        return self._gap.decode()
+
     def push(self, piece: bytes, last: bool = False) -> tuple[bytes, bytes]:
         """Returns what `piece` releases of the thought and of the answer."""
         text, self._held = self._held + piece, b""

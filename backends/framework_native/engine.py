@@ -1,5 +1,6 @@
 """Puts the native engine together from a checkpoint."""
 
+import dataclasses
 import logging
 import os
 import weakref
@@ -24,15 +25,19 @@ from framework.decoding import Writer
 from framework_native import CAPABILITIES
 from framework_native.blueprint import Blueprint, Loaded
 from framework_native.intake import Intake
-from framework_native.kernels.interface import Runner
-from framework_native.loading import load_rank
+from framework_native.kernels import choose_kernels
+from framework_native.kernels.interface import HostKernels, Runner
+from framework_native.loading import load_on_cpu, load_rank
 from framework_native.models.adapter import read_adapter
+from framework_native.models.shard import Shard
 from framework_native.models.sources import model_name, new_weights, open_model
 from framework_native.options import NativeOptions
 from framework_native.parallel.ranks import start_ranks
 from framework_native.placement import choose_gpu
 from framework_native.scheduling.block_pool import BlockPool
 from framework_native.scheduling.scheduler import Scheduler
+from framework_native.speculation.choice import check_speculation, choose_guesser, has_draft_model
+from framework_native.speculation.speculator import Guesser, Speculator
 from framework_native.stepper import NativeStepper
 from framework_native.vision.encoder import ImageEncoder
 from framework_native.vision.tower import Tower
@@ -46,6 +51,7 @@ class NativeEngine(SteppingEngine):
     def __init__(self, model: Any, /, **given: Any) -> None:
         options = NativeOptions(**given)
         gpu = choose_gpu(options)
+        check_speculation(options, gpu)
 
         with explain_failures(model_name(model)):
             source = open_model(model, options)
@@ -67,7 +73,8 @@ class NativeEngine(SteppingEngine):
             )
             # Before the KV pool, which takes the memory that is left.
             encoder = _image_encoder(blueprint, config, companions.images) if companions.images else None
-            runner, loaded = load_rank(blueprint) if ranks == 1 else start_ranks(blueprint)
+            kernels = choose_kernels(options, source.weights.matrix_dtypes) if has_draft_model(options) else None
+            runner, loaded = _load(blueprint, kernels)
 
         try:
             for warning in loaded.warnings:
@@ -84,7 +91,8 @@ class NativeEngine(SteppingEngine):
             )
             info = _info(blueprint, loaded, checkpoint.revision if checkpoint else None, context)
             self._architecture, self._options = architecture, blueprint.options
-            stepper = _stepper(blueprint, loaded, runner, Intake(encoder, options.enable_jump_forward))
+            guesser = choose_guesser(blueprint, loaded, kernels, companions.tokenizer)
+            stepper = _stepper(blueprint, loaded, runner, Intake(encoder, options.enable_jump_forward), guesser)
             self._adapters = stepper.intake.adapters
             self._stepper = weakref.proxy(stepper)  # the engine's thread owns it, and frees it on closing
             super().__init__(stepper, info, _capabilities(ranks), text, options)
@@ -96,6 +104,14 @@ class NativeEngine(SteppingEngine):
     def check_request(self, request: PreparedRequest) -> None:
         if request.source.adapter is not None:
             self._adapters.digest(request.source.adapter)
+
+    def _prepare(self, *arguments: Any) -> PreparedRequest:
+        request = super()._prepare(*arguments)
+        if request.source.adapter is None or request.config.num_beams == 1:
+            return request
+        # Each round of a search names the adapter anew, and must not get one that has since taken the name.
+        source = request.source.model_copy(update={"adapter": self._adapters.digest(request.source.adapter)})
+        return dataclasses.replace(request, source=source)
 
     def update_weights(self, weights: Any) -> int:
         checked = new_weights(weights, self._architecture, self._options)
@@ -115,6 +131,8 @@ class NativeEngine(SteppingEngine):
     def sleep(self) -> None:
         def give_back() -> None:
             self._stepper.runner.sleep()
+            if self._stepper.speculator is not None:
+                self._stepper.speculator.guesser.sleep()
             self._loop.call(lambda _: self._stepper.scheduler.pool.empty())
 
         self.set_asleep(True, give_back)
@@ -135,7 +153,13 @@ class NativeEngine(SteppingEngine):
         )
 
     def unload_adapter(self, name: str) -> None:
-        self.between_steps(lambda: self._adapters.digest(name), lambda _: self._adapters.named.pop(name))
+        self.between_steps(lambda: self._adapters.digest(name), lambda _: self._adapters.named.pop(name, None))
+
+
+def _load(blueprint: Blueprint, kernels: HostKernels | None) -> tuple[Runner, Loaded]:
+    if kernels is not None:
+        return load_on_cpu(blueprint, Shard(0, 1), kernels)
+    return load_rank(blueprint) if blueprint.options.tensor_parallel_size == 1 else start_ranks(blueprint)
 
 
 def _capabilities(ranks: int) -> Capabilities:
@@ -161,7 +185,9 @@ def _context_within_pool(blueprint: Blueprint, blocks: int) -> tuple[int, str]:
     return held, "num_blocks"
 
 
-def _stepper(blueprint: Blueprint, loaded: Loaded, runner: Runner, intake: Intake) -> NativeStepper:
+def _stepper(
+    blueprint: Blueprint, loaded: Loaded, runner: Runner, intake: Intake, guesser: Guesser | None
+) -> NativeStepper:
     options = blueprint.options
     scheduler = Scheduler[Writer](
         BlockPool(loaded.blocks),
@@ -170,7 +196,8 @@ def _stepper(blueprint: Blueprint, loaded: Loaded, runner: Runner, intake: Intak
         blueprint.max_tokens,
         options.enable_prefix_caching,
     )
-    return NativeStepper(scheduler, runner, intake, loaded.weight_bytes, loaded.block_bytes)
+    speculator = Speculator(scheduler, guesser) if guesser else None
+    return NativeStepper(scheduler, runner, intake, speculator, loaded.weight_bytes, loaded.block_bytes)
 
 
 def _info(blueprint: Blueprint, loaded: Loaded, revision: str | None, context: int) -> EngineInfo:

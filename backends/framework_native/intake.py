@@ -35,7 +35,7 @@ class Adapters:
         self._loaded.add(digest)
 
     def digest(self, name: str) -> str:
-        if (digest := self.named.get(name)) is None:
+        if (digest := self.named.get(name, name if name in self._loaded else None)) is None:
             raise InvalidRequestError(unknown_name("adapter", name, [*self.named]) + "; load_adapter adds one")
         return digest
 

@@ -3,7 +3,7 @@
 from framework.backend import available_memory, require_memory
 from framework_native.blueprint import Blueprint, Loaded
 from framework_native.kernels import choose_kernels
-from framework_native.kernels.interface import Runner
+from framework_native.kernels.interface import HostKernels, Runner
 from framework_native.models.decoder import Decoder
 from framework_native.models.shard import Shard
 from framework_native.parallel import collectives
@@ -13,15 +13,15 @@ _DEFAULT_POOL_BYTES = 4 << 30
 
 def load_rank(blueprint: Blueprint, rank: int = 0) -> tuple[Runner, Loaded]:
     if blueprint.gpu is None:
-        return _load_on_cpu(blueprint, Shard(rank, blueprint.options.tensor_parallel_size))
+        return load_on_cpu(blueprint, Shard(rank, blueprint.options.tensor_parallel_size))
     from framework_native.kernels.cuda.loading import load_on_gpu
 
     return load_on_gpu(blueprint, rank, blueprint.gpu + rank)
 
 
-def _load_on_cpu(blueprint: Blueprint, shard: Shard) -> tuple[Runner, Loaded]:
+def load_on_cpu(blueprint: Blueprint, shard: Shard, kernels: HostKernels | None = None) -> tuple[Runner, Loaded]:
     weights = blueprint.weights
-    kernels = choose_kernels(blueprint.options, weights.matrix_dtypes)
+    kernels = kernels or choose_kernels(blueprint.options, weights.matrix_dtypes)
     # The ranks share one memory, so each checks for all, before any has taken its part.
     weight_bytes = weights.size(kernels.stored_dtype)
     require_memory(weight_bytes, f"the weights of {blueprint.name}", "choose a smaller model")

@@ -1,8 +1,8 @@
 """The native engine's options."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from framework.backend import LocalOptions, available_cores
 
@@ -14,12 +14,20 @@ class NativeOptions(LocalOptions):
     max_num_batched_tokens: int | None = Field(default=None, ge=1, le=65_536)
     enable_prefix_caching: bool = True
     enable_jump_forward: bool = True
+    speculative: str = Field(default="auto", min_length=1)  # auto, ngram, off, or a draft model
     threads: int | None = Field(default=None, ge=1, le=1024)
     kernels: Literal["auto", "reference", "avx2", "avx512", "neon", "xformers", "triton"] = "auto"
     batch_invariant: bool = False
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     enforce_eager: bool = False
     tensor_parallel_size: int = Field(default=1, ge=1, le=64)
+
+    @field_validator("speculative", mode="before")
+    @classmethod
+    def _path_or_switch_as_text(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            return "ngram" if value else "off"
+        return value.__fspath__() if hasattr(value, "__fspath__") else value
 
     def threads_per_rank(self) -> int:
         return self.threads or max(1, available_cores() // self.tensor_parallel_size)

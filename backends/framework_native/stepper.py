@@ -14,6 +14,7 @@ from framework_native.intake import Intake, Sequence
 from framework_native.kernels.interface import ReadTokens, Runner, StepError
 from framework_native.scheduling.plan import placeholder
 from framework_native.scheduling.scheduler import Scheduler, Step
+from framework_native.speculation.speculator import Speculator
 
 
 class _Taker(NamedTuple):
@@ -38,11 +39,18 @@ class _Outcome(NamedTuple):
 
 class NativeStepper:
     def __init__(
-        self, scheduler: Scheduler[Writer], runner: Runner, intake: Intake, weight_bytes: int, block_bytes: int
+        self,
+        scheduler: Scheduler[Writer],
+        runner: Runner,
+        intake: Intake,
+        speculator: Speculator | None,
+        weight_bytes: int,
+        block_bytes: int,
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
         self.intake = intake
+        self.speculator = speculator
         self.weight_bytes = weight_bytes
         self._block_bytes = block_bytes
         self._sequences: dict[Generation, list[Sequence]] = {}
@@ -63,9 +71,8 @@ class NativeStepper:
     def remove(self, generation: Generation) -> None:
         self.intake.adapters.release(generation)
         for sequence in self._sequences.pop(generation, ()):
-            self._steering.pop(sequence, None)
             if self.intake.unseen.pop(sequence, False) is False:
-                self.scheduler.remove(sequence)
+                self._retire(sequence)
 
     def schedule(self) -> Step[Writer] | None:
         """An empty step only reads the tokens of the one before, or waits for an image or a slow grammar."""
@@ -75,16 +82,19 @@ class NativeStepper:
         for sequence in self.intake.encoded(self.scheduler.waiting):
             self.scheduler.add(sequence)
         self._extend_steered()
+        if self.speculator is not None:
+            self.speculator.make_room()
         return self.scheduler.schedule() or (Step() if self._takers or self._steering or self.intake.unseen else None)
 
     def run(self, step: Step[Writer]) -> _Outcome:
         if not (step.sequences or self._takers):
             wait_for_any((sequence.owner for sequence in self._steering), self.intake.under_way())
-        draws = [
-            draw
-            for row, (sequence, position) in enumerate(step.read)
-            for draw in sequence.owner.draws(row, sequence.tokens, position)
-        ]
+        guessing = self.speculator.fill(step) if self.speculator is not None else ()
+        draws = []
+        for row, (sequence, position) in enumerate(step.read):
+            # What follows a position is not known while it is only a guess.
+            known = sequence.tokens[: position + 1] if sequence in guessing else sequence.tokens
+            draws += sequence.owner.draws(row, known, position)
         read: ReadTokens = list
         failure = None
         try:
@@ -104,6 +114,7 @@ class NativeStepper:
                 generation.fail(EngineError(outcome.failure))
                 self.remove(generation)
             return
+        tokens = self.speculator.verify(step, outcome.tokens) if self.speculator is not None else outcome.tokens
         self.scheduler.commit(step)
         for sequence, position in step.read:
             if position + 1 < len(sequence.tokens):
@@ -111,7 +122,7 @@ class NativeStepper:
             else:
                 self._await_tokens(sequence)
         if not self.runner.runs_ahead:
-            self._deliver(outcome.tokens)
+            self._deliver(tokens)
 
     def stats(self) -> EngineStats:
         pool = self.scheduler.pool
@@ -124,6 +135,8 @@ class NativeStepper:
             preemptions=self.scheduler.preemptions,
             weight_bytes=self.weight_bytes,
             kv_bytes=pool.touched * self._block_bytes,
+            guessed_tokens=self.speculator.guessed if self.speculator else 0,
+            accepted_tokens=self.speculator.accepted if self.speculator else 0,
         )
 
     def flush_cache(self) -> None:
@@ -201,4 +214,10 @@ class NativeStepper:
         siblings = self._sequences.get(sequence.owner.generation, [])
         if sequence in siblings:
             siblings.remove(sequence)
-            self.scheduler.remove(sequence)
+            self._retire(sequence)
+
+    def _retire(self, sequence: Sequence) -> None:
+        self._steering.pop(sequence, None)
+        self.scheduler.remove(sequence)
+        if self.speculator is not None:
+            self.speculator.guesser.forget(sequence)

@@ -96,6 +96,7 @@ class TransformersEngine(SteppingEngine):
         self._require_usable()
         updates = checked_update(self._model(), weights, self._options)
 
+        @torch.inference_mode()
         def write() -> None:
             for target, values in updates:
                 if target.data_ptr() != values.data_ptr():  # else the caller trains the very model that runs here

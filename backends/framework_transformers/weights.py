@@ -1,13 +1,12 @@
 """Replacing a transformers model's weights in place."""
 
 import os
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
 from framework import InvalidRequestError
-from framework.backend import Checkpoint, LocalOptions, unknown_name
+from framework.backend import Checkpoint, LocalOptions, named_tensors, unknown_name
 from framework_transformers.loading import load_model
 
 
@@ -20,7 +19,7 @@ def checked_update(model: Any, given: Any, options: LocalOptions) -> list[tuple[
         given = load_model(checkpoint, checkpoint.config(), options)
     own = {_bare(name): each for name, each in model.state_dict().items()}
     updates: dict[object, tuple[str, torch.Tensor, torch.Tensor]] = {}
-    for name, tensor in _named_tensors(given):
+    for name, tensor in named_tensors(given.state_dict() if isinstance(given, torch.nn.Module) else given):
         if (target := own.get(_bare(name))) is None:
             raise InvalidRequestError(unknown_name("tensor", name, own)[:300])
         if tensor.shape != target.shape:
@@ -39,14 +38,3 @@ def checked_update(model: Any, given: Any, options: LocalOptions) -> list[tuple[
 def _bare(name: str) -> str:
     """Without what DistributedDataParallel and torch.compile add."""
     return name.replace("_orig_mod.", "").removeprefix("module.")
-
-
-def _named_tensors(given: Any) -> Iterable[tuple[str, torch.Tensor]]:
-    given = given.state_dict() if isinstance(given, torch.nn.Module) else given
-    for pair in given.items() if isinstance(given, Mapping) else given if isinstance(given, Iterable) else [given]:
-        match pair:
-            case (str(name), torch.Tensor() as tensor):
-                yield name, tensor
-            case _:
-                expected = "weights are a state dict, pairs of a name and a tensor, a model or a folder"
-                raise InvalidRequestError(f"{expected}, not {' '.join(repr(pair).split()):.60}")

@@ -35,8 +35,24 @@ def stream_answer(
         if hasattr(answer, "close"):
             answer.close()
         print(flush=True)
-    if is_thinking and finish_reason == "length":
-        print("[cut off while thinking, so there is no answer]", file=sys.stderr)
-    elif finish_reason == "length" and config.max_tokens is None:
-        print("[cut off: the context is full]", file=sys.stderr)
+    explain_cut(finish_reason, config, is_thinking)
     return text
+
+
+def show_choices(response: framework.ChatCompletionResponse, config: framework.RequestConfig) -> None:
+    for choice in response.choices:
+        if thought := choice.message.reasoning_content:
+            show(f"[{choice.index}] {thought}\n", is_answer=False)
+        show(f"[{choice.index}] {choice.message.content}\n")
+        explain_cut(choice.finish_reason, config, is_thinking=bool(thought) and not choice.message.content)
+
+
+def explain_cut(finish_reason: str | None, config: framework.RequestConfig, is_thinking: bool) -> None:
+    if finish_reason != "length":
+        return
+    if is_thinking:
+        print("[cut off while thinking, so there is no answer]", file=sys.stderr)
+    elif any(each is not None for each in (config.json_schema, config.regex, config.choices, config.grammar)):
+        print("[cut off, so it may not fit its constraint]", file=sys.stderr)
+    elif config.max_tokens is None:
+        print("[cut off: the context is full]", file=sys.stderr)

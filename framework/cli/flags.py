@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 import json
 import logging
+import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,6 +82,17 @@ class Setup:
     controller: str | None = None
 
     def load(self) -> framework.BaseInferEngine:
+        if "torch" in sys.modules or not gc.isenabled():
+            return self._load()
+        # The first load makes a million objects that all stay, and looking for garbage among them is a fifth of it.
+        gc.disable()
+        try:
+            return self._load()
+        finally:
+            gc.freeze()
+            gc.enable()
+
+    def _load(self) -> framework.BaseInferEngine:
         if self.controller is not None:
             return framework.load_engine(
                 self.model,
@@ -111,8 +125,8 @@ def _value(text: str) -> Any:
 
 
 def _text_or_file(flag: str, value: str | None, mark: str) -> str | None:
-    """A value that holds `mark` is the text itself, and any other names a file."""
-    if value is None or mark in value:
+    """A value that holds `mark` is the text itself, unless a file has that name."""
+    if value is None or (mark in value and not os.path.isfile(value)):  # noqa: PTH113 (pathlib raises on a long name)
         return value
     try:
         with Path(value).expanduser().open("rb") as file:
@@ -122,11 +136,15 @@ def _text_or_file(flag: str, value: str | None, mark: str) -> str | None:
 
 
 def _schema(value: str | None) -> Any:
-    text = _text_or_file("--json-schema", value, "{")
+    if (text := _text_or_file("--json-schema", value, "{")) is None:
+        return None
     try:
-        return None if text is None else json.loads(text)
+        schema = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"--json-schema is not JSON: {error}") from None
+        raise InvalidRequestError(f"--json-schema {value!r:.80} is not JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise InvalidRequestError(f"--json-schema {value!r:.80} is not a JSON object")
+    return schema
 
 
 def _setup(

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import framework
-from framework.cli.answer import show, stream_answer
+from framework.cli.answer import show_choices, stream_answer
 from framework.cli.flags import ImageFlag, Setup, with_shared_flags
 from framework.cli.input_text import read_text
 from framework.display import ascii_json
@@ -46,8 +46,7 @@ def run(
         elif config.n == 1:
             stream_answer(engine, request, config)
         else:
-            for choice in engine.infer([request], config)[0].choices:
-                show(f"[{choice.index}] {choice.message.content}\n")
+            show_choices(engine.infer([request], config)[0], config)
 
 
 def _print_json(response: "framework.ChatCompletionResponse") -> None:

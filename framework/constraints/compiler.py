@@ -1,6 +1,7 @@
 """Compiles grammars for one model's tokens."""
 
 import functools
+import re
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -30,7 +31,8 @@ def explain(matcher: "LLMatcher") -> str:
     """Without the lines in which llguidance quotes the grammar and its own state."""
     lines = matcher.get_error().split("<state>")[0].splitlines()
     said = [line.strip() for line in lines if not line.lstrip().partition("|")[0].strip().isdigit()]
-    text = " ".join(line for line in said if line.strip("^|~ "))
+    text = " ".join(line for line in said if line.strip("^|~ ")).replace("<non-verbose/>", "").strip()
+    text = re.sub("NoExtension(Bias)?", "no token of this model can come next", text)
     return text if len(text) <= 2 * _MESSAGE_ENDS else f"{text[:_MESSAGE_ENDS]}...{text[-_MESSAGE_ENDS:]}"
 
 

@@ -82,6 +82,14 @@ class Searches:
                 assert vocabulary is not None, "only a backend that answers in ids may offer a search"
                 self._add(_Search(generation, start, vocabulary, model))
 
+    def wait(self) -> None:
+        """Until those under way have ended. A change to the engine could otherwise come between their rounds."""
+        with self._lock:
+            parents = [search.parent for search in self._live]
+        for parent in parents:
+            parent.watch((ended := threading.Event()).set)
+            ended.wait()
+
     def _add(self, search: _Search) -> None:
         with self._lock:
             if not self._live:

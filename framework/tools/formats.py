@@ -111,7 +111,7 @@ class Llama3(ToolFormat):
     openers = ("<|python_tag|>",)
     first_openers = ("{",)
     _SEPARATOR = re.compile(r"\s*;?\s*(?=\{)")
-    _LIKE_A_CALL = re.compile(r'\{\s*("type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"(parameters|arguments)"')
+    _LIKE_A_CALL = re.compile(r'\{\s*("type":\s*"function"|"name":\s*"[^"]*",\s*"(parameters|arguments)")')
 
     def suits(self, chat_template: str) -> bool:
         return "<|start_header_id|>" in chat_template and "ipython" in chat_template
@@ -128,7 +128,7 @@ class Llama3(ToolFormat):
             start = end if more else _next(text, tag, end)
 
     def grammar(self, tools: Mapping[str, Any], parallel: bool, embed: Embed) -> str:
-        return _repeated(_named_objects(tools, "parameters", embed), embed("; "), parallel)
+        return _named_objects(tools, "parameters", embed)  # its template takes back one call to a message
 
 
 class Mistral(ToolFormat):
@@ -137,7 +137,7 @@ class Mistral(ToolFormat):
     name = "mistral"
     openers = ("[TOOL_CALLS]",)
     marks = ("[ARGS]", "[CALL_ID]")
-    _NAMED = re.compile(r"\s*([^\s\[{]+)(\[CALL_ID\]\w*)?(\[ARGS\])?")
+    _NAMED = re.compile(r"\s*([^\s\[{][^\[{]*)(\[CALL_ID\]\w*)?(\[ARGS\])?")
 
     def suits(self, chat_template: str) -> bool:
         return "[TOOL_CALLS]" in chat_template and "[ARGS]" not in chat_template
@@ -148,7 +148,7 @@ class Mistral(ToolFormat):
             named = self._NAMED.match(text, start + len(opener))
             value, end = _json_at(text, named.end() if named else start + len(opener))
             if named and value is not None:
-                yield WrittenCall(start, end, named[1], value)
+                yield WrittenCall(start, end, named[1].rstrip(), value)
             elif value and isinstance(value, list):
                 yield from (_call(start, end, each) for each in value)
             else:

@@ -47,6 +47,7 @@ def test_a_pydantic_class_comes_back_as_an_object(engine):
     assert json.loads(response.model_dump_json())["config"]["json_schema"] == Pet.model_json_schema()
     assert engine.infer(["Hi"], response.config)[0].text == response.text
     assert one(engine, "Hi", json_schema=Pet, max_tokens=3).parsed is None
+    assert one(engine, "Hi", json_schema={"const": 100}, stop="0").parsed is None
     message = one(engine, "Hi", json_schema=Picky).choices[0].message
     assert message.parsed is None and "too old" in message.parse_error
 
@@ -59,6 +60,10 @@ def test_a_pydantic_class_comes_back_as_an_object(engine):
         ({"structured_outputs_regex": "a+b"}, "a+b"),
         ({"choices": ["yes", "yes, sir", "🌧️\n", 'a"\\|.', "</s>"]}, r'yes|yes, sir|🌧️\n|a"\\\|\.|</s>'),
         ({"grammar": 'start: "(" start? ")"'}, r"\(+\)+"),
+        ({"grammar": '?start: "a"+ "b"'}, "a+b"),
+        ({"json_schema": {"name": "x", "schema": {"type": "boolean"}, "strict": True}}, "true|false"),
+        ({"json_schema": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}}, r"-?\d{1,16}"),
+        ({"json_schema": record(a=DIGIT) | {"x-guidance": {"coerce_one_of": True}}}, r'\{"a": \d\}'),
         ({"grammar": 'root ::= "x" [0-9] | "y"'}, "x[0-9]|y"),
     ],
 )
@@ -129,6 +134,11 @@ def nested(depth):
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "minimum"),
         ({"json_schema": {"enum": [{1, 2}]}}, "not JSON"),
         ({"json_schema": nested(150)}, "nest at most"),
+        ({"json_schema": record(a={"enum": [[2**53 + 1]]})}, "enum cannot be enforced with a number beyond"),
+        ({"json_schema": {"type": "integer", "minimum": 10**30}}, "minimum cannot be enforced"),
+        ({"json_schema": record(maxlength={"maxlength": 3})}, "did you mean 'maxLength'"),
+        ({"regex": "[a&&b]"}, "no token of this model can come next"),
+        ({"regex": "a\\"}, "lone backslash"),
         ({"regex": "(["}, "regex cannot be enforced"),
         ({"regex": "(?=a)b"}, "look-"),
         ({"regex": "(" * 5000 + "a" + ")" * 5000}, "nested"),

@@ -147,6 +147,17 @@ def test_a_bad_image_fails_its_own_request(native, monkeypatch):
         InferRequest(asking(RED, RED)[0], images=[RED])
 
 
+def test_a_rollout_is_not_scored_without_its_images(native):
+    with pytest.raises(InvalidRequestError, match="image tokens but no images"):
+        native.score([(native.tokenize(request(RED, "What?")), "a")])
+
+
+@pytest.mark.parametrize("mode", ["I", "I;16B"])
+def test_deep_pixels_keep_their_shade(mode):
+    (image,) = InferRequest(prompt="", images=[Image.new("I", (2, 2), 77 * 257).convert(mode)]).images
+    assert pixels.decode_image(image).getpixel((0, 0)) == (77, 77, 77)
+
+
 def test_a_text_model_refuses_an_image(engine):
     with pytest.raises(UnsupportedError, match="takes images only for"):
         engine.submit(request(RED, "What?"))

@@ -134,6 +134,14 @@ def test_labels(engine, model):
     assert shares == pytest.approx({label: each / sum(plain.values()) for label, each in plain.items()})
 
 
+def test_labels_start_from_one_place_where_only_one_merges_with_the_context(engine, model):
+    shares, context = engine.label_probabilities(["good nig"], ["ht", "x"])[0], engine.tokenize("good")
+    odds = sum(oracle(model, context, engine.tokenize(" night"))) - sum(
+        oracle(model, context, engine.tokenize(" nigx"))
+    )
+    assert shares["ht"] == pytest.approx(torch.tensor(odds).sigmoid().item(), abs=1e-4)
+
+
 def test_a_pair_may_fill_the_context_and_predict_one_more(engine):
     full = tiny.random_ids(tiny.CONTEXT + 2)
     assert len(engine.score([(full[:1], full[1:-1])])[0].tokens) == tiny.CONTEXT

@@ -108,12 +108,12 @@ def test_bad_tools(fields, cause):
         InferRequest(HI, **fields)
 
 
-@pytest.fixture(scope="module", params=["plain marks", "special marks"])
+@pytest.fixture(scope="module", params=["plain marks", "added marks", "special marks"])
 def marked(request, tmp_path_factory):
     tokenizer = tiny.byte_tokenizer(template=TEMPLATE)
-    if request.param == "special marks":
+    if request.param != "plain marks":
         marks = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<think>", "</think>"]
-        tokenizer.add_tokens(marks, special_tokens=True)
+        tokenizer.add_tokens(marks, special_tokens=request.param == "special marks")
     return tiny.save(tmp_path_factory.mktemp("marked"), tiny.random_model(vocab_size=len(tokenizer)), tokenizer)
 
 
@@ -128,10 +128,11 @@ def test_a_required_call_is_enforced(marked, tool_format):
     calls = [call for choice in required.choices for call in choice.message.tool_calls]
     assert {call.function.name for call in calls} == {"set_timer", "ping"} and len({call.id for call in calls}) == len(
         calls
-    ) > 12
+    )
     assert {(each.finish_reason, each.message.content, len(each.message.tool_calls)) for each in single.choices} == {
         ("tool_calls", "", 1)
     }
+    assert (len(calls) > 12) == (tool_format != "llama3")
     for choice in named.choices:
         (call,) = choice.message.tool_calls
         jsonschema.validate(json.loads(call.function.arguments), TIMER["parameters"])
@@ -170,6 +171,36 @@ def test_a_model_may_start_thinking_before_a_constraint(marked):
         ("no", False),
     }
     assert {each.message.reasoning_content for each in closed.choices} == {None}
+
+
+@pytest.mark.parametrize("thought", ["<think>\nso: 1. ok\n</think>\n\n", "<think>a</think>\n\n", ""])
+def test_a_loose_constraint_neither_takes_the_thinking_for_its_answer_nor_ends_in_it(marked, thought):
+    with load_engine(marked) as engine:
+        wish = engine.tokenize(thought + "\nIt is 2.")
+
+        def wishing(output, logits):
+            logits[tiny.EOS] = 50
+            logits[wish[min(len(output), len(wish) - 1)]] = 40
+
+        config = {"regex": r"[^.]{1,30}\.", "split_reasoning": True, "logits_processors": [wishing], "temperature": 0}
+        choice = streamed(engine, asking(), **config)
+    assert (choice.message.content, bool(choice.message.reasoning_content)) == ("\nIt is 2.", bool(thought))
+
+
+def test_a_thought_that_the_prompt_began_goes_on():
+    engine, begun = ScriptedEngine(" more; 9\n</think>\n\n42"), {"role": "assistant", "content": "<think>\nLet me"}
+    continued = one(engine, InferRequest([*HI, begun], continue_final_message=True), stop=";")
+    raw = one(engine, InferRequest(prompt="Q<think>\nOkay, let me see about that,"), split_reasoning=True, stop=";")
+    assert [(each.choices[0].message.reasoning_content, each.text) for each in (continued, raw)] == [
+        (" more; 9", "42")
+    ] * 2
+    assert one(engine, "What is <think> for?", stop=";").text == " more"
+
+
+def test_an_empty_list_of_calls_is_none():
+    assert InferRequest([{"role": "assistant", "content": "a", "tool_calls": []}]).messages == [
+        {"role": "assistant", "content": "a"}
+    ]
 
 
 def test_unfinished_thinking_is_never_the_answer_and_raw_text_stays_whole():

@@ -98,9 +98,28 @@ def test_closing_fails_a_waiting_update_and_those_behind_it(own, trained):
         may_pass.set()
 
 
-def test_an_update_from_inside_a_step_is_refused(own, trained):
-    with pytest.raises(EngineError, match="inside one of its own steps"):
-        own.submit(PROMPT, {"logits_processors": [lambda *_: own.update_weights(trained)]}).result(30)
+def test_a_call_from_inside_a_step_is_refused(own, trained):
+    for call in (lambda *_: own.update_weights(trained), lambda *_: own.score([("a", "b")])):
+        with pytest.raises(EngineError, match="inside one of its own steps"):
+            own.submit(PROMPT, {"logits_processors": [call]}).result(30)
+
+
+def test_a_generator_may_reuse_its_buffers(own, trained, answers):
+    buffers = {}
+    own.update_weights(
+        (name, buffers.setdefault(each.shape, each.clone()).copy_(each)) for name, each in trained.state_dict().items()
+    )
+    assert bits(one(own, PROMPT, **CONFIG)) == answers[1]
+
+
+def test_a_search_ends_before_a_change(own, trained):
+    config = {"num_beams": 2, "max_tokens": 20, "min_tokens": 20}
+    expected = token_ids(one(own, PROMPT, **config))
+    for change in (own.sleep, lambda: own.update_weights(trained)):
+        search = own.submit(PROMPT, config)
+        change()
+        assert (token_ids(search.result(0)), search.result().weight_version) == (expected, 0)
+        own.wake()
 
 
 def test_sleep_and_wake(own, trained, answers):

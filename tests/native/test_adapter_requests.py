@@ -70,6 +70,13 @@ def test_requests_keep_the_adapter_that_they_were_made_with(folder, adapters, co
         wait_until(lambda: is_idle(engine) and not engine._adapters._loaded)
 
 
+def test_a_search_keeps_its_adapter(native, adapters):
+    config = {"num_beams": 2, "max_tokens": 30, "min_tokens": 30}
+    expected, search = one(native, under("a"), **config), native.submit(under("a"), config)
+    native.load_adapter("a", adapters["b"][0])
+    assert token_ids(search.result(30)) == token_ids(expected) != token_ids(one(native, under("a"), **config))
+
+
 def test_an_unknown_adapter_is_refused(native, folder):
     with pytest.raises(InvalidRequestError, match="unknown adapter 'aa'; did you mean 'a'"):
         native.submit(under("aa"))

@@ -50,7 +50,7 @@ def load_ahead(folder, **options):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(native_engine, "load_rank", load_rank)
-        return load_engine(folder, "native", threads=1, **options)
+        return load_engine(folder, "native", threads=1, speculative="off", **options)
 
 
 @pytest.fixture(scope="module")

@@ -1,14 +1,13 @@
 """What users give as a model or as new weights: a hub id, a folder, a model in memory, or its tensors."""
 
 import os
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 
 from framework import InvalidRequestError, UnsupportedError
-from framework.backend import Checkpoint, LocalOptions, explain_failures
+from framework.backend import Checkpoint, LocalOptions, explain_failures, named_tensors
 from framework_native.models.architecture import Architecture
 from framework_native.models.families import describe, describe_config
 from framework_native.models.weights import WeightFiles, Weights, WeightsInMemory
@@ -74,19 +73,8 @@ def _unwrapped(model: Any) -> Any:
 
 
 def _named_tensors(given: Any) -> list[tuple[str, torch.Tensor]]:
-    def refuse(what: Any) -> InvalidRequestError:
-        expected = "weights are a state dict, pairs of a name and a tensor, a model or a folder"
-        return InvalidRequestError(f"{expected}, not {' '.join(repr(what).split()):.60}")
-
-    if not isinstance(given, Iterable):
-        raise refuse(given)
-    pairs = []
-    for pair in given.items() if isinstance(given, Mapping) else given:
-        match pair:
-            case (str(key), torch.Tensor() as tensor):
-                pairs.append((key, tensor))
-            case _:
-                raise refuse(pair)
+    pairs = named_tensors(given)
+    for key, _ in pairs:
         if key.startswith("base_model.") or ".base_layer." in key or ".lora_" in key:
             raise UnsupportedError(f"it copies a plain model's weights, and {key} is a PEFT model's; {_PEFT_ADVICE}")
     if not pairs:

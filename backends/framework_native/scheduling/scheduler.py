@@ -73,6 +73,20 @@ class Scheduler(Generic[Owner]):
                 for key, block in self._filled(sequence, chunk.first_position, sequence.computed):
                     self.pool.remember(key, block)
 
+    def spare_rows(self) -> int:
+        """How many more tokens the next step is sure to run, if all it has to do is one for each sequence."""
+        count = len(self.running)
+        if self.waiting or count > self._max_seqs or any(len(each.tokens) - each.computed > 1 for each in self.running):
+            return 0
+        # Each may start a block, copy a shared one, and end in one more.
+        return max(0, min(self._max_tokens - count, (self.pool.free - 3 * count) * self._block_size))
+
+    def rewind(self, sequence: TokenSequence[Owner], length: int) -> None:
+        """Drops tokens that are not committed yet."""
+        blocks = -(-length // self._block_size)
+        self.pool.release(sequence.blocks[blocks:])
+        del sequence.tokens[length:], sequence.blocks[blocks:]
+
     def _has_room(self, step: Step[Owner], sequences: int) -> bool:
         return step.rows < self._max_tokens and sequences < self._max_seqs
 
@@ -104,8 +118,9 @@ class Scheduler(Generic[Owner]):
         for position in range(max(start, sequence.wanted_from), end):
             step.plan.logit_rows.append(step.rows - end + position)
             step.read.append((sequence, position))
-        # A block that ends in a placeholder has no name yet.
-        for key, block in self._filled(sequence, start, end - (sequence.tokens[end - 1] < 0)):
+        while sequence.tokens[end - 1] < 0:  # a block with a placeholder, or a blank for a guess, has no name yet
+            end -= 1
+        for key, block in self._filled(sequence, start, end):
             step.filled.setdefault(key, block)
 
     def _filled(self, sequence: TokenSequence[Owner], start: int, end: int) -> list[tuple[bytes, int]]:

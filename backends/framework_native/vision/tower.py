@@ -51,6 +51,7 @@ class Tower:
             if own.shape != tensor.shape:
                 raise InvalidRequestError(f"{name} is {tuple(tensor.shape)}, but the model's is {tuple(own.shape)}")
 
+    @torch.inference_mode()  # which may write to any tensor, also one that was made in that mode
     def update(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """With tensors that passed `check`."""
         for name, tensor in tensors.items():

@@ -1,0 +1,62 @@
+"""From the option `speculative` to what guesses."""
+
+import dataclasses
+from typing import Any
+
+from framework import InvalidRequestError, UnsupportedError
+from framework.backend import explain_failures
+from framework_native.blueprint import Blueprint, Loaded
+from framework_native.kernels.interface import HostKernels
+from framework_native.loading import load_on_cpu
+from framework_native.models.shard import Shard
+from framework_native.models.sources import model_name, open_model
+from framework_native.options import NativeOptions
+from framework_native.speculation.draft import DraftModel
+from framework_native.speculation.lookup import Lookup
+from framework_native.speculation.speculator import Guesser
+
+_MODES = ("auto", "ngram", "off")
+
+
+def has_draft_model(options: NativeOptions) -> bool:
+    return options.speculative not in _MODES
+
+
+def check_speculation(options: NativeOptions, gpu: int | None) -> None:
+    if gpu is not None and options.speculative not in ("auto", "off"):
+        raise UnsupportedError("speculative decoding runs only on the CPU")
+    if has_draft_model(options) and options.tensor_parallel_size > 1:
+        raise UnsupportedError("a draft model cannot go with tensor_parallel_size; speculative=ngram can")
+
+
+def choose_guesser(blueprint: Blueprint, loaded: Loaded, kernels: HostKernels | None, tokenizer: Any) -> Guesser | None:
+    """A draft model shares `kernels` with the large one, since two pools of threads would fight."""
+    options = blueprint.options
+    if kernels is not None:
+        return _load_draft(blueprint, loaded, kernels, tokenizer)
+    # Where the bits vary with the number of rows, guessing is left to those who ask for it.
+    is_free = options.speculative == "auto" and blueprint.gpu is None and loaded.batch_invariant
+    return Lookup() if is_free or options.speculative == "ngram" else None
+
+
+def _load_draft(large: Blueprint, loaded: Loaded, kernels: HostKernels, tokenizer: Any) -> DraftModel:
+    name = large.options.speculative
+    settings = {"revision": None, "max_model_len": None, "num_blocks": loaded.blocks, "block_size": large.block_size}
+    options = large.options.model_copy(update=settings)
+    with explain_failures(f"the draft model {model_name(name)}"):
+        source = open_model(name, options)
+        if source.checkpoint is not None and source.checkpoint.tokenizer().get_vocab() != tokenizer.get_vocab():
+            raise InvalidRequestError(f"the draft model {name} has another tokenizer than {large.name}")
+        small = dataclasses.replace(
+            large, name=source.name, architecture=source.architecture, weights=source.weights, options=options
+        )
+        runner, its_loaded = load_on_cpu(small, Shard(0, 1), kernels)
+    return DraftModel(
+        runner=runner,
+        vocab_size=source.architecture.vocab_size,
+        large_vocab_size=large.architecture.vocab_size,
+        context=source.architecture.context,
+        block_size=large.block_size,
+        max_tokens=large.max_tokens,
+        relative_cost=min(1.0, its_loaded.weight_bytes / loaded.weight_bytes),
+    )
