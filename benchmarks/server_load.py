@@ -26,6 +26,7 @@ from benchmarks.machine import cpu_name
 from framework import BaseInferEngine, InferError, load_engine
 
 _SETTLING_SECONDS = 30
+_CHUNK_END = b"\n\n\r\n"  # HTTP's framing falls between events, on lines of its own
 _TOKEN_MARK = b'"token_ids":['  # once in each token's event
 
 
@@ -44,7 +45,7 @@ class Client:
 
 
 class Reader(asyncio.Protocol):
-    """It only keeps the bytes, since it shares the cores with the server. HTTP/1.0 gets them with no framing."""
+    """It only keeps the bytes, since it shares the cores with the server."""
 
     def __init__(self, client: Client) -> None:
         self.data = bytearray()
@@ -55,13 +56,13 @@ class Reader(asyncio.Protocol):
         client, self._transport = self._client, transport
         fields = {"messages": client.messages, "stream": True, "return_token_ids": True, **client.config(client.asks)}
         body = json.dumps(fields)
-        head = f"POST /v1/chat/completions HTTP/1.0\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-        transport.write(f"{head}\r\n\r\n{body}".encode())
+        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+        transport.write(f"{head}Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
 
     def data_received(self, data: bytes) -> None:
         self.data += data
         client = self._client
-        if client.reads < client.asks and data.endswith(b"\n\n") and self.data.count(_TOKEN_MARK) >= client.reads:
+        if client.reads < client.asks and data.endswith(_CHUNK_END) and self.data.count(_TOKEN_MARK) >= client.reads:
             self._transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 import socket
@@ -85,6 +86,7 @@ def run(app: FastAPI, listener: socket.socket, drain_seconds: float) -> None:
         listener.listen(_BACKLOG)
     if service.options.api_key is None and not is_loopback(host):
         logger.warning("there is no --api-key, so anyone who can reach this address can use the model")
+    gc.freeze()  # or each full collection would stall every stream to walk all of torch and transformers
     # uvicorn raises the signal again once it has drained, which would end the process before the engine is closed.
     before = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     try:
