@@ -4,11 +4,13 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.checkpoint import checkpoint_folder
 from benchmarks.errors import NotInstalledError
 
-PEER_NAMES = ("transformers", "llama.cpp", "openvino")
+PEER_NAMES = ("transformers", "llama.cpp", "openvino", "vllm")
 DEFAULT_PEERS_DIR = Path.home() / ".cache" / "framework-infer" / "peers"
 LLAMA_CPP_PYTHON_VERSION = "0.3.38"
+RANDOM_1B = "llama-3.2-1b-shape"  # as a model: random weights, which the installer writes
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,31 @@ class Peers:
         return self.root / "llama.cpp" / "build"
 
     @property
+    def llama_cpp_avx2_build(self) -> Path:
+        """Holds only ggml, whose CPU library takes the place of the native build's."""
+        return self.root / "llama.cpp" / "build-avx2"
+
+    @property
     def llama_batched_bench(self) -> Path:
         return self.llama_cpp_build / "bin" / "llama-batched-bench"
+
+    @property
+    def llama_server(self) -> Path:
+        return self.llama_cpp_build / "bin" / "llama-server"
+
+    @property
+    def random_1b(self) -> Path:
+        return self.root / RANDOM_1B
+
+    @property
+    def trials(self) -> Path:
+        return self.root / "trials.json"
+
+    def checkpoint(self, model: str) -> Path:
+        if model != RANDOM_1B:
+            return checkpoint_folder(model)
+        self.require("transformers", model, self.random_1b)
+        return self.random_1b
 
     def gguf(self, model: str, weight_type: str) -> Path:
         name = str(Path(model).resolve()) if Path(model).is_dir() else model

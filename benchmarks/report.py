@@ -1,99 +1,119 @@
-"""Presents one run as Markdown or JSON."""
+"""Prints stored results as Markdown, and draws their chart."""
 
-import json
-from dataclasses import asdict, dataclass
+import argparse
+import statistics
+import sys
+from pathlib import Path
 
-from benchmarks.memory import MB, OVERHEAD_ALLOWANCE_BYTES, Memory
-from benchmarks.race import Entry
-from benchmarks.variants import NATIVE
-from benchmarks.workloads import Workload
+from benchmarks.chart import as_svg
+from benchmarks.errors import BenchmarkError
+from benchmarks.other_runners import PERPLEXITY
+from benchmarks.peers import PEER_NAMES
+from benchmarks.results import NATIVE, Entry, Results, RowResult
+from benchmarks.rows import BEST_PEER, LIMIT
+from framework.bench.report import rounded
 
-
-@dataclass(frozen=True)
-class Report:
-    model: str
-    cpu: str
-    threads: int
-    rounds: int
-    workloads: list[Workload]
-    versions: dict[str, str]
-    missing: dict[str, str]
-    entries: list[Entry]
-    memory: Memory | None
-
-    def winner(self, engine: str, workload: Workload) -> Entry:
-        finalists = [e for e in self.entries if e.engine == engine and e.workload == workload and e.rates]
-        return max(finalists, key=lambda entry: entry.median)
-
-    def ratios(self, workload: Workload) -> dict[str, float]:
-        """Native's median over each peer's: above 1, native is faster."""
-        peers = {engine: self.winner(engine, workload).median for engine in self.versions if engine != NATIVE}
-        if NATIVE not in self.versions or not peers:
-            return {}
-        peers["best peer"] = max(peers.values())
-        return {peer: self.winner(NATIVE, workload).median / median for peer, median in peers.items()}
+_MB = 10**6
+_OVERHEAD_ALLOWANCE_MB = 600
 
 
-def as_markdown(report: Report) -> str:
-    sections = [
-        f"{report.model} on {report.cpu}, {report.threads} threads. Median (min-max) of {report.rounds} rounds.",
-        _speed_table(report),
-        _settings_table(report),
-        *(f"{engine} is missing: {remedy}." for engine, remedy in report.missing.items()),
-    ]
-    if memory := report.memory:
-        sections.append(
-            f"Native's peak memory: {memory.peak_bytes / MB:,.0f} MB. Allowance: {memory.allowance_bytes / MB:,.0f} MB "
-            f"({memory.weight_bytes / MB:,.0f} weights + {memory.kv_bytes / MB:,.0f} KV + "
-            f"{OVERHEAD_ALLOWANCE_BYTES // MB})."
-        )
+def as_markdown(results: Results) -> str:
+    sections = [f"{results.model} on {results.cpu}, {results.threads} threads. Median (min-max, rounds)."]
+    sections += [_figures_table(results), _targets_table(results), _settings_table(results), *_notes(results)]
     return "\n\n".join(sections)
 
 
-def as_json(report: Report) -> str:
-    document = {name: getattr(report, name) for name in ("model", "cpu", "threads", "rounds", "versions", "missing")}
-    document["workloads"] = [
-        {
-            **asdict(workload),
-            "engines": {engine: _engine_results(report, engine, workload) for engine in report.versions},
-            "native_ratios": report.ratios(workload),
-        }
-        for workload in report.workloads
-    ]
-    if memory := report.memory:
-        document["memory"] = {**asdict(memory), "allowance_bytes": memory.allowance_bytes}
-    return json.dumps(document, indent=2) + "\n"
-
-
-def _engine_results(report: Report, engine: str, workload: Workload) -> dict[str, object]:
-    winner = report.winner(engine, workload)
-    variants = {
-        entry.variant: {"trial_rates": entry.trial_rates, "rates": entry.rates}
-        for entry in report.entries
-        if entry.engine == engine and entry.workload == workload
-    }
-    return {"median": winner.median, "best_variant": winner.variant, "variants": variants}
-
-
-def _speed_table(report: Report) -> str:
-    rows = [[engine, *(_spread(report.winner(engine, w)) for w in report.workloads)] for engine in report.versions]
-    ratios = [report.ratios(workload) for workload in report.workloads]
-    rows += [[f"native / {peer}", *(f"{column[peer]:.2f}x" for column in ratios)] for peer in ratios[0]]
-    return _table(["", *(f"{w.name}, {w.counted} tokens/s" for w in report.workloads)], rows)
-
-
-def _settings_table(report: Report) -> str:
+def _figures_table(results: Results) -> str:
+    engines = [NATIVE, *PEER_NAMES, LIMIT]
     rows = [
-        [engine, version, *(report.winner(engine, workload).variant for workload in report.workloads)]
-        for engine, version in report.versions.items()
+        [f"{row.name}, {unit}", *(_cell(row, engine, unit) for engine in engines)]
+        for row in results.rows
+        for unit in row.units
     ]
-    return _table(["", "version", *(f"settings for {workload.name}" for workload in report.workloads)], rows)
+    return _table(["", *engines], rows)
 
 
-def _spread(entry: Entry) -> str:
-    digits = 1 if entry.median < 100 else 0
-    return f"{entry.median:,.{digits}f} ({min(entry.rates):,.{digits}f}-{max(entry.rates):,.{digits}f})"
+def _cell(row: RowResult, engine: str, unit: str) -> str:
+    if entry := row.best(engine, unit):
+        return _spread(entry, unit)
+    entries = [entry for entry in row.entries if entry.engine == engine]
+    if shares := [entry.trial_share for entry in entries if entry.trial_share and not entry.error]:
+        return f"trial only: {max(shares):.2f}x the best peer"
+    return "failed" if any(entry.error for entry in entries) else ""
+
+
+def _spread(entry: Entry, unit: str) -> str:
+    values = entry.values(unit)
+    if unit == PERPLEXITY:
+        return f"{values[0]:.4f}"
+    spread = f"{rounded(min(values))}-{rounded(max(values))}, " if len(values) > 1 else ""
+    return f"{rounded(entry.median(unit))} ({spread}{len(values)})"
+
+
+def _targets_table(results: Results) -> str:
+    rows = []
+    for row in results.rows:
+        for unit in row.units:
+            for name in dict.fromkeys([*row.targets, LIMIT]):
+                other, ratio = row.best(name, unit), row.ratio(name, unit)
+                if other is None or ratio is None:
+                    continue
+                against = f"{other.engine}: {_spread(other, unit)}"
+                aim = [f"{row.targets[name]:.2f}", row.verdict(name, unit)] if name in row.targets else ["", ""]
+                rows.append([f"{row.name}, {unit}", against, f"{ratio:.3f}", *aim])
+    return _table(["", f"against ({BEST_PEER} first)", "native's lead", "target", ""], rows)
+
+
+def _settings_table(results: Results) -> str:
+    rows = [
+        [row.name, entry.engine, entry.version or "", entry.variant]
+        for row in results.rows
+        for entry in row.entries
+        if entry.rounds and entry.engine != LIMIT
+    ]
+    return _table(["", "engine", "version", "settings"], rows)
+
+
+def _notes(results: Results) -> list[str]:
+    probes = [figures for row in results.rows for e in row.entries if e.engine == LIMIT for figures in e.rounds]
+    notes = []
+    if probes:
+        units = [unit for unit in probes[0] if "tokens" not in unit]
+        medians = (f"{rounded(statistics.median(probe[unit] for probe in probes))} {unit}" for unit in units)
+        notes.append(f"Limits: {', '.join(medians)}.")
+    if results.trials_model != results.model:
+        notes.append(f"The peers' settings were chosen in trials on {results.trials_model}.")
+    if memory := results.memory:
+        weights, kv = memory.weight_bytes / _MB, memory.kv_bytes / _MB
+        notes.append(
+            f"Native's peak memory: {memory.peak_bytes / _MB:,.0f} MB. Allowance: "
+            f"{weights + kv + _OVERHEAD_ALLOWANCE_MB:,.0f} MB ({weights:,.0f} weights + {kv:,.0f} KV + "
+            f"{_OVERHEAD_ALLOWANCE_MB})."
+        )
+    for row in results.rows:
+        notes += [f"{row.name}: {engine} is missing: {remedy}." for engine, remedy in row.missing.items()]
+        failures = [(entry, entry.error.strip().splitlines()[-1]) for entry in row.entries if entry.error]
+        notes += [f"{row.name}: {entry.engine} {entry.variant} failed: {reason}" for entry, reason in failures]
+    return notes
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("results", nargs="+", type=Path, help="files that `python -m benchmarks --json` wrote")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="write an SVG chart of the ratios here")
+    args = parser.parse_args()
+    try:
+        races = [Results.read(path) for path in args.results]
+        if args.chart:
+            args.chart.write_text(as_svg(races), encoding="utf-8")
+    except (BenchmarkError, OSError) as error:
+        sys.exit(f"error: {error}")
+    print("\n\n".join(map(as_markdown, races)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,31 +1,46 @@
 """The native engine, through its public API."""
 
+import math
 import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.workers.protocol import serve
+from benchmarks.workers.protocol import Job, Result, serve
 from framework import InferRequest, RequestConfig, load_engine
 
 
 class NativeWorker:
     def __init__(self, model: str, options: dict[str, Any]) -> None:
-        self._engine: Any = load_engine(model, backend="native", **options)
+        self._engine: Any = load_engine(model, backend="native", generation_config="neutral", **options)
 
     def version(self) -> str:
         info = self._engine.info
         return f"{info.version} ({info.dtype}, {info.kernels} kernels)"
 
-    def generate(self, prompts: list[list[int]], output_tokens: int) -> tuple[float, list[int]]:
+    def run(self, job: Job) -> Result:
         self._engine.flush_cache()
         start = time.perf_counter()
-        requests = [InferRequest(prompt_token_ids=prompt) for prompt in prompts]
-        config = RequestConfig(max_tokens=output_tokens, temperature=0, ignore_eos=True)
+        requests = [InferRequest(prompt_token_ids=prompt) for prompt in job["prompts"]]
+        config = RequestConfig(
+            max_tokens=job["max_tokens"],
+            temperature=job["temperature"],
+            top_p=job["top_p"],
+            ignore_eos=not job["stop_ids"],
+            stop_token_ids=job["stop_ids"],
+        )
         responses = self._engine.infer(requests, config, use_tqdm=False)
         seconds = time.perf_counter() - start
-        if any(response.usage.prompt_tokens_details.cached_tokens for response in responses):
-            raise RuntimeError("the prefix cache served part of a prompt, but the workloads are defined cold")
-        return seconds, [len(response.choices[0].token_ids) for response in responses]
+        timings = responses[0].timings  # its clock starts later than this one
+        return Result(
+            seconds=seconds,
+            lengths=[len(response.choices[0].token_ids) for response in responses],
+            first_token_seconds=seconds - (timings.total_time - timings.time_to_first_token),
+        )
+
+    def perplexity(self, texts: list[str]) -> float:
+        rows = [self._engine.tokenize(text) for text in texts]
+        scores = self._engine.score([(ids[:1], ids[1:]) for ids in rows])
+        return math.exp(-sum(score.logprob for score in scores) / sum(len(ids) - 1 for ids in rows))
 
     def memory(self) -> dict[str, int]:
         # Unlike getrusage's figure, VmHWM does not inherit the peak of the parent process.

@@ -11,6 +11,7 @@ import typer
 
 from framework.cli.backends import backends
 from framework.cli.batch import batch
+from framework.cli.bench import bench
 from framework.cli.chat import chat
 from framework.cli.check import check
 from framework.cli.compare import compare
@@ -38,7 +39,7 @@ def build_app() -> typer.Typer:
     app = _new_app(
         help="One interface to LLM inference engines.", context_settings={"help_option_names": ["-h", "--help"]}
     )
-    own = (run, chat, batch, score, compare, check, backends)
+    own = (run, chat, batch, score, compare, check, bench, backends)
     for command in own:
         app.command()(command)
     plugins, taken = installed_plugins(), {command.__name__ for command in own}
