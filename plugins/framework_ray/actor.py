@@ -49,7 +49,7 @@ class ReplicaActor:
 
     async def load(self, model: Any, backend: str, options: dict[str, Any], threads: int) -> Description | InferError:
         await self.close()
-        os.environ["OMP_NUM_THREADS"] = str(threads)  # before torch is imported
+        os.environ["OMP_NUM_THREADS"] = str(options.get("threads") or threads)  # before torch is imported
         own = dict(options.pop("backend_options", None) or {})
         if "threads" not in options:
             own["native"] = {"threads": threads, **own.get("native", {})}

@@ -26,7 +26,7 @@ from framework_ray.wire import unpack
 logger = logging.getLogger("framework.ray")
 
 MAX_REPLICAS_LOST = 4  # by one request, which may be what kills them
-MAX_FAILED_STARTS = 2
+MAX_FAILED_STARTS = 3  # a node that has just died is still given new actors
 
 _LONGEST_PAUSE = 60.0
 _STATS_SECONDS = 2.0

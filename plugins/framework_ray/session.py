@@ -17,6 +17,7 @@ _lock = threading.RLock()
 _users = 0  # of a connection made here
 _address: str | None = None
 _ended = threading.Event()
+_holder: threading.Thread | None = None
 
 
 @contextlib.contextmanager
@@ -71,12 +72,19 @@ def _start(address: str | None) -> None:
 def _hold(address: str | None, started: concurrent.futures.Future[None], ended: threading.Event) -> None:
     """Ray's processes end with the thread that started them, and only on the main one does it take over SIGTERM."""
     try:
-        _start(address)
+        # Ray prints its reports of dead workers on stdout, which belongs to the results.
+        with _replaced(ray._private.worker, "_worker_logs_enabled", False):
+            _start(address)
+            started.set_result(None)
+            ended.wait()
     except BaseException as error:
         started.set_exception(error)
-    else:
-        started.set_result(None)
-        ended.wait()
+
+
+def _let_go() -> None:
+    _ended.set()
+    if _holder is not None:
+        _holder.join()
 
 
 def _require_connected_to(address: str | None) -> None:
@@ -94,16 +102,18 @@ def _port(address: str) -> str:
 @contextlib.contextmanager
 def connected(address: str | None) -> Iterator[bool]:
     """Yields whether the Ray is a local one of ours, which will never have more than it has now."""
-    global _users, _address, _ended
+    global _users, _address, _ended, _holder
     with _lock:
         if ray.is_initialized():
             _require_connected_to(address)
             is_ours = _users > 0
         else:
+            _let_go()  # of a Ray that the user shut down
             address = address or os.environ.get("RAY_ADDRESS") or None
             _address, _ended, _users, is_ours = None if address == "local" else address, threading.Event(), 0, True
             started: concurrent.futures.Future[None] = concurrent.futures.Future()
-            threading.Thread(target=_hold, args=(_address, started, _ended), name="framework-ray", daemon=True).start()
+            _holder = threading.Thread(target=_hold, args=(_address, started, _ended), daemon=True)
+            _holder.start()
             if (error := started.exception()) is not None:
                 what = f"connect to the Ray at {_address}" if _address else "start a local Ray"
                 _address = None
@@ -119,4 +129,4 @@ def connected(address: str | None) -> Iterator[bool]:
                 if not _users:
                     ray.shutdown()
                     _address = None
-                    ended.set()
+                    _let_go()

@@ -336,3 +336,13 @@ def test_a_controller_and_its_arguments_decide_the_answers(files, command):
     resumed = files.output.read_bytes()
     assert command(*shared, "majority-vote:n=3", "--overwrite")[0] == 0
     assert files.output.read_bytes() == resumed
+
+
+def test_an_adapters_content_decides_the_answers(files, command, model, tmp_path):
+    files.write([{"prompt": "good"}, {"prompt": "good", "adapter": "tuned"}, {"prompt": "good", "adapter": "absent"}])
+    arguments = ["batch", "--max-tokens", "8", "--temperature", "0", "--adapter", f"tuned={tmp_path / 'lora'}"]
+    tiny.random_adapter(tmp_path / "lora", model)
+    assert "line 3: unknown adapter 'absent'" in command(*arguments)[2]
+    assert len(set(files.read("response"))) == 3
+    tiny.random_adapter(tmp_path / "lora", model, seed=1)
+    assert "the adapter tuned has changed" in command(*arguments)[2]

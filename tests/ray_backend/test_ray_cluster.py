@@ -181,7 +181,7 @@ def change_weights_and_adapters(replicated, alone, model, tmp_path):
             engine.load_adapter(name, tmp_path / "adapter")
         engine.unload_adapter("dropped")
     assert early.finished and early.result().weight_version == 0
-    with pytest.raises(InferError, match="norm.weight"):
+    with pytest.raises(InferError, match="but the model"):
         replicated.update_weights({"model.norm.weight": torch.zeros(3)})
     with pytest.raises(InvalidRequestError, match="unknown adapter 'dropped'"):
         replicated.submit({"prompt": "a", "adapter": "dropped"})
@@ -248,6 +248,7 @@ def test_a_cancel_reaches_the_replica_and_frees_its_place(toy, tmp_path, monkeyp
     until(lambda: not engine.stats().running)
 
     monkeypatch.setattr("framework_ray.pool.MAX_REPLICAS_LOST", 1)
+    monkeypatch.setattr("framework_ray.pool.MAX_FAILED_STARTS", 1)
     (tmp_path / "broken").touch()
     deadly, waiting = engine.submit("!"), engine.submit("ok")
     with pytest.raises(EngineError, match="died while they had this request"):
@@ -292,6 +293,8 @@ assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children
 sockets = [each for process in [psutil.Process(), *children] for each in process.net_connections()]
 hosts = {end.ip.removeprefix("::ffff:") for each in sockets for end in (each.laddr, each.raddr) if end}
 assert hosts and hosts <= {"127.0.0.1", "::1"}, hosts
+psutil.Process(engine.stats().replicas[0]["pid"]).kill()
+assert engine.infer(["Hi"])[0].text == "Hi"
 engine.close()
 assert not ray.is_initialized()
 for child in children:  # an orphan stays a zombie where nothing reaps it
@@ -306,4 +309,5 @@ def test_a_local_ray_keeps_to_loopback_and_ends_with_the_engine(surroundings, tm
     ended = subprocess.run(
         [sys.executable, "-c", LOCAL, tmp_path], env=plain, capture_output=True, text=True, timeout=300
     )
-    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "", "")
+    assert (ended.returncode, ended.stdout, ended.stderr.count("\n")) == (0, "", 1), ended.stderr
+    assert ended.stderr.startswith("a replica died")
