@@ -3,6 +3,7 @@
 """
 
 from framework.async_engine import AsyncEngine, LoopThread, Worker
+from framework.background import Background
 from framework.capabilities import NEUTRAL_VALUES
 from framework.checkpoint import Checkpoint, context_length, given_tokenizer
 from framework.choice import Token
@@ -33,6 +34,7 @@ __all__ = [
     "NEUTRAL_VALUES",
     "AccessError",
     "AsyncEngine",
+    "Background",
     "Checkpoint",
     "EngineOptions",
     "FinishReason",

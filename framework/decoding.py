@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from concurrent import futures
 from typing import Any, NamedTuple
 
+from framework.background import Background
 from framework.choice import Token
 from framework.constraints.guide import Guide
 from framework.errors import EngineError
@@ -21,7 +22,7 @@ __all__ = ["Sequel", "Writer", "wait_for_any"]
 
 _QUICK_SECONDS = 0.003  # a guide that takes longer over a token works beside the engine for the next
 _WAIT_SECONDS = 0.005
-_aside = futures.ThreadPoolExecutor(4, "framework-grammar")  # starts no thread until a grammar is slow
+_aside = Background("framework-grammar", threads=4)
 
 
 class Sequel(NamedTuple):

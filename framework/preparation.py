@@ -183,11 +183,12 @@ class TokenPreparer:
             seed = repeats.next(seed, prompt)
         settled = {"seed": seed, "max_tokens": max_tokens, "min_tokens": min(config.min_tokens, max_tokens)}
         config = config.model_copy(update=settled)
+        continues_prompt = (request.messages is None or request.continue_final_message) and not self.encodes_apart
         reply, near = self._replies.reply(request, config, prompt)
         return PreparedRequest(
             id=request.id,
             prompt_token_ids=prompt,
-            continues_prompt=(request.messages is None or request.continue_final_message) and not self.encodes_apart,
+            continues_prompt=continues_prompt,
             config=config,
             max_tokens=max(max_tokens, 1),
             stream=asked.stream,
@@ -201,7 +202,7 @@ class TokenPreparer:
             live=asked.stream,
             answers_in_ids=self._text.answers_in_ids,
             reply=reply,
-            guidance=self._replies.guidance(request, config, reply) if self.steered else None,
+            guidance=self._replies.guidance(request, config, reply, not continues_prompt) if self.steered else None,
         )
 
     def check_ids(self, where: str, token_ids: Iterable[int]) -> None:

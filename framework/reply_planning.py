@@ -1,11 +1,11 @@
 """Settles how a request's output is read and constrained: its thinking, its tool calls and its grammar."""
 
-import string
 from collections.abc import Collection, Sequence
 
 from framework.constraints.compiler import GrammarCompiler
 from framework.constraints.grammars import constraint_name, must_call, whole_grammar
 from framework.constraints.guide import Guidance
+from framework.constraints.schemas import schema_of
 from framework.constraints.thought_tokens import ThoughtTokens
 from framework.errors import InvalidRequestError
 from framework.message_reader import Reply
@@ -92,13 +92,20 @@ class ReplyPlanner:
         ids = frozenset(token for mark in marks if (token := self._vocabulary.special_id(mark)) is not None)
         return Reply(thinking=thinking, calling=calling, marks=ids, constrained=constrained), inexact
 
-    def guidance(self, request: InferRequest, config: RequestConfig, reply: Reply) -> Guidance | None:
-        grammar = None
+    def guidance(
+        self, request: InferRequest, config: RequestConfig, reply: Reply, starts_text: bool
+    ) -> Guidance | None:
+        grammar, spaced = None, False
         if reply.constrained:
-            for text in config.choices or ():
-                self._require_tokens_for(text)
-            text = whole_grammar(request, config, reply, self._vocabulary.special_id)
-            grammar = self._compiler.check(constraint_name(config) or "tool_choice", text)
+            is_object = (schema_of(config) or {}).get("type") == "object"
+            self._require_tokens_for("".join(config.choices or ()) + "{}" * is_object)
+            name, special_id = constraint_name(config) or "tool_choice", self._vocabulary.special_id
+            grammar = self._compiler.check(name, whole_grammar(request, config, reply, special_id))
+            # Such a model starts a text with a hidden space. Denied that, it could only spell its answer out.
+            if starts_text and reply.thinking is None and self._vocabulary.hides_first_space:
+                spaced = not grammar().matcher.deep_copy().validate_tokens(self._vocabulary.spell(" "))
+            if spaced:
+                grammar = self._compiler.check(name, whole_grammar(request, config, reply, special_id, spaced))
         elif config.thinking_token_budget is None or reply.thinking is None:
             return None
         if reply.thinking is not None:
@@ -110,13 +117,13 @@ class ReplyPlanner:
             thinking=reply.thinking,
             thought_tokens=self._thought_tokens,
             budget=config.thinking_token_budget,
+            spaced=spaced,
         )
 
     def _require_tokens_for(self, text: str) -> None:
-        for character in set(text) - set(string.printable):
-            spelled = self._vocabulary.spell(character) if character.isascii() else None
-            if spelled == []:
-                raise InvalidRequestError(f"choices holds {character!r}, for which this model has no token")
+        for character in sorted(set(text)):
+            if character.isascii() and not self._vocabulary.spell(character):
+                raise InvalidRequestError(f"the constraint needs {character!r}, for which this model has no token")
 
     def _thinking(
         self, request: InferRequest, config: RequestConfig, prompt: Sequence[int], constrained: bool

@@ -15,6 +15,7 @@ MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 256
 MAX_BEAMS = 64
 MAX_GRAMMAR_LENGTH = 1 << 20
+MAX_REGEX_LENGTH = 1 << 15
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
 LogprobsMode: TypeAlias = Literal["raw", "tempered", "processed"]
@@ -133,10 +134,10 @@ class RequestConfig(StrictModel):
     prompt_logprobs_start: int = Field(default=0, ge=0)
     extra_body: dict[str, JsonValue] = Field(default_factory=dict)
     json_schema: dict[str, Any] | type[BaseModel] | None = None
-    regex: str | None = Field(default=None, min_length=1, max_length=MAX_GRAMMAR_LENGTH)
+    regex: str | None = Field(default=None, min_length=1, max_length=MAX_REGEX_LENGTH)
     choices: list[str] | None = Field(default=None, min_length=1)
     grammar: str | None = Field(default=None, min_length=1, max_length=MAX_GRAMMAR_LENGTH)
-    structured_outputs_regex: str | None = None  # ms-swift's name for regex
+    structured_outputs_regex: str | None = Field(default=None, min_length=1, max_length=MAX_REGEX_LENGTH)  # ms-swift's
     logits_processors: list[Callable[..., Any]] = Field(default_factory=list)
     split_reasoning: bool | None = None  # unset: for messages, and not for a raw prompt
     thinking_token_budget: int | None = Field(default=None, ge=0)

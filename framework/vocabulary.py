@@ -68,6 +68,13 @@ class Vocabulary:
         """What each token adds in the middle of a text."""
         return [self.piece(token_id, self.mid_text) for token_id in range(self.size)]
 
+    @functools.cached_property
+    def hides_first_space(self) -> bool:
+        """As SentencePiece does at the start of a text."""
+        return any(
+            self.piece(token_id, ()) != self.piece(token_id, self.mid_text) for token_id in self._encode("a")[:1]
+        )
+
     def spell(self, text: str, special_tokens: bool = False) -> list[int]:
         """Ids that add exactly `text` in the middle of another, where the tokenizer might put a space before it."""
         data = text.encode()

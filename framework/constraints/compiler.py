@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
+from framework.background import on_deep_stack
 from framework.errors import InvalidRequestError, UnsupportedError
 from framework.vocabulary import Vocabulary
 
@@ -16,6 +17,10 @@ if TYPE_CHECKING:
 
 _KEPT_GRAMMARS = 64
 _QUICK_SECONDS = 0.01
+_MOST_SECONDS = 20
+# llguidance recurses along chains of rules or references, and a few thousand overflow an ordinary stack.
+_SHORT_GRAMMAR = 4096
+_DEEP_STACK_BYTES = 1 << 30
 _MESSAGE_ENDS = 150  # a long message quotes the grammar in its middle
 
 
@@ -86,9 +91,16 @@ class _Wrapper(SimpleNamespace):
 
 
 def _compile(tokens: _Tokens, grammar: str) -> Compiled:
+    work = functools.partial(_compile_here, tokens.get(), grammar)
+    try:
+        return work() if len(grammar) < _SHORT_GRAMMAR else on_deep_stack(work, _DEEP_STACK_BYTES, _MOST_SECONDS)
+    except TimeoutError:
+        raise InvalidRequestError(f"the constraint took over {_MOST_SECONDS} s to compile; make it simpler") from None
+
+
+def _compile_here(tokenizer: "LLTokenizer", grammar: str) -> Compiled:
     from llguidance import LLMatcher, LLParserLimits
 
-    tokenizer = tokens.get()
     start = time.thread_time()
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     mask = matcher.compute_bitmask()

@@ -23,8 +23,13 @@ def must_call(request: InferRequest) -> bool:
 
 
 def whole_grammar(
-    request: InferRequest, config: RequestConfig, reply: Reply, special_id: Callable[[str], int | None]
+    request: InferRequest,
+    config: RequestConfig,
+    reply: Reply,
+    special_id: Callable[[str], int | None],
+    spaced: bool = False,
 ) -> str:
+    """`spaced` allows a space before it all."""
     parts: list[dict[str, Any]] = []
 
     def refer(part: dict[str, Any]) -> str:
@@ -42,8 +47,9 @@ def whole_grammar(
         functions = [tool["function"] for tool in request.tools]
         tools = {each["name"]: arguments_schema(each) for each in functions if each["name"] in reply.calling.names}
         answers.append(reply.calling.format.grammar(tools, reply.calling.parallel, embed))
+    space = '" "? ' if spaced else ""
     named = [{"name": f"part{index}", **part} for index, part in enumerate(parts)]
-    return _as_json({"grammars": [{"lark_grammar": f"start: answer\nanswer: {' | '.join(answers)}"}, *named]})
+    return _as_json({"grammars": [{"lark_grammar": f"start: {space}answer\nanswer: {' | '.join(answers)}"}, *named]})
 
 
 def _answer(config: RequestConfig) -> dict[str, Any]:

@@ -120,6 +120,28 @@ def test_a_tokenizer_that_adds_spaces(tmp_path, backend, text):
         assert [one(engine, request, choices=[text]).text for request in ("Hi", InferRequest(prompt="s"))] == [text] * 2
 
 
+def test_a_reply_may_start_with_the_space_that_its_tokenizer_hides(tmp_path):
+    tokenizer = tiny.metaspace_tokenizer()
+    with load_engine(tiny.save(tmp_path, tokenizer=tokenizer), chat_template=tiny.TEMPLATE) as engine:
+        for token in tokenizer.convert_tokens_to_ids(["▁night", "<0x20>"]):
+            (choice,) = one(engine, "Hi", choices=["good", "night"], logit_bias={token: 100}).choices
+            assert choice.token_ids[0] == token and choice.message.content in ("good", "night")
+
+
+def test_long_chains_of_references_and_rules_do_not_end_the_process(folder):
+    links = range(5000)
+    schema = {
+        "$defs": {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in links} | {"d5000": {"const": 1}},
+        "$ref": "#/$defs/d0",
+    }
+    grammar = "start: T0\n" + "".join(f"T{n}: T{n + 1}\n" for n in links) + 'T5000: "1"'
+    with load_engine(folder) as engine:
+        assert [one(engine, "Hi", **each).text for each in ({"json_schema": schema}, {"grammar": grammar})] == [
+            "1",
+            "1",
+        ]
+
+
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 from checks import one
+from scripted import ScriptedEngine
+from seeing import drawn, save_seeing_model
 
 from framework import InferRequest, RequestConfig, load_engine
 from framework.cli import answer, flags, main
@@ -66,6 +68,36 @@ def test_stdin_gives_one_prompt_however_it_was_saved(cli, native, encoding, newl
     assert json.loads(output)["prompt_token_ids"] == native.tokenize([{"role": "user", "content": "café\nau lait"}])
 
 
+def test_a_constraint_from_a_file_and_a_note_when_it_is_cut(cli, tmp_path):
+    (schema := tmp_path / "a:{.json").write_text('{"const": "a long text"}', "utf-16")
+    assert cli("run", "Hi", "--json-schema", str(schema)) == (
+        0,
+        '"a long \n',
+        "[cut off, so it may not fit its constraint]\n",
+    )
+    schema.write_text("null")
+    assert "not a JSON object" in cli("run", "Hi", "--json-schema", str(schema))[2]
+
+
+def test_thinking_goes_to_stderr(cli, monkeypatch):
+    monkeypatch.setattr(flags.Setup, "load", lambda _: ScriptedEngine("<think>hm</think>7"))
+    assert cli("run", "Hi", "--max-tokens", "30") == (0, "7\n", "hm\n\n")
+    status, output, error = cli("run", "Hi", "-n", "2")
+    assert (status, output, error.count("cut off while thinking")) == (0, "[0] \n[1] \n", 2)
+
+
+def test_an_image_goes_with_the_first_message(cli, tmp_path):
+    save_seeing_model(tmp_path, "llava")
+    drawn("red").save(image := tmp_path / "red.png")
+    with load_engine(tmp_path) as engine:
+        first = one(engine, InferRequest([hi := {"role": "user", "content": "<image>Hi"}], images=[image]), **GREEDY)
+        history = [hi, first.choices[0].message, {"role": "user", "content": "More"}]
+        second = one(engine, InferRequest(history, images=[image]), **GREEDY)
+    shared = ["-m", str(tmp_path), "--image", str(image)]
+    assert cli("run", "Hi", *shared)[1] == first.text + "\n"
+    assert cli("chat", *shared, stdin=b"Hi\nMore\n")[1] == f"{first.text}\n{second.text}\n"
+
+
 def test_chat_keeps_the_history_until_reset(cli, native):
     first = one(native, "Hi", **GREEDY)
     history = [{"role": "user", "content": "Hi"}, first.choices[0].message, {"role": "user", "content": "More"}]
@@ -87,6 +119,9 @@ def test_chat_keeps_the_history_until_reset(cli, native):
         (["run", "x" * 600], b"", "512"),
         (["run"], b"\n", "empty"),
         (["run"], b"caf\xe9", "not UTF-8"),
+        (["run", "Hi", "--json-schema", "{oops"], b"", "is not JSON"),
+        (["run", "Hi", "--grammar", "missing.lark"], b"", "cannot read 'missing.lark'"),
+        (["chat", "--image", "missing.png"], b"", "cannot read the image"),
         (["chat", "-n", "2"], b"", "one answer"),
     ],
 )

@@ -66,6 +66,10 @@ def test_flan_t5_gives_transformers_text():
     name, prompt = "google/flan-t5-small", "Translate to German: The house is wonderful."
     with load_engine(name) as engine:
         response = one(engine, prompt, temperature=0)
+        free, held = engine.infer(
+            ["Is ice cold? yes or no"] * 2, [{"temperature": 0, "choices": each} for each in (None, ["yes", "no"])]
+        )
+        assert token_ids(held) == token_ids(free)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     written = transformers.AutoModelForSeq2SeqLM.from_pretrained(name).generate(
         **tokenizer(prompt, return_tensors="pt"), max_new_tokens=30

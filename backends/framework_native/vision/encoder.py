@@ -3,13 +3,13 @@
 import itertools
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 
 from framework import EngineError, InferError
-from framework.backend import Generation, ImagePrompts, PromptImage, engine_error
+from framework.backend import Background, Generation, ImagePrompts, PromptImage, engine_error
 from framework_native.scheduling.plan import Embedded
 from framework_native.vision.tower import Tower
 
@@ -23,21 +23,22 @@ class ImageEncoder:
         self.tower = tower
         self._prompts = prompts
         self._cache: OrderedDict[bytes, Any] = OrderedDict()
-        self._thread = ThreadPoolExecutor(1, "framework-images")
+        self._thread = Background("framework-images")
 
     def start(self, generation: Generation) -> Future[list[Embedded]]:
         """If an image cannot be encoded, its request fails."""
-        return self._thread.submit(self._encode, generation)
+        return self._thread.submit(lambda: self._encode(generation))
 
     def update(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self.forget()
-        self._thread.submit(self.tower.update, tensors).result()
+        self._thread.submit(lambda: self.tower.update(tensors)).result()
 
     def forget(self) -> None:
         self._thread.submit(self._cache.clear)
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        """Waits for the image under way, since torch must not be running when Python exits."""
+        self._thread.submit(self._cache.clear).result()
 
     def _encode(self, generation: Generation) -> list[Embedded]:
         try:
