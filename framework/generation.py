@@ -182,6 +182,8 @@ class Generation:
             choices=[responses.ChatCompletionResponseStreamChoice(delta=delta, **fields)],
             usage=self._usage() if is_last else None,
             prompt_logprobs=self._prompt_logprobs() if is_last else None,
+            inexact=list(dict.fromkeys(self.inexact)) if is_last else None,
+            weight_version=self.weight_version if is_last else None,
         )
 
     def response(self) -> responses.ChatCompletionResponse:

@@ -145,7 +145,9 @@ class ChatCompletionResponse(_Completion):
 class ChatCompletionStreamResponse(_Completion):
     object: Literal["chat.completion.chunk"] = "chat.completion.chunk"
     choices: list[ChatCompletionResponseStreamChoice]
-    usage: UsageInfo | None = None  # on the last chunk
+    usage: UsageInfo | None = None  # on the last chunk, as the next two are
+    inexact: list[str] | None = None
+    weight_version: int | str | None = None
 
     @property
     def text(self) -> str:
