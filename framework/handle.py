@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
+import weakref
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,6 +16,30 @@ from framework.responses import ChatCompletionResponse, ChatCompletionStreamResp
 
 if TYPE_CHECKING:
     from framework.engine import InferEngine
+
+
+class _Waker:
+    """Wakes one event loop once for all the waiters that a step has news for."""
+
+    def __init__(self) -> None:
+        self._ready: deque[weakref.ref[asyncio.Future[None]]] = deque()  # a future would keep its closed loop alive
+        self._is_called = False
+
+    def wake(self, future: asyncio.Future[None]) -> None:
+        self._ready.append(weakref.ref(future))
+        if not self._is_called:
+            self._is_called = True
+            with contextlib.suppress(RuntimeError):  # the caller's loop has closed
+                future.get_loop().call_soon_threadsafe(self._run)
+
+    def _run(self) -> None:
+        self._is_called = False
+        while self._ready:
+            if (future := self._ready.popleft()()) is not None and not future.done():
+                future.set_result(None)
+
+
+_wakers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waker] = weakref.WeakKeyDictionary()
 
 
 class InferHandle:
@@ -66,15 +93,10 @@ class InferHandle:
             ready.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
 
     async def _await(self, timeout: float | None = None, for_chunk: int | None = None) -> None:
-        loop, ready = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # the caller's loop has closed
-                loop.call_soon_threadsafe(ready.set)
-
-        with self._watching(wake, for_chunk), contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await ready.wait()
+        loop = asyncio.get_running_loop()
+        ready, waker = loop.create_future(), _wakers.get(loop) or _wakers.setdefault(loop, _Waker())
+        with self._watching(functools.partial(waker.wake, ready), for_chunk):
+            await (ready if timeout is None else asyncio.wait([ready], timeout=timeout))
 
     @contextlib.contextmanager
     def _watching(self, callback: Any, for_chunk: int | None) -> Iterator[None]:
