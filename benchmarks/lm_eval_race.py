@@ -13,7 +13,7 @@ from benchmarks.checkpoint import DEFAULT_MODEL, checkpoint_folder
 from framework.backend import available_cores
 
 # The two ways in which tasks ask. With letters, `hf` too reads a question once for all four choices.
-STYLES = {
+STYLES: dict[str, dict[str, Any]] = {
     "text": {"doc_to_text": "Question: {{question}}\nAnswer:", "doc_to_choice": "choices"},
     "letters": {
         "doc_to_text": "Question: {{question}}\n{% for each in choices %}{{'ABCD'[loop.index0]}}. {{each}}\n"

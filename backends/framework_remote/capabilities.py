@@ -120,8 +120,12 @@ LLAMA_CPP = _only_gbnf(
 )
 LLAMA_CPP_TEXT = answering_in_text(
     Capabilities(
-        exact=LLAMA_CPP.exact - {"logprobs"} | {"images"},
-        inexact={**LLAMA_CPP.inexact, "logprobs": "with no tokenizer, tokens that end inside a character have none"},
+        exact=LLAMA_CPP.exact - {"logprobs", "tool_choice"} | {"images"},
+        inexact={
+            **LLAMA_CPP.inexact,
+            "logprobs": "with no tokenizer, tokens that end inside a character have none",
+            "tool_choice": "with no tokenizer, the model may write any text before its call",
+        },
         caveats=LLAMA_CPP.caveats,
     )
 )

@@ -26,7 +26,8 @@ def constraint_of(request: PreparedRequest) -> Constraint | None:
     if not request.reply.constrained:
         return None
     if calling is not None and isinstance(calling.format, _BareCalls):
-        return Constraint("json_schema", _calls_schema(callable_tools(request.source), calling.parallel))
+        tools = {each["name"]: arguments_schema(each) for each in callable_functions(request.source)}
+        return Constraint("json_schema", _calls_schema(tools, calling.parallel))
     given = {
         "json_schema": schema_of(config),
         "regex": config.regex,
@@ -36,11 +37,11 @@ def constraint_of(request: PreparedRequest) -> Constraint | None:
     return next((Constraint(kind, value) for kind, value in given.items() if value is not None), None)
 
 
-def callable_tools(source: InferRequest) -> dict[str, dict[str, Any]]:
-    """The schema of the arguments of each tool that `tool_choice` allows."""
+def callable_functions(source: InferRequest) -> list[dict[str, Any]]:
+    """Those that `tool_choice` allows."""
     named = source.tool_choice["function"]["name"] if isinstance(source.tool_choice, dict) else None
     functions = [tool["function"] for tool in source.tools if source.tool_choice != "none"]
-    return {each["name"]: arguments_schema(each) for each in functions if named in (None, each["name"])}
+    return [each for each in functions if named in (None, each["name"])]
 
 
 def as_regex(constraint: Constraint) -> str:

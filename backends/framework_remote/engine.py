@@ -89,7 +89,7 @@ class RemoteEngine(AsyncEngine):
 
 
 def _choose_dialect(backend: str, model: str, server: Server, options: RemoteOptions) -> Dialect:
-    id_dialect = _ID_DIALECTS.get(server.kind)
+    id_dialect = _ID_DIALECTS.get(server.kind) if server.answers_in_ids else None
     text = None
     if options.tokenizer is not False and (id_dialect or options.tokenizer is not None):
         if not (id_dialect or openai.takes_ids(server)):

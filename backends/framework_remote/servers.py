@@ -18,6 +18,8 @@ class Server:
     max_prompt_tokens: int = 0
     takes_images: bool = False
     deterministic: bool = False
+    template_takes_tools: bool = True  # unless it says otherwise
+    answers_in_ids: bool = True  # where its kind can
     version: str = "unknown"
     revision: str | None = None
     dtype: str | None = None

@@ -45,9 +45,12 @@ def schema_problem(value: Any, schema: Mapping[str, Any]) -> str | None:
     import jsonschema
     import referencing
 
+    own = {keyword: functools.partial(_text_fits, keyword) for keyword in ("pattern", "format")}
     kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    kind = jsonschema.validators.extend(kind, own)  # type: ignore[no-untyped-call]
+    schema = {key: each for key, each in schema.items() if key != "$schema"}  # which would bring the stock kind back
     # An empty registry, so that a `$ref` is never downloaded.
-    validator = jsonschema.validators.extend(kind, {"pattern": _pattern})(schema, registry=referencing.Registry())
+    validator = kind(schema, registry=referencing.Registry())
     try:
         error = next(validator.iter_errors(value), None)
     except Exception as failure:  # a schema that is not valid may raise anything
@@ -55,16 +58,16 @@ def schema_problem(value: Any, schema: Mapping[str, Any]) -> str | None:
     return None if error is None else f"{error.validator} does not hold at {error.json_path}"
 
 
-def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Any:
+def _text_fits(keyword: str, validator: Any, rule: str, value: Any, schema: Any) -> Any:
     """Through llguidance, since Python's `re` can take exponential time, and holds up every other thread meanwhile."""
     import jsonschema
 
     if isinstance(value, str):
-        grammar = {"json_schema": {"type": "string", "pattern": pattern}}
+        grammar = {"json_schema": {"type": "string", keyword: rule}}
         matcher = _compiled(json.dumps({"grammars": [grammar]})).deep_copy()
-        written = json.dumps(value, ensure_ascii=False).encode(errors="replace")
+        written = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f").encode(errors="replace")
         if not matcher.consume_tokens(list(written)):
-            yield jsonschema.ValidationError("pattern")
+            yield jsonschema.ValidationError(keyword)
 
 
 class _Verifier:

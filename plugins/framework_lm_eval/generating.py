@@ -16,7 +16,8 @@ def config_for(settings: Mapping[str, Any], default_length: int, prompts: Prompt
     lengths = [fields.pop(name) for name in _LENGTHS if name in fields]
     samples = fields.pop("do_sample", "temperature" in fields)
     until = fields.pop("until", [])
-    config = RequestConfig(**fields | {"max_tokens": int(lengths[0]) if lengths else default_length})
+    fields["max_tokens"] = lengths[0] if lengths else default_length
+    config = RequestConfig(**fields)
     if config.n != 1:
         raise InvalidRequestError("lm-eval takes one answer to a request, so n must be 1; use the task's repeats")
     if not samples:

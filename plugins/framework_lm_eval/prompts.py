@@ -89,7 +89,7 @@ class Prompts:
                 **self._variables,
             )
             if self._engine.tokenize(text) == ids:
-                return text
+                return str(text)
         raise UnsupportedError("no text gives exactly this chat template's ids; set the template on the tokenizer")
 
     def as_written(self, context: str) -> InferRequest:

@@ -13,9 +13,9 @@ from gguf_file import write_gguf
 from httpx2 import get
 from parity import assert_same_answers
 from server_process import serving
-from steering_cases import CASES, TOOLS_TEMPLATE
+from steering_cases import CASES, TOOLS_TEMPLATE, asking
 
-from framework import InferRequest, InvalidRequestError, LoadError, UnsupportedError, load_engine
+from framework import BatchError, InferRequest, InvalidRequestError, LoadError, UnsupportedError, load_engine
 from framework.testing import check_engine
 
 PROGRAM = os.environ.get("LLAMA_SERVER") or shutil.which("llama-server")
@@ -140,6 +140,11 @@ def test_a_constraint_is_kept_on_the_openai_routes(ascii_url, case):
         CASES[case](engine, seed=1)
 
 
+def test_tools_that_the_servers_template_would_ignore_are_refused(ascii_url):
+    with load_engine("ascii", base_url=ascii_url) as engine, pytest.raises(InvalidRequestError, match="ignores tools"):
+        engine.submit(asking())
+
+
 @pytest.mark.parametrize("config", [{"regex": "a"}, {"grammar": 'start: "a"'}], ids=["regex", "lark"])
 def test_what_is_not_gbnf_is_refused(engine, config):
     with pytest.raises(UnsupportedError):
@@ -148,7 +153,7 @@ def test_what_is_not_gbnf_is_refused(engine, config):
 
 def test_a_keyword_that_the_server_drops_is_caught(engine):
     schema = {"type": "integer", "minimum": 100, "maximum": 999, "multipleOf": 500}
-    with pytest.raises(Exception, match="multipleOf does not hold"):
+    with pytest.raises(BatchError, match="multipleOf does not hold"):
         one(engine, "Hi", json_schema=schema, seed=1, n=3)
 
 

@@ -71,3 +71,9 @@ def test_constraints_with_no_tokenizer(folder, url, case):
 def test_an_adapter_that_it_lacks_is_a_request_error(remote):
     with pytest.raises(InvalidRequestError, match="no adapter 'nope'"):
         remote.submit(InferRequest(prompt="Hi", adapter="nope")).result()
+
+
+def test_a_server_whose_engine_gives_no_ids_gets_the_messages(folder, hosted, keep):
+    card = {"id": "m", "owned_by": "framework-infer", "root": str(folder), "answers_in_ids": False}
+    hosted.routes["/v1/models"] = lambda _: {"data": [card]}
+    assert one(keep(load_engine("m", base_url=hosted.url)), "Say this").text == "Say this"

@@ -10,7 +10,15 @@ from mock_sglang import MockSGLang
 from mock_tgi import MockTGI
 from steering_cases import CASES, TOOLS_TEMPLATE, Verdict, asking
 
-from framework import EngineError, InferRequest, InvalidRequestError, LoadError, UnsupportedError, load_engine
+from framework import (
+    BatchError,
+    EngineError,
+    InferRequest,
+    InvalidRequestError,
+    LoadError,
+    UnsupportedError,
+    load_engine,
+)
 
 THINKING_TEMPLATE = "{{ messages[-1].content }}{# </think> #}:{% if opened %}<think>{% endif %}"
 
@@ -55,7 +63,7 @@ def test_tgi_keeps_a_constraint_or_refuses_it(folder, keep, case):
 @pytest.mark.parametrize("case", CASES)
 def test_a_server_that_ignores_a_constraint_fails_the_request(engine, server, case):
     server.enforces = False
-    with pytest.raises(Exception, match=f"did not enforce {case}"):
+    with pytest.raises(BatchError, match=f"did not enforce {case}"):
         CASES[case](engine, seed=1)
 
 
@@ -66,9 +74,10 @@ def test_a_server_that_ignores_a_constraint_fails_the_request(engine, server, ca
         ('{"sure": true', {"json_schema": Verdict}, "not JSON"),
         ("Sure, here", {"json_schema": Verdict, "max_tokens": 3}, "does not begin"),
         ('"' + "a" * 60 + '!"', {"json_schema": {"type": "string", "pattern": "^(a+)+$"}}, "pattern"),
+        ('"soon"', {"json_schema": {"type": "string", "format": "date"}}, "format"),
         ("12", {"regex": r"\d{3}"}, "ends too soon"),
     ],
-    ids=["keyword", "cut", "prose", "slow pattern", "short"],
+    ids=["keyword", "cut", "prose", "slow pattern", "format", "short"],
 )
 def test_what_a_server_lets_through_is_named(engine, server, text, config, problem):
     server.enforces, server.script = False, [*engine.tokenize(text), tiny.EOS]
@@ -79,6 +88,12 @@ def test_what_a_server_lets_through_is_named(engine, server, text, config, probl
 def test_any_spacing_and_order_of_keys_passes(engine, server):
     server.enforces, server.script = False, [*engine.tokenize('\n{ "stars":2,\n"sure" : false } '), tiny.EOS]
     assert one(engine, "Hi", json_schema=Verdict).parsed == Verdict(sure=False, stars=2)
+
+
+@pytest.mark.parametrize("text", ["caf\u00e9 \U0001f600", 'a "b" \\ / \n\t\x01\x7f'], ids=["unicode", "escapes"])
+def test_a_pattern_is_held_to_the_value_however_it_is_escaped(engine, server, text):
+    server.enforces, server.script = False, [*engine.tokenize(json.dumps(text)), tiny.EOS]
+    assert one(engine, "Hi", json_schema={"type": "string", "pattern": "^[^z]+$"}).parsed == text
 
 
 def test_an_answer_that_the_request_cuts_is_not_blamed_on_the_server(engine):
@@ -94,7 +109,7 @@ def test_an_answer_that_the_request_cuts_is_not_blamed_on_the_server(engine):
         ("Hi", {"regex": "(["}, InvalidRequestError, "regex|cannot be enforced"),
         ("Hi", {"logits_processors": [max]}, UnsupportedError, "logits_processors"),
         ("Hi", {"thinking_token_budget": 4, "logprobs": True}, UnsupportedError, "logprobs with a thinking budget"),
-        (asking(), {"regex": "a"}, UnsupportedError, "cannot choose"),
+        (asking(), {"choices": ["a"]}, UnsupportedError, "cannot choose"),
         (asking(tool_choice="required"), {"logprobs": True}, UnsupportedError, "forced tool call"),
     ],
 )

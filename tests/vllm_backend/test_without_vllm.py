@@ -1,13 +1,17 @@
-"""What can be checked with no vLLM installed: the hint, and the server's dialect on a scripted reply."""
+"""What can be checked with no vLLM installed: the hint, new weights, and the server's dialect on a scripted reply."""
 
 import sys
 
 import pytest
 import tiny
+import torch
+import transformers
 from checks import ids, one
 from mock_server import MockServer
 
-from framework import LoadError, UnsupportedError, load_engine
+from framework import InferRequest, InvalidRequestError, LoadError, UnsupportedError, load_engine
+from framework.backend import Checkpoint, LocalOptions
+from framework_vllm.weights import stage_weights
 
 RAW = {"token_id:7": -1.0, "token_id:8": -2.0}
 
@@ -61,3 +65,27 @@ def test_logprobs_that_are_not_raw_are_refused(server, values):
     server.first_row = dict(zip(RAW, values, strict=True))
     with load_engine("served", "vllm", base_url=server.url) as engine, pytest.raises(UnsupportedError, match="raw"):
         engine.submit("Hi", {"logprobs": True}).result()
+
+
+def test_a_constraint_and_an_adapter_are_worded_as_vllm_takes_them(server):
+    with load_engine("served", "vllm", base_url=server.url) as engine:
+        one(engine, InferRequest(prompt="Hi", adapter="poet"), choices=[engine.detokenize([7])])
+        with pytest.raises(UnsupportedError, match="VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
+            engine.load_adapter("poet", "/adapters/poet")
+        body = server.bodies("/v1/completions")[-1]
+        assert (body["model"], body["structured_outputs"]) == ("poet", {"choice": [engine.detokenize([7])]})
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_new_weights_reach_a_folder_whole_or_not_at_all(tmp_path, family):
+    old = tiny.random_model(family)
+    new, options = tiny.nudged(old), LocalOptions()
+    original, weights = Checkpoint(tiny.save(tmp_path / "old", old), options), new.state_dict()
+    for given in (new, weights, new.named_parameters(), tiny.save(tmp_path / "new", new)):
+        with stage_weights(given, original, options) as folder:
+            torch.testing.assert_close(transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict(), weights)
+    first = next(iter(weights))
+    bad = {"is missing": list(weights.items())[1:], "shape": weights | {first: torch.ones(1)}, "expected a state": 7}
+    for message, given in (bad | {"no weight named": weights | {"extra": torch.ones(1)}}).items():
+        with pytest.raises(InvalidRequestError, match=message):
+            stage_weights(given, original, options)

@@ -41,6 +41,7 @@ async def describe(model: str, endpoint: Endpoint, entries: Sequence[Any]) -> Se
         kind="llama.cpp",
         model=entry["id"],
         context=(entry.get("meta") or {}).get("n_ctx") or settings.get("n_ctx") or 0,
+        template_takes_tools=(props.get("chat_template_caps") or {}).get("supports_tools", True),
         version=props.get("build_info", "unknown"),
     )
 

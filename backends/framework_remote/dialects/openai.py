@@ -45,6 +45,7 @@ class _Flavour:
     takes_raw_text: bool = True
     streams_stops: bool = True
     takes_tool_names: bool = True  # as `tool_choice`
+    needs_strict_tools: bool = False  # or it lets a forced call have any arguments
     constraint_fields: Callable[[Constraint | None], Mapping[str, Any]] | None = None  # where it has its own
     stream_options: Mapping[str, bool] = field(default_factory=dict)
 
@@ -58,6 +59,7 @@ _FLAVOURS = {
         capabilities=capabilities.VLLM_TEXT,
         template_fields=_TEMPLATE_FIELDS,
         constraint_fields=vllm.structured_outputs,
+        needs_strict_tools=True,
         stream_options={"continuous_usage_stats": True},
     ),
     OWN_KIND: _Flavour(
@@ -132,6 +134,8 @@ class OpenAIDialect(Dialect):
                 raise UnsupportedError("this server takes images only with messages")
             if source.messages is None and request.reply.constrained and not self._flavour.constraint_fields:
                 raise UnsupportedError("this server takes json_schema only with messages")
+            if source.tools and not self.server.template_takes_tools:
+                raise InvalidRequestError("the server's chat template ignores tools; start it with one that takes them")
             for name in _TEMPLATE_FIELDS:
                 if getattr(source, name) and name not in self._flavour.template_fields:
                     raise UnsupportedError(f"this server cannot do {name}; load the engine with tokenizer=")
@@ -195,8 +199,13 @@ class OpenAIDialect(Dialect):
             **{name: getattr(source, name) for name in _TEMPLATE_FIELDS},
         }
         unfinished = {"add_generation_prompt": False} if source.continue_final_message else {}
-        takes_choice = self.capabilities.honours("tool_choice")
-        tools = tool_fields(source, takes_choice=takes_choice, takes_names=self._flavour.takes_tool_names)
+        takes_choice = "tool_choice" in (*self.capabilities.exact, *self.capabilities.inexact)
+        tools = tool_fields(
+            source,
+            takes_choice=takes_choice,
+            takes_names=self._flavour.takes_tool_names,
+            needs_strict=self._flavour.needs_strict_tools,
+        )
         return {name: value for name, value in fields.items() if value} | unfinished | tools
 
     def _completion_fields(self, call: Call) -> dict[str, Any]:

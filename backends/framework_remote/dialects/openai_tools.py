@@ -6,8 +6,8 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from framework import EngineError, InferRequest
-from framework.backend import merge_delta
-from framework_remote.constraints import callable_tools, must_call
+from framework.backend import arguments_schema, merge_delta
+from framework_remote.constraints import callable_functions, must_call
 from framework_remote.dialect import Piece
 from framework_remote.verifying import schema_problem
 
@@ -30,11 +30,13 @@ def _is_strict(value: Any) -> bool:
     return _NOT_STRICT.isdisjoint(value) and all(map(_is_strict, value.values()))
 
 
-def tool_fields(source: InferRequest, *, takes_choice: bool, takes_names: bool) -> dict[str, Any]:
+def tool_fields(source: InferRequest, *, takes_choice: bool, takes_names: bool, needs_strict: bool) -> dict[str, Any]:
     tools, choice = source.tools, source.tool_choice
     if not tools or (choice == "none" and not takes_choice):
         return {}
     parallel = source.parallel_tool_calls
+    if needs_strict and must_call(source):
+        tools = [_made_strict(tool) for tool in tools]
     if isinstance(choice, dict) and not takes_names:
         named = choice["function"]["name"]
         tools, choice, parallel = [each for each in tools if each["function"]["name"] == named], "required", False
@@ -43,6 +45,10 @@ def tool_fields(source: InferRequest, *, takes_choice: bool, takes_names: bool) 
         **({} if choice == "auto" else {"tool_choice": choice}),
         **({} if parallel else {"parallel_tool_calls": False}),
     }
+
+
+def _made_strict(tool: Mapping[str, Any]) -> dict[str, Any]:
+    return {**tool, "function": {**tool["function"], "parameters": arguments_schema(tool["function"]), "strict": True}}
 
 
 async def with_whole_calls(pieces: AsyncGenerator[Piece], source: InferRequest) -> AsyncGenerator[Piece]:
@@ -61,7 +67,8 @@ async def with_whole_calls(pieces: AsyncGenerator[Piece], source: InferRequest) 
 
 
 def _with_calls(ending: Piece, written: list[Any], source: InferRequest) -> Piece:
-    schemas, calls, fields = callable_tools(source), [], dict[str, Any]()
+    schemas = {function["name"]: function.get("parameters") or {} for function in callable_functions(source)}
+    calls, fields = [], dict[str, Any]()
     for call in written:
         name, text = call["function"].get("name"), call["function"].get("arguments") or ""
         text = text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)

@@ -60,6 +60,7 @@ async def describe(model: str, endpoint: Endpoint) -> Server:
         model=entry["id"],
         checkpoint=base.get("root"),
         context=base.get("max_model_len") or 0,
+        answers_in_ids=base.get("answers_in_ids", True),
         version=version.get("version", "unknown"),
     )
 

@@ -80,5 +80,5 @@ def _expect_as_written(subject: Subject, entries: Sequence[TokenLogprob | None],
     expect(found == expected, f"the ids {expected} had the logprobs of {found}")
     slack = 0.0 if subject.repeats_exactly else subject.tolerance
     for entry, step in zip(filter(None, entries), steps, strict=True):
-        problem = f"token {step.key} scored {entry.logprob}, and was written with {step.logprob}"
+        problem = f"token {entry.token_id} scored {entry.logprob}, and was written with {step.logprob}"
         expect(abs(entry.logprob - (step.logprob or 0)) <= slack, problem)
