@@ -1,4 +1,4 @@
-"""Teaches a model to shout, by policy gradient: sample, reward, step in torch, and update the engine."""
+"""Teaches a model to use more capitals, by policy gradient: sample, reward, step in torch, update the engine."""
 
 import argparse
 
