@@ -5,6 +5,8 @@ import logging
 
 import pytest
 import tiny
+import torch
+import transformers
 import typer
 from mock_openai import CHAT, MockOpenAI
 from mock_sglang import MockSGLang
@@ -186,3 +188,21 @@ def test_the_command_runs_a_task(folder, tmp_path, monkeypatch):
     (path,) = (tmp_path / "out").rglob("results*.json")
     results = json.loads(path.read_text())
     assert results["config"]["engine"]["backend"] == "native" and results["n-samples"]["odd"]["effective"] == 4
+
+
+def test_an_adapter_scores_as_in_hf(folder, model, tmp_path):
+    tiny.random_adapter(tmp_path, model)
+    ours, theirs = both(folder, peft=str(tmp_path))
+    assert_same_scores(ours, theirs, PAIRS[:3])
+    ours.close()
+
+
+def test_an_encoder_decoder_scores_as_in_hf(tmp_path):
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    ids = {"decoder_start_token_id": tiny.BOS, "eos_token_id": tiny.EOS, "pad_token_id": tiny.EOS}
+    config = transformers.T5Config(vocab_size=tiny.VOCAB, **sizes, **ids)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        ours, theirs = both(tiny.save(tmp_path, transformers.T5ForConditionalGeneration(config)), "transformers")
+    assert_same_scores(ours, theirs, PAIRS[:3] + PAIRS[-1:])
+    ours.close()
