@@ -37,7 +37,8 @@ class Answer:
             if generation.weight_version not in (None, version):
                 raise EngineError("the server's weights changed while it answered")
             generation.weight_version = version
-        generation.inexact += [name for name in piece.extra.get("inexact", ()) if isinstance(name, str)]
+        told = piece.extra.get("inexact") or ()
+        generation.inexact += [name for name in told if isinstance(name, str) and name not in generation.inexact]
         if self._call.index == 0:
             generation.cached_tokens = piece.cached_tokens or generation.cached_tokens
             generation.extra.update(piece.extra)

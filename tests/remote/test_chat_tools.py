@@ -117,6 +117,7 @@ def test_reasoning_has_one_name_and_escapes_the_schema(hosted, connect):
     hosted.routes[CHAT] = lambda _: iter([chunk(reasoning="h"), chunk(reasoning="m"), chunk("stop", content="7")])
     message = connect().submit("Hi", {"json_schema": {"type": "integer"}}).result().choices[0].message
     assert (message.reasoning_content, message.parsed) == ("hm", 7)
+    assert "split_reasoning" in connect().submit("Hi", {"split_reasoning": False}).result().inexact
 
 
 def test_split_reasoning_keeps_stops_out_of_the_thinking(connect):

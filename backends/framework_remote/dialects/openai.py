@@ -156,6 +156,8 @@ class OpenAIDialect(Dialect):
         for name in ("logit_bias", "ignore_eos"):
             fields[name] = None if getattr(config, name) == NEUTRAL_VALUES[name] else getattr(config, name)
         fields["thinking_token_budget"] = config.thinking_token_budget
+        if self.steers_itself and config.split_reasoning is False:
+            fields["split_reasoning"] = False
         if call.constraint is not None:
             own = flavour.constraint_fields
             fields |= own(call.constraint) if own else {"response_format": response_format(call.constraint.value)}
@@ -183,7 +185,10 @@ class OpenAIDialect(Dialect):
             body |= await self._adapters.fields(endpoint, call.adapter)
         async with contextlib.aclosing(endpoint.replies(url, body, stream=call.stream)) as replies:
             async for reply in replies:
-                yield read_reply(reply, call.request.config.top_logprobs or 0)
+                piece = read_reply(reply, call.request.config.top_logprobs or 0)
+                if call.request.config.split_reasoning is False and "reasoning_content" in piece.fields:
+                    piece.extra = {**piece.extra, "inexact": ["split_reasoning"]}  # the server split it all the same
+                yield piece
 
     def _chats(self, call: Call) -> bool:
         return self.text is None and call.request.source.messages is not None
