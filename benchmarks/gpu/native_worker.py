@@ -24,4 +24,4 @@ class NativeWorker:
 
 
 if __name__ == "__main__":
-    serve(NativeWorker, runs_alone=True)
+    serve(NativeWorker)

@@ -85,4 +85,4 @@ class TransformersWorker:
 
 
 if __name__ == "__main__":
-    serve(TransformersWorker, runs_alone=True)
+    serve(TransformersWorker)

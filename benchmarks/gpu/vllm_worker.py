@@ -27,4 +27,4 @@ class VllmWorker:
 
 
 if __name__ == "__main__":
-    serve(VllmWorker, runs_alone=True)
+    serve(VllmWorker)

@@ -28,7 +28,7 @@ class Worker(Protocol):
     def version(self) -> str: ...
 
 
-def serve(load: Callable[..., Worker], runs_alone: bool = True) -> None:
+def serve(load: Callable[..., Worker]) -> None:
     # Libraries print to stdout, some of them from C++, so the replies get a descriptor of their own.
     with os.fdopen(os.dup(sys.stdout.fileno()), "w") as replies:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
