@@ -13,6 +13,7 @@ from framework_remote.constraints import Constraint, must_call
 from framework_remote.dialect import Call, Piece
 
 _KEPT_GRAMMARS = 64
+_MOST_LINKS = 500  # llguidance recurses along a chain of rules or references, and a few thousand crash the process
 _JSON_OPENERS = {"object": b"{", "array": b"[", "string": b'"'}
 _ANY_OPENER = b'{["-0123456789tfn'
 
@@ -33,12 +34,19 @@ def _compiled(grammar: str) -> Any:
     """Over bytes, so it needs no tokenizer."""
     from llguidance import LLMatcher, LLTokenizer
 
+    if _links(json.loads(grammar)["grammars"]) > _MOST_LINKS:
+        raise InvalidRequestError(f"on this backend a constraint may have at most {_MOST_LINKS} rules and references")
     matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
     if matcher.is_error():
         lines = matcher.get_error().split("<state>")[0].splitlines()
         said = " ".join(line.strip() for line in lines if "|" not in line[:8])  # the rest quotes the grammar
         raise InvalidRequestError(f"the constraint cannot be enforced: {said[:300]}")
     return matcher
+
+
+def _links(parts: list[dict[str, Any]]) -> int:
+    """Each Lark rule has a line of its own."""
+    return sum(part.get("lark_grammar", "").count("\n") + json.dumps(part).count("$ref") for part in parts)
 
 
 def schema_problem(value: Any, schema: Mapping[str, Any]) -> str | None:

@@ -36,6 +36,7 @@ class VLLMWorker:
 
     async def generate(self, generation: Generation, index: int) -> None:
         from vllm.exceptions import VLLMClientError
+        from vllm.v1.engine.exceptions import EngineDeadError
 
         if self._damage or self._is_asleep:
             raise EngineError(self._damage or "the engine is asleep; call wake() first")
@@ -54,6 +55,8 @@ class VLLMWorker:
                 await Answer(generation, call).read_ids(pieces, self._vocabulary.size)
         except VLLMClientError as error:
             raise InvalidRequestError(f"vLLM refused the request: {one_line(error)}") from None
+        except EngineDeadError:
+            raise EngineError("vLLM's engine has died; its log has the cause") from None
         finally:
             self.running -= 1
 

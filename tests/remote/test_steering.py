@@ -119,6 +119,20 @@ def test_refused_before_any_work(engine, server, request_, config, kind, message
     assert not server.bodies("/generate")
 
 
+def test_a_long_chain_of_rules_is_refused_before_it_can_overflow_the_stack(engine, server):
+    def chains(length):
+        links = {f"d{at}": {"type": "array", "items": {"$ref": f"#/$defs/d{at + 1}"}} for at in range(length)}
+        yield {"json_schema": {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}}
+        rules = (f'r{at}: "a" r{at + 1}' for at in range(length))
+        yield {"grammar": "\n".join(["start: r0", *rules, f'r{length}: "b"'])}
+
+    for config in chains(490):
+        engine.submit("Hi", config | {"max_tokens": 1}).cancel()
+    for config in chains(5000):
+        with pytest.raises(InvalidRequestError, match="at most 500 rules"):
+            engine.submit("Hi", config)
+
+
 def test_logprobs_under_a_constraint_are_flagged(engine):
     assert one(engine, "Hi", choices=["a"], logprobs=True).inexact == ["logprobs"]
 

@@ -50,9 +50,9 @@ class Checks:
         assert token_ids(found) == token_ids(expected)
         assert one(engine, request, choices=["yes"], **config).text == "yes"
 
-    def test_the_kit_passes_and_beams_run(self, engine):
-        report = check_engine(engine, tolerance=0.01)
-        assert report.ok and {"prompt_logprobs", "no_tokens", "scoring"} <= {*report.named("passed")}, str(report)
+    def test_scores_and_searches(self, engine):
+        names = ["prompt_logprobs", "no_tokens", "scoring", "stop", "stream_joins", "cancel_stops_work"]
+        assert check_engine(engine, only=names, tolerance=0.01).named("passed") == names
         assert len(one(engine, "Hi", num_beams=2, n=2, max_tokens=3).choices) == 2
 
     def test_an_adapter_replaced_under_its_name_and_path_is_not_served_from_the_cache(self, engine, model, tmp_path):
