@@ -67,7 +67,8 @@ def one_line(error: BaseException) -> str:
 def engine_error(what: str, cause: BaseException) -> EngineError:
     """Keeps the cause's traceback only as text: its frames would hold the model for as long as the error is kept."""
     error = EngineError(f"{what}: {one_line(cause)}")
-    cause.add_note("".join(traceback.format_exception(cause)).rstrip())
+    if cause.__traceback__ is not None:  # else it has been here, for another request, and its note would double
+        cause.add_note("".join(traceback.format_exception(cause)).rstrip())
     cause.__traceback__ = cause.__cause__ = cause.__context__ = None
     error.__cause__ = cause
     return error
