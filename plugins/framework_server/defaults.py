@@ -1,6 +1,7 @@
 """The limits' default values, apart from the options so that `--help` can show them without importing pydantic."""
 
 MAX_BODY_BYTES = 32 << 20
+MAX_REPLY_BYTES = 64 << 20
 MAX_N = 128
 MAX_IMAGES = 16
 MAX_QUEUE = 1024

@@ -15,6 +15,7 @@ from framework_server.bodies import Fields, parse_body, read_body
 from framework_server.failures import HttpError, Wording, as_http_error, error_response, wording_for
 from framework_server.model import ServedModel
 from framework_server.plan import Plan
+from framework_server.reply_size import limit_reply
 from framework_server.service import Service
 from framework_server.traffic import Ticket
 from framework_server.wire import DONE, as_events, json_response
@@ -96,7 +97,9 @@ class _Exchange:
         fields = parse_body(body)
         dialect = self._route.dialect_for(fields)
         self._wording = dialect.wording
-        return dialect.plan(fields, self._service.model)
+        plan = dialect.plan(fields, self._service.model)
+        limit_reply(plan.jobs, self._service.model)
+        return plan
 
     async def _end_when_client_leaves(self, ticket: Ticket) -> None:
         while (await self._receive())["type"] != "http.disconnect":

@@ -97,7 +97,7 @@ class ServedModel:
 
     def require_modest(self, value: InferRequest | str) -> None:
         """`tokenize` takes any length, where `infer` refuses a hopeless one."""
-        size = len(value) if isinstance(value, str) else _characters(dict(value))
+        size = len(value) if isinstance(value, str) else _characters({**dict(value), "images": None})
         if size > self._text_limit:
             raise InvalidRequestError(f"the text has {size} characters, and the limit is {self._text_limit}")
 
@@ -115,9 +115,9 @@ class ServedModel:
 
 
 def _characters(value: Any) -> int:
-    """Of all that a template may write, which images are no part of."""
+    """Of all that a template may write."""
     if isinstance(value, dict):
-        return sum(len(name) + _characters(each) for name, each in value.items() if name not in ("images", "image_url"))
+        return sum(len(name) + _characters(each) for name, each in value.items())
     if isinstance(value, list):
         return sum(_characters(each) + 1 for each in value)
     return len(value) if isinstance(value, str) else 1

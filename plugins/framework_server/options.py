@@ -51,6 +51,7 @@ class ServerOptions(BaseModel):
     allowed_hosts: tuple[Annotated[str, _shaped(_NAME, "example.com")], ...] = ()
     allowed_origins: tuple[Annotated[str, _shaped(rf"[a-z-]+://{_NAME}{_PORT}", "http://localhost:3000")], ...] = ()
     max_body_bytes: int = Field(default=defaults.MAX_BODY_BYTES, ge=1)
+    max_reply_bytes: int = Field(default=defaults.MAX_REPLY_BYTES, ge=1)
     max_n: int = Field(default=defaults.MAX_N, ge=1)
     max_images: int = Field(default=defaults.MAX_IMAGES, ge=0)
     max_queue: int = Field(default=defaults.MAX_QUEUE, ge=1)

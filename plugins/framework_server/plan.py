@@ -3,10 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
 
 from framework import ChatCompletionResponse, ChatCompletionStreamResponse, InferRequest, RequestConfig
 from framework_server.traffic import Interruptible
+
+RequestName = Annotated[str, Field(max_length=1024)]  # every event of a stream repeats it
 
 
 @dataclass(eq=False)

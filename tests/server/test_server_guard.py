@@ -93,6 +93,45 @@ def test_a_body_may_have_a_bom_and_nest_up_to_the_limit(served):
     assert served.http.post("/v1/completions", content=body, headers=JSON).status_code == 200
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, {**ASK, "n": 2, "max_tokens": 100, "top_logprobs": 8}),
+        (CHAT, {**ASK, "min_tokens": 200, "top_logprobs": 8, "stream": True}),
+        (CHAT, {**ASK, "max_tokens": 2, "return_hidden_states": True}),
+        ("/v1/completions", {"prompt": [[5] * 100] * 2, "max_tokens": 0, "echo": True, "logprobs": 8}),
+        ("/generate", {"text": ["a", "b"], "return_logprob": True, "top_logprobs_num": 8}),
+        ("/generate", {"inputs": "a", "parameters": {"max_new_tokens": 200, "top_n_tokens": 8, "details": True}}),
+    ],
+)
+def test_a_reply_that_could_be_too_large_is_refused_before_any_work(serve, path, body):
+    served = serve(engine := ScriptedEngine("ok"), max_reply_bytes=100_000)
+    assert "--max-reply-bytes" in served.refusal(path, 422 if "inputs" in body else 400, **body)
+    assert not engine.generations
+
+
+def test_an_unset_length_ends_where_the_reply_is_full(serve, native):
+    served = serve(native, max_reply_bytes=20_000)
+    reply = served.http.post(CHAT, json={**ASK, "n": 2, "ignore_eos": True, "top_logprobs": 8})
+    assert [choice["finish_reason"] for choice in reply.json()["choices"]] == ["length"] * 2
+    assert 15_000 < len(reply.content) < 25_000
+    plain = served.post("/v1/completions", prompt=[5] * 500, ignore_eos=True)
+    assert plain["usage"]["total_tokens"] == native.info.max_model_len
+
+
+def test_a_small_body_is_not_multiplied(serve):
+    served, ids = serve(ScriptedEngine("ok"), max_body_bytes=10_000), {"stop_token_ids": [5] * 1000}
+    assert "request_id" in served.refusal(CHAT, **ASK, request_id="x" * 1025)
+    assert "each of 8 prompts" in served.refusal("/v1/completions", 413, prompt=["a"] * 8, **ids)
+    assert "each of 8 prompts" in served.refusal("/generate", 413, text=["a"] * 8, sampling_params=ids)
+    assert len(served.post("/v1/completions", prompt=["a"] * 2, **ids)["choices"]) == 2
+
+
+def test_text_in_a_tool_counts_whatever_its_key(served):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"images": "a" * (1 << 20)}}}
+    assert "characters" in served.refusal("/tokenize", **ASK, tools=[tool])
+
+
 def test_a_full_queue_refuses_until_there_is_room(serve):
     served = serve(engine := ScriptedEngine(), max_queue=4)
     assert "--max-queue" in served.refusal("/v1/completions", prompt=["a", "b"], n=3)

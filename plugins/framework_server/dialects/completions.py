@@ -16,7 +16,7 @@ from framework import (
 from framework.backend import TokenLogprob
 from framework_server.bodies import Fields, set_once
 from framework_server.dialects.openai import OpenAIPlan, prompt_logprobs_body, read_config, remarks, usage_body
-from framework_server.dialects.prompts import as_batch, piece_at, prompt_fields
+from framework_server.dialects.prompts import as_batch, piece_at, prompt_fields, require_shareable
 from framework_server.model import ServedModel
 from framework_server.plan import Job
 
@@ -51,6 +51,7 @@ class CompletionPlan(OpenAIPlan):
             set_once(given, "prompt_logprobs", top, "logprobs (with echo)")
         config = RequestConfig(**given, logprobs=top is not None, top_logprobs=top)
         prompts, _ = as_batch("prompt", fields.require("prompt"), model)
+        require_shareable(given, prompts, model)
         adds_special = fields.get("add_special_tokens", bool, True)
         fields.refuse_unless({"suffix": ("",)})
         fields.finish()

@@ -10,7 +10,7 @@ from framework.backend import TokenLogprob
 from framework_server.bodies import Fields, set_once
 from framework_server.dialects.constraints import with_constraint
 from framework_server.model import ServedModel
-from framework_server.plan import Plan
+from framework_server.plan import Plan, RequestName
 
 # Listed, not derived, so that a new field of RequestConfig is never open to clients by accident.
 _CONFIG_FIELDS = (
@@ -77,7 +77,7 @@ class OpenAIPlan(Plan):
     def __init__(self, fields: Fields, model: ServedModel) -> None:
         self._model = model
         self._adapter = model.adapter_for(fields.get("model", str), fields.get("adapter", str))
-        self._request_id = fields.get("request_id", str | int)
+        self._request_id = fields.get("request_id", RequestName | int)
         wishes = [fields.get(name, bool) for name in ("return_token_ids", "return_details")]
         self._returns_ids = any(wishes)
         self._names_by_id = fields.get("return_tokens_as_token_ids", bool, False)

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import pydantic_core
+
 from framework import InvalidRequestError, UnsupportedError
+from framework_server.failures import HttpError
 from framework_server.model import ServedModel
 
 
@@ -15,6 +18,13 @@ def as_batch(name: str, value: Any, model: ServedModel) -> tuple[list[Any], bool
     if len(value) > (limit := model.options.max_queue):
         raise InvalidRequestError(f"the request has {len(value)} prompts, and --max-queue is {limit}")
     return value, True
+
+
+def require_shareable(settings: dict[str, Any], prompts: list[Any], model: ServedModel) -> None:
+    """Each prompt gets its own copy of the settings, so they count once for each."""
+    limit = model.options.max_body_bytes
+    if len(prompts) > 1 and len(pydantic_core.to_json(settings)) * len(prompts) > limit:
+        raise HttpError(413, f"a copy of the options for each of {len(prompts)} prompts is above {limit} bytes")
 
 
 def prompt_fields(name: str, prompt: Any) -> dict[str, Any]:

@@ -18,11 +18,11 @@ from framework.backend import NEUTRAL_VALUES
 from framework_server.bodies import Fields, checked
 from framework_server.dialects.constraints import schema_of
 from framework_server.dialects.logprob_modes import before_cuts
-from framework_server.dialects.prompts import as_batch, prompt_fields
+from framework_server.dialects.prompts import as_batch, prompt_fields, require_shareable
 from framework_server.dialects.sglang_replies import Answer, Wishes
 from framework_server.images import ImageReader
 from framework_server.model import ServedModel
-from framework_server.plan import Job, Plan
+from framework_server.plan import Job, Plan, RequestName
 
 _DEFAULT_LENGTH = 128
 # Unset, these are neutral, whatever the checkpoint says.
@@ -44,7 +44,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
 # A batch may give each of these once, or as a list with one for each prompt.
 _EACH: dict[str, Any] = {
     "sampling_params": dict,
-    "rid": Annotated[str, Field(max_length=1024)],
+    "rid": RequestName,
     "return_logprob": bool,
     "logprob_start_len": Annotated[int, Field(ge=-1)],
     "top_logprobs_num": int,
@@ -61,6 +61,8 @@ class SGLangPlan(Plan):
             raise InvalidRequestError("give exactly one of text and input_ids (SGLang), or inputs (TGI)")
         name = "text" if "text" in fields else "input_ids"
         prompts, is_batch = as_batch(name, fields.get(name), model)
+        if isinstance(shared_settings := fields.get("sampling_params"), dict):
+            require_shareable(shared_settings, prompts, model)
         columns = {field: _column(field, fields.get(field), len(prompts), is_batch) for field in _EACH}
         if is_batch and isinstance(prefix := fields.get("rid"), str):
             columns["rid"] = [f"{prefix}_{number}" for number in range(len(prompts))]
