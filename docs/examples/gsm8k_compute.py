@@ -51,6 +51,8 @@ def read_cache(path, settings):
         except ValueError:  # the run was interrupted here
             continue
         if row.get("settings") == settings:
+            for stored in row["outputs"]:
+                stored["end"] = "length" if len(stored["logprobs"]) == settings["max_tokens"] else "stop"
             rows[row["prompt"]] = row["outputs"]
     return rows
 
@@ -97,7 +99,9 @@ def choose(make_controller, prompt, samples):
         drawn.append(stored := samples[len(drawn)])
         tokens = [{"token": "", "token_id": None, "bytes": [], "logprob": each} for each in stored["logprobs"]]
         yield []
-        return Output(message={"content": stored["text"]}, logprobs={"content": tokens})
+        return Output(
+            message={"content": stored["text"]}, logprobs={"content": tokens}, finish_reason=stored.get("end")
+        )
 
     controller = make_controller(n=len(samples), sampler=replay)
     winner = drive(controller(InferRequest([{"role": "user", "content": prompt}]), RequestConfig()))

@@ -6,14 +6,31 @@ from decimal import Context, Decimal
 
 # A minus counts as a sign unless it follows a term, as in "16-3".
 _NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)])[-\u2212])?(?:\\?[$€£])?"
+    r"(?P<sign>(?<![\w)])[-\u2212\u2013])?(?:\\?[$€£])?"
     r"(?P<digits>(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)"
     r"(?:/(?P<divisor>0*[1-9][0-9]*)(?![.,]?[0-9]))?"
 )
-_FRACTION = re.compile(r"\\[dt]?frac\{(-?[0-9]+)\}\{([0-9]+)\}")
-_ANNOUNCEMENT = re.compile(r"####|\banswer\b[ *]*(?:is\b|:)", re.IGNORECASE)
+_THOUSANDS = re.compile(r"(?<=[0-9])(?:\{,\}|,\\!|\\,)(?=[0-9]{3})")
+_FRACTION = re.compile(r"\\[dt]?frac(?:\{(-?[0-9]+)\}\{([0-9]+)\}|([0-9])([0-9]))")
+_MIXED = re.compile(r"(?<![\w.,/])([0-9]{1,9}) ([0-9]{1,3})/([0-9]{1,3})(?![.,]?[0-9])")
+_UNIT_POWER = re.compile(r"(?<=[A-Za-z}])\^(?:[23]|\{[23]\})")
+_STYLED = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
+_NOT_A_NUMBER = re.compile(r"\\sqrt|\\pi|\+|[0-9)]\^(?!\{?\\circ)")
+_MARKUP = " \t\r\n:*$([\\"
+# Marks before a number alone are GSM8K's. Before anything else, they make a heading.
+_ANNOUNCEMENT = re.compile(
+    r"(?<!#)####(?=[ $*-]*[0-9](?:[0-9,./]*[0-9])?(?:[.*\s]*$| [a-z]))"
+    r"|(?i:\b(?:answer|final number)\b[ *]*(?:is\b|:)|\bfinal answer[ *]*$)",
+    re.MULTILINE,
+)
+_LIST_ITEM = re.compile(r"[0-9]+[.)] +\S")
+_SENTENCE_END = re.compile(r"\n|(?<=[.!?]) ")
+_LETTER = r"(?!I [a-z]|A (?!is |because |since )[a-z])([A-J]\b|[a-j](?=[.)\]*]*[ \t]*$))"
 _ANNOUNCED_LETTER = re.compile(
-    r"(?i:\b(?:answer|option|choice)\b[ *]*(?:is\b|:))[\s:*(\[]*(?:(?i:option) )?(?!I [a-z])([A-J])\b"
+    rf"(?:(?i:\b(?:answer|option|choice)\b[ *]*(?:is\b|(?:would|must|should) be\b|:)|\bfinal answer[ *]*$)"
+    rf"""[\s:*(\[$\\"']*(?:(?i:option) \(?)?{_LETTER})"""
+    r"|\b([A-J])[)*]* is (?:the )?(?:correct|right|best|answer)\b",
+    re.MULTILINE,
 )
 _LEADING_LETTER = re.compile(r"[\s*(\[]*([A-J](?=[.:)\]*]|[ \t]*(?:\n|$))|[a-j](?=[.)\]*]*\s*$))")
 _MARKED_LETTER = re.compile(r"\(([A-J])\)")
@@ -26,32 +43,65 @@ def after_reasoning(text: str) -> str:
 
 
 def numeric(text: str) -> str | None:
-    """The number in the last box, or else the first after the last "answer is" or "####", or else the last."""
-    text = _FRACTION.sub(r"\1/\2", text.replace("{,}", ","))
-    announcement = _last(_ANNOUNCEMENT.finditer(text))
-    line = text[announcement.end() :].lstrip().partition("\n")[0] if announcement else ""
-    for part in (_last_box(text) or "", line):
-        if match := _NUMBER.search(part.rpartition("=")[2]):
-            return _canonical(match)
-    return _canonical(match) if (match := _last(_NUMBER.finditer(text))) else None
+    """The number in the last box, or else in the announced answer, or else in the last sentence that has one."""
+    if stated := stated_number(text):
+        return stated
+    plain = _UNIT_POWER.sub("", _plain_numbers(text))
+    sentence = next((each for each in reversed(_SENTENCE_END.split(plain)) if _NUMBER.search(each)), None)
+    return sentence and _concluded(sentence, plain, is_announced=False)
+
+
+def stated_number(text: str) -> str | None:
+    """Only one that is boxed or announced."""
+    plain = _UNIT_POWER.sub("", _plain_numbers(text))
+    inside = (_last_box(plain) or "").rpartition("=")[2]
+    if in_box := _numbers(_STYLED.sub("", inside)) or _numbers(inside)[:1]:
+        return boxed(text) if len(in_box) > 1 or _NOT_A_NUMBER.search(inside) else in_box[0]
+    announced = _announced(plain)
+    return announced and _concluded(announced, plain, is_announced=True)
+
+
+def _announced(text: str) -> str | None:
+    """The line after the last "answer is" or "####", unless that only opens the working."""
+    if (announcement := _last(_ANNOUNCEMENT.finditer(text))) is None:
+        return None
+    line, _, rest = text[announcement.end() :].lstrip(_MARKUP).partition("\n")
+    if _LIST_ITEM.match(line) and _NUMBER.search(rest):
+        return None
+    if _NUMBER.match(line):
+        line = re.split(r"[,.;] ", line)[0]
+        return None if "=" in line and "=" in rest else line
+    return line if _NUMBER.search(line) and not _NUMBER.search(rest) else None
+
+
+def _concluded(sentence: str, text: str, *, is_announced: bool) -> str:
+    """In "he pays $8 for 16 glasses", the 16 is the question's, and every wrong sample would agree on it."""
+    if "=" in sentence and (results := _numbers(sentence.rpartition("=")[2])):
+        return results[0]
+    if is_announced and _NUMBER.match(sentence):
+        return _numbers(sentence)[0]
+    numbers = _numbers(" ; ".join(sentence.split("**")[1::2])) or _numbers(sentence)
+    worked_out = (_NUMBER.match(side.lstrip(_MARKUP)) for side in reversed(text.split("=")[1:]))
+    latest = next((each for each in map(_canonical, filter(None, worked_out)) if each in numbers), None)
+    return latest or numbers[0 if is_announced else -1]
 
 
 def boxed(text: str) -> str | None:
     """What the last \\boxed{} holds, without spaces."""
-    inside = "".join((_last_box(text) or "").split()).replace("\\dfrac", "\\frac").replace("\\tfrac", "\\frac")
-    as_number = _NUMBER.fullmatch(_FRACTION.sub(r"\1/\2", inside.replace("{,}", ",")))
-    return _canonical(as_number) if as_number else inside or None
+    inside = _STYLED.sub(r"\1", _last_box(text) or "").replace("\\dfrac", "\\frac").replace("\\tfrac", "\\frac")
+    as_number = _NUMBER.fullmatch("".join(_plain_numbers(inside).split()))
+    return _canonical(as_number) if as_number else "".join(inside.split()) or None
 
 
 def choice(text: str) -> str | None:
     """A letter from A to J: boxed, announced, leading the text, or else the last in brackets."""
     match = (
-        _LEADING_LETTER.match((_last_box(text) or "").removeprefix("\\text{").rstrip("}"))
+        _LEADING_LETTER.match(_STYLED.sub(r"\1", _last_box(text) or ""))
         or _last(_ANNOUNCED_LETTER.finditer(text))
         or _LEADING_LETTER.match(text)
         or _last(_MARKED_LETTER.finditer(text))
     )
-    return match[1].upper() if match else None
+    return match[match.lastindex or 1].upper() if match else None
 
 
 def whole_text(text: str) -> str | None:
@@ -77,13 +127,31 @@ def _last(matches: Iterable[re.Match[str]]) -> re.Match[str] | None:
 
 
 def _last_box(text: str) -> str | None:
-    _, found, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for mark in re.finditer(r"\\.|[{}]", rest if found else ""):
+    opening = _last(re.finditer(r"\\boxed ?\{", text))
+    rest, depth = text[opening.end() :] if opening else "", 1
+    for mark in re.finditer(r"\\.|[{}]", rest):
         depth += (mark[0] == "{") - (mark[0] == "}")
         if depth == 0:
             return rest[: mark.start()]
     return None
+
+
+def _plain_numbers(text: str) -> str:
+    """LaTeX's separators and fractions, and mixed numbers, as `_NUMBER` reads them."""
+
+    def fraction(match: re.Match[str]) -> str:
+        space = " " if match.string[match.start() - 1 : match.start()].isdigit() else ""
+        return space + "/".join(filter(None, match.groups()))
+
+    def improper(match: re.Match[str]) -> str:
+        whole, above, below = map(int, match.groups())
+        return f"{whole * below + above}/{below}" if above < below else match[0]
+
+    return _MIXED.sub(improper, _FRACTION.sub(fraction, _THOUSANDS.sub(",", text)))
+
+
+def _numbers(text: str) -> list[str]:
+    return [_canonical(match) for match in _NUMBER.finditer(text)]
 
 
 def _canonical(number: re.Match[str]) -> str:

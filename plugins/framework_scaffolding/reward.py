@@ -4,7 +4,7 @@ import os
 import threading
 from typing import Any
 
-from framework import InferRequest, InvalidRequestError, LoadError
+from framework import InferRequest, InvalidRequestError, LoadError, UnsupportedError
 from framework.backend import Checkpoint, EngineOptions, LocalOptions, explain_failures, unknown_name
 
 
@@ -58,6 +58,8 @@ class RewardModel:
         """The reward, and how many tokens were read."""
         import torch
 
+        if request.images:
+            raise UnsupportedError(f"the reward model {self._name} reads no images; score with a judge or a function")
         with self._lock, torch.inference_mode():
             inputs = self._encode(request, text)
             if (length := inputs["input_ids"].shape[1]) > self._limit:
@@ -86,9 +88,12 @@ def conversation(request: InferRequest, text: str) -> tuple[list[dict[str, Any]]
         raise InvalidRequestError("scoring an answer needs the prompt as text or messages, not as ids")
     if request.messages is None:
         return [_said("user", request.prompt or "")], text
-    if request.continue_final_message:
-        return request.messages[:-1], request.messages[-1]["content"] + text
-    return request.messages, text
+    messages = [{**message, "content": _text_of(message["content"])} for message in request.messages]
+    return (messages[:-1], messages[-1]["content"] + text) if request.continue_final_message else (messages, text)
+
+
+def _text_of(content: str | list[dict[str, str]]) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 def _said(role: str, content: str) -> dict[str, Any]:

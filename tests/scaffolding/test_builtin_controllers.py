@@ -25,6 +25,18 @@ def test_the_first_sample_with_the_commonest_answer_wins():
     assert response.outputs[0].details == {"answer": "4", "votes": {"3": 1, "4": 2}, "sample": 2, "samples": 6}
 
 
+@pytest.mark.parametrize("early_stop", [False, True])
+def test_a_sample_that_was_cut_off_before_its_answer_votes_only_if_no_other_can(early_stop):
+    def votes(*texts):
+        response = solve(MajorityVote(n=3, early_stop=early_stop), by_sample(*texts), max_tokens=20)
+        return response.outputs[0].details["votes"]
+
+    cut = "Step 1: " + "z" * 40
+    assert votes(cut, cut, "It is 7") == {"7": 1}
+    assert votes(cut, r"\boxed{7} " + cut, cut) == {"7": 1}
+    assert votes(cut, cut, "No idea") == {"1": 2}
+
+
 def test_with_no_answer_at_all_the_first_sample_stands():
     (output,) = solve(MajorityVote(n=2), by_sample("no idea", "pass")).outputs
     assert (output.text, output.details["answer"]) == ("no idea", None)

@@ -5,12 +5,13 @@ import math
 import pickle
 
 import pytest
+import seeing
 import tiny
 import torch
 import transformers
 from checks import wait_until
 
-from framework import InferRequest, InvalidRequestError, LoadError, load_engine
+from framework import InferRequest, InvalidRequestError, LoadError, UnsupportedError, load_engine
 from framework_scaffolding import BestOfN, MajorityVote, RewardModel, ScaffoldingLlm
 
 SHORT = {"seed": 5, "max_tokens": 10}
@@ -134,3 +135,30 @@ def test_a_reward_model_cuts_nothing_unasked_and_must_be_a_classifier(native, cl
     assert 0 < RewardModel(classifier[1], truncate=True)("Hi", "x" * 600) < 1
     with pytest.raises(LoadError, match="not a sequence classifier"):
         ScaffoldingLlm(BestOfN(reward_model=str(folder)), native)
+
+
+def likelihoods(engine, request, **config):
+    with ScaffoldingLlm(BestOfN(n=2), engine) as llm:
+        return llm.generate(request, SHORT | config).outputs[0].details["scores"]
+
+
+def test_a_sample_is_rescored_with_its_adapter(native, model, tmp_path):
+    tiny.random_adapter(tmp_path, model)
+    native.load_adapter("tuned", tmp_path)
+    request = InferRequest(prompt="good", adapter="tuned")
+    assert likelihoods(native, request, logprobs_mode="tempered") == pytest.approx(likelihoods(native, request))
+
+
+def test_whatever_rates_an_answer_sees_its_images_or_refuses(tmp_path):
+    seeing.save_seeing_model(tmp_path / "seeing", "llava")
+    messages, images = seeing.asking(seeing.drawn("red"), "What is it?")
+    request = InferRequest(messages, images=images)
+    with load_engine(tmp_path / "seeing", threads=1) as engine:
+        assert likelihoods(engine, request, logprobs_mode="tempered") == pytest.approx(likelihoods(engine, request))
+        with ScaffoldingLlm(BestOfN(n=1, score="judge"), engine) as llm:
+            asked = llm.generate(request, SHORT).task_collections["trace"][-1].task.request
+        assert asked.images == request.images and "Question:\nWhat is it?\n" in asked.messages[0]["content"]
+        config = transformers.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, vocab_size=512)
+        reward = RewardModel(tiny.save(tmp_path / "reward", transformers.BertForSequenceClassification(config)))
+        with pytest.raises(UnsupportedError, match="reads no images"):
+            reward(request, "A ball.")

@@ -27,11 +27,12 @@ def test_it_resumes_and_plots_what_the_controllers_would_answer(folder, tmp_path
     assert cache.read_text().count('"prompt"') == 4  # only the row that was cut off is drawn again
 
     row = json.loads(cache.read_text().splitlines()[-1])
+    samples = EXAMPLE["read_cache"](cache, row["settings"])[row["prompt"]]
     with load_engine(folder, "native", dtype="bfloat16") as engine:
         for kind in (MajorityVote, BestOfN):
             with ScaffoldingLlm(kind(n=4), engine) as llm:
                 live = llm.generate(row["prompt"], {"seed": 0, "temperature": 0.7, "max_tokens": 20})
-            assert EXAMPLE["choose"](kind, row["prompt"], row["outputs"][:4]) == (
+            assert EXAMPLE["choose"](kind, row["prompt"], samples[:4]) == (
                 live.text,
                 live.usage.completion_tokens,
             )

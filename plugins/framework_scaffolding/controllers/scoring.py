@@ -81,7 +81,7 @@ class Scoring(Controller):
         if method == "likelihood":
             return (yield from _likelihood(request, config, output))
         if request.prompt_token_ids is not None:
-            request = InferRequest(prompt=(yield Detokenize(request.prompt_token_ids)))
+            request = InferRequest(prompt=(yield Detokenize(request.prompt_token_ids)), images=request.images)
         if method == "judge":
             return (yield from self._judge(request, output.text))
         value = (
@@ -96,8 +96,10 @@ class Scoring(Controller):
         messages, answer = conversation(request, text)
         question = "\n\n".join(message["content"] for message in messages)
         prompt = answer.join(part.replace("{question}", question) for part in self.judge_prompt.split("{answer}"))
+        # A bare text also suits a judge that has no chat template.
+        asked = InferRequest([{"role": "user", "content": prompt}], images=request.images) if request.images else prompt
         verdict = yield Generate(
-            prompt, role=self._role(), max_tokens=1, temperature=0, top_logprobs=self.judge_candidates
+            asked, role=self._role(), max_tokens=1, temperature=0, top_logprobs=self.judge_candidates
         )
         if not (verdict.logprobs and verdict.logprobs.content):
             raise EngineError("the judge gave no logprobs")
@@ -106,6 +108,8 @@ class Scoring(Controller):
             sum(math.exp(each.logprob) for each in candidates if each.token.strip().lower() == word)
             for word in ("yes", "no")
         )
+        if not (yes or no):
+            _warn_once("a judge's likeliest first tokens held neither yes nor no, so it scored an answer 0")
         return yes / (yes + no) if yes else 0.0
 
     def _sampling(self, config: RequestConfig) -> RequestConfig:
@@ -116,8 +120,10 @@ class Scoring(Controller):
 def _likelihood(request: InferRequest, config: RequestConfig, output: Output) -> Process[float]:
     if output.logprobs is not None and config.logprobs_mode == "raw":
         return confidence(output.logprobs.content)
+    if ids := output.prompt_token_ids:
+        request = InferRequest(prompt_token_ids=ids, adapter=request.adapter, images=request.images)
     answer = output.token_ids or output.text
-    return confidence((yield Likelihood(output.prompt_token_ids or request, answer)).tokens) if answer else 0.0
+    return confidence((yield Likelihood(request, answer)).tokens) if answer else 0.0
 
 
 def reportable(score: float) -> float:
@@ -127,9 +133,9 @@ def reportable(score: float) -> float:
 
 def warn_if_greedy(name: str, config: RequestConfig) -> None:
     if config.temperature == 0:
-        _warn_once(name)
+        _warn_once(f"at temperature 0 the samples of {name} are all the same")
 
 
 @functools.cache
-def _warn_once(name: str) -> None:
-    logging.getLogger("framework.controller").warning("at temperature 0 the samples of %s are all the same", name)
+def _warn_once(message: str) -> None:
+    logging.getLogger("framework.controller").warning("%s", message)

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from framework import InvalidRequestError
 from framework.backend import unknown_name
-from framework_scaffolding.answers import EXTRACTORS, after_reasoning, by_pattern
+from framework_scaffolding.answers import EXTRACTORS, after_reasoning, by_pattern, stated_number
 from framework_scaffolding.controller import Controller, Process, imported
 from framework_scaffolding.controllers.scoring import MAX_SAMPLES
 from framework_scaffolding.tasks import Output
@@ -76,11 +76,13 @@ class Voting(Controller):
 
     def _vote(self, cast: Callable[[], Process[Ballot]], first: Sequence[Ballot] = ()) -> Process[Output]:
         """Stopping early, it draws in rounds whose sizes follow from the samples before, so none is ever cut off."""
-        ballots = list(first)
+        drawn, ballots = list(first), [*map(self._unless_fragment, first)]
         while count := ballots_needed(ballots, self.n) if self.early_stop else self.n - len(ballots):
-            ballots += yield [cast() for _ in range(count)]
-            for ballot in ballots[-count:]:
+            for ballot in (yield [cast() for _ in range(count)]):
                 self._check_weight(ballot.weight)
+                drawn.append(ballot)
+                ballots.append(self._unless_fragment(ballot))
+        ballots = ballots if _totals(ballots) else drawn
         totals = _totals(ballots)
         winner = max(totals, key=totals.__getitem__, default=None)
         sample = next(index for index, ballot in enumerate(ballots) if ballot.answer == winner)
@@ -89,6 +91,16 @@ class Voting(Controller):
             votes={str(answer): total for answer, total in totals.items()},
             sample=sample,
             samples=len(ballots),
+        )
+
+    def _unless_fragment(self, ballot: Ballot) -> Ballot:
+        """Samples that are cut off at "Step 2" would agree, and outvote one that reached its answer."""
+        takes_any_number = self.pattern is None and self.extract == "numeric"
+        is_cut = takes_any_number and ballot.output.finish_reason == "length"
+        return (
+            ballot._replace(answer=None)
+            if is_cut and not stated_number(after_reasoning(ballot.output.text))
+            else ballot
         )
 
     def _check_weight(self, weight: float) -> None:
