@@ -25,6 +25,13 @@ from framework.seeds import fresh_seed
 logger = logging.getLogger(__name__)
 
 _CONSTRAINTS = {*CONSTRAINTS, "structured_outputs_regex"}
+# Other tools' names for options. As columns they are only data, which their writer may not expect.
+_LOOKALIKES = {
+    "max_completion_tokens": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "response_format": "json_schema",
+    "do_sample": "temperature",
+}
 
 
 def run_batch(
@@ -84,10 +91,11 @@ class BatchTask:
         self._config = RequestConfig.snapshot({} if config is None else config)
         if self._config.stream:
             raise InvalidRequestError("a batch writes whole responses, so stream cannot be set")
-        keep = sorted(map(usual_name, [keep] if isinstance(keep, str) else keep))
+        self._keep = keep = sorted(map(usual_name, [keep] if isinstance(keep, str) else keep))
         self._requests = RowRequests(source.absolute().parent, field, template, system, raw, keep)
         self._settings = {"field": field, "template": template, "system": system, "raw": raw, "keep": keep}
         self._options_in_rows: set[str] = set()
+        self._lookalikes: set[str] = set()
         self._models_in_rows: set[str] = set()
         self._has_raw_prompts = False
 
@@ -102,6 +110,7 @@ class BatchTask:
         self._has_raw_prompts |= "prompt" in fields
         if (body := body_of(row)) is None:
             self._options_in_rows |= fields.keys() & CONFIG_FIELDS
+            self._lookalikes |= _LOOKALIKES.keys() & map(usual_name, row.columns)
         elif isinstance(body.get("model"), str) and len(self._models_in_rows) < 8:
             self._models_in_rows.add(body["model"])
 
@@ -136,6 +145,8 @@ class BatchTask:
         if self._options_in_rows:
             names = listed(sorted(self._options_in_rows))
             logger.warning("the rows set the sampling options %s; --keep NAME takes a column as data only", names)
+        for name in sorted(self._lookalikes - {*self._keep, *map(usual_name, self._requests.wanted)}):
+            logger.warning("the column %r is only kept as data; the option is named %r", name, _LOOKALIKES[name])
         if others := self._models_in_rows - {self._facts.model}:
             logger.warning("the rows name the model %s, but the loaded model answers them all", listed(sorted(others)))
 
@@ -173,8 +184,9 @@ def _columns(response: ChatCompletionResponse, config: RequestConfig) -> dict[st
         "usage": response.usage.model_dump(include={"prompt_tokens", "completion_tokens", "total_tokens"}),
     }
     in_message = first.message.model_dump(exclude={"role", "content"}).values()
-    if len(response.choices) > 1 or first.logprobs or first.hidden_states or any(in_message) or config.return_details:
-        columns["choices"] = [choice.model_dump(mode="json", exclude_none=True) for choice in response.choices]
+    in_choice = (first.logprobs, first.hidden_states, getattr(first, "details", None))  # the last is a controller's
+    if len(response.choices) > 1 or any(in_choice) or any(in_message) or config.return_details:
+        columns["choices"] = [choice.model_dump(exclude_none=True) for choice in response.choices]
     if response.prompt_logprobs is not None:
         columns["prompt_logprobs"] = [entry and entry.model_dump(mode="json") for entry in response.prompt_logprobs]
     if response.inexact:

@@ -23,6 +23,8 @@ def body_fields(row: Row, body: Mapping[str, Any]) -> dict[str, Any]:
     fields = {name: value for name, value in body.items() if value is not None and name not in _NO_BEARING}
     if "max_completion_tokens" in fields:
         fields["max_tokens"] = fields.pop("max_completion_tokens")
+    if isinstance(fields.get("messages"), list):
+        fields["messages"] = [_as_system(message) for message in fields["messages"]]
     if isinstance(fields.get("prompt"), list):
         fields["prompt_token_ids"] = fields.pop("prompt")
     if type(fields.get("logprobs")) is int:  # the completions route's form
@@ -39,3 +41,8 @@ def body_fields(row: Row, body: Mapping[str, Any]) -> dict[str, Any]:
         case other:
             raise InvalidRequestError(f"response_format must be text, json_object or json_schema, not {other!r:.60}")
     return fields
+
+
+def _as_system(message: Any) -> Any:
+    """Templates do not know OpenAI's new name for a system message."""
+    return message | {"role": "system"} if isinstance(message, dict) and message.get("role") == "developer" else message

@@ -46,7 +46,17 @@ def _find_header(lines: list[str], name: str, wanted: Collection[str]) -> tuple[
             f"{listed(widest[2])}); name the column with --field"
         )
     # A title may be a column's name too, but it fills one cell.
-    return max(matches, key=lambda reading: (sum(map(bool, reading[2])) > 1, -reading[0], len(reading[2])))
+    best = max(matches, key=lambda reading: (sum(map(bool, reading[2])) > 1, -reading[0], len(reading[2])))
+    first = max(matches, key=lambda reading: (-reading[0], len(reading[2])))
+    return first if len(first[2]) == 1 and not _heads_a_table(lines, first[0], *best) else best
+
+
+def _heads_a_table(lines: list[str], title: int, at: int, delimiter: str, header: list[str]) -> bool:
+    """Or else it is a text in a file of one column, which happens to hold that column's name."""
+    is_quoted = sum(line.count('"') for line in lines[title:at]) % 2
+    below = csv.reader([line[:2000] for line in lines[at + 1 :] if line.strip()], delimiter=delimiter)
+    fits = [1 < len(cells) <= len(header) for cells in below]
+    return not is_quoted and 2 * sum(fits) > len(fits)
 
 
 def _names(line: str, delimiter: str) -> list[str]:

@@ -10,6 +10,7 @@ from scripted import ScriptedEngine
 
 from framework import Capabilities, InferRequest, InvalidRequestError, UnsupportedError, load_engine, run_batch
 from framework.jobs.batch import row_seed
+from framework_scaffolding import ScaffoldingLlm
 
 
 def user(text):
@@ -117,6 +118,23 @@ def test_openais_batch_format(files, caplog):
     assert files.read("custom_id") == ["r"] * 4 and "gpt-4o" in caplog.text
     route, typo = (error["message"] for error in files.read("error")[2:])
     assert "/v1/embeddings" in route and "did you mean 'temperature'" in typo
+
+
+def test_a_developer_message_in_openais_format_is_a_system_one(files):
+    body = {"messages": [{"role": "developer", "content": "Be brief."}, *user("Hi")]}
+    ((request, _),) = asked(files, [{"custom_id": "r", "body": body}])
+    assert request.messages[0] == {"role": "system", "content": "Be brief."}
+
+
+def test_another_tools_name_for_an_option_is_not_passed_over_in_silence(files, caplog):
+    asked(files, [{"messages": user("Hi"), "max_completion_tokens": 4, "do_sample": True}], keep=["do_sample"])
+    assert "'max_completion_tokens' is only kept as data" in caplog.text and "do_sample" not in caplog.text
+
+
+def test_a_controllers_details_are_written(files):
+    with ScaffoldingLlm("majority-vote:n=3", ScriptedEngine("It is 4.")) as llm:
+        run_batch(llm, *files.write(["Hi"]))
+    assert files.read("choices")[0][0]["details"]["votes"] == {"4": 3}
 
 
 def test_a_chat_model_is_warned_once_of_raw_prompts_and_a_base_model_continues_texts(files, caplog):
