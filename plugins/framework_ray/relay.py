@@ -14,6 +14,8 @@ from framework.backend import Generation, PreparedRequest, one_line, schema_of
 from framework_ray.routing import prefix_keys
 from framework_ray.wire import Order, pack
 
+_TOLD_LAST = ("usage", "prompt_logprobs", "inexact", "weight_version")
+
 
 def packed_order(request: PreparedRequest) -> bytes:
     # A schema's class stays here: its module may be missing from other machines.
@@ -70,7 +72,7 @@ class Relayed(Generation):
             if _content(seen.popleft()) != _content(chunk):
                 self.fail(EngineError("a replica died in mid-stream, and the next did not repeat what had been sent"))
             return
-        chunk.usage = chunk.prompt_logprobs = None  # choices may end in another order the second time
+        chunk = chunk.model_copy(update=dict.fromkeys(_TOLD_LAST))  # choices may end in another order the second time
         with self._lock:
             self._open_choices -= _ends_choice(chunk)
             if not self._open_choices:
@@ -89,10 +91,12 @@ class Relayed(Generation):
         with self._lock:
             if self.done:
                 return
+            self._response = response = response.model_copy(update=own)
             if self._last is not None:
-                self._last.usage, self._last.prompt_logprobs = response.usage, response.prompt_logprobs
-                self._chunks.append(self._last)
-            self._response, self.done = response.model_copy(update=own), True
+                self._chunks.append(
+                    self._last.model_copy(update={name: getattr(response, name) for name in _TOLD_LAST})
+                )
+            self.done = True
         self._notify()
 
 

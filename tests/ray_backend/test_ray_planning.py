@@ -1,7 +1,8 @@
 import pytest
+from scripted import ScriptedEngine
 
 from framework import InferRequest, InvalidRequestError, LoadError, load_engine
-from framework.backend import EngineOptions
+from framework.backend import EngineOptions, Token
 from framework.preparation import TokenPreparer
 
 pytest.importorskip("ray")
@@ -9,6 +10,7 @@ pytest.importorskip("ray")
 from framework_ray.changes import Change, History, weights_change
 from framework_ray.options import RayOptions
 from framework_ray.placement import place
+from framework_ray.relay import Relayed
 from framework_ray.routing import Prefixes
 from framework_ray.wire import pack_text, unpack
 
@@ -77,3 +79,15 @@ def test_an_image_models_text_can_be_sent_to_the_engine_in_front(tmp_path):
         request = {"messages": [{"role": "user", "content": "Hi"}], "images": [seeing.drawn("red")]}
         expected, text = engine.tokenize(request), unpack(pack_text(engine.model_text))
     assert TokenPreparer(text, EngineOptions(), None).encoder.encode(InferRequest(**request))[0] == expected
+
+
+def test_a_restarted_replicas_stream_ends_with_the_engines_weight_version():
+    replica = ScriptedEngine()
+    handle = replica.submit("Hi", {"max_tokens": 1})
+    (generation,) = replica.generations
+    generation.weight_version = 1  # it took three updates in one step
+    generation.emit(0, Token(70))
+    relayed = Relayed(generation.request, "script")
+    relayed.take_chunk(*handle)
+    relayed.take_response(handle.result(), updates=3)
+    assert relayed.chunk(0).weight_version == relayed.response().weight_version == 3
