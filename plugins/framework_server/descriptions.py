@@ -11,6 +11,9 @@ _MOST_STOPS = 64
 
 def model_cards(model: ServedModel) -> list[dict[str, Any]]:
     common = {"object": "model", "created": int(time.time()), "owned_by": _OWNER, "max_model_len": model.context}
+    # Our own client then sends messages, and does not hold the usage to the ids: a controller's counts every sample.
+    if not model.tells_ids or model.told("controller"):
+        common["answers_in_ids"] = False
     return [
         {"id": model.name, **common, "root": model.checkpoint, "parent": None},
         *({"id": name, **common, "root": name, "parent": model.name} for name in model.options.adapters),

@@ -6,6 +6,7 @@ from scripted import ScriptedEngine
 from starlette.testclient import TestClient
 
 from framework import BaseInferEngine, ChatCompletionResponse, ChatCompletionStreamResponse, UsageInfo, load_engine
+from framework_scaffolding import ScaffoldingLlm
 from framework_server import create_app
 
 CHAT = "/v1/chat/completions"
@@ -129,6 +130,13 @@ def test_a_controller_answers_as_it_does_in_process(serve, folder):
         own.usage.total_tokens,
     )
     assert "".join(event["choices"][0]["delta"]["content"] for event in events[:-1]) == own.text
+
+
+def test_our_client_gets_a_controllers_answer_and_cost(serve, native):
+    config = {"seed": 2**40, "max_tokens": 6, "temperature": 1}
+    with ScaffoldingLlm("best-of-n:n=3", native) as llm, load_engine(llm.info.model, base_url=serve(llm).url) as client:
+        ours, theirs = one(client, "Hi", **config), one(llm, "Hi", **config)
+    assert (ours.text, ours.usage.total_tokens) == (theirs.text, theirs.usage.total_tokens)
 
 
 def test_the_app_can_be_mounted_in_another():
