@@ -66,6 +66,9 @@ class InferHandle:
 
     async def aresult(self, timeout: float | None = None) -> ChatCompletionResponse:
         await self._await(timeout)
+        config = self._generation.request.config
+        if config.top_logprobs or config.prompt_logprobs is not None:  # so many objects would hold up the loop
+            return await asyncio.to_thread(self._finished_response, timeout)
         return self._finished_response(timeout)
 
     def __await__(self) -> Generator[Any, None, ChatCompletionResponse]:
