@@ -202,6 +202,7 @@ def _stepper(
 
 def _info(blueprint: Blueprint, loaded: Loaded, revision: str | None, context: int) -> EngineInfo:
     more: dict[str, Any] = {"tensor_parallel_size": blueprint.options.tensor_parallel_size, **loaded.details}
+    more["quantization"] = blueprint.options.quantization
     return EngineInfo(
         backend="native",
         version=version("framework-infer"),

@@ -23,7 +23,7 @@ def load_on_cpu(blueprint: Blueprint, shard: Shard, kernels: HostKernels | None 
     weights = blueprint.weights
     kernels = kernels or choose_kernels(blueprint.options, weights.matrix_dtypes)
     # The ranks share one memory, so each checks for all, before any has taken its part.
-    weight_bytes = weights.size(kernels.stored_dtype)
+    weight_bytes = weights.size(kernels.bytes_per_weight)
     require_memory(weight_bytes, f"the weights of {blueprint.name}", "choose a smaller model")
     block_bytes = [blueprint.cache_shape(each).block_bytes(kernels.dtype) for each in shard.everyone()]
     blocks = _pool_blocks(blueprint, sum(block_bytes), weight_bytes)

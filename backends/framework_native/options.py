@@ -17,6 +17,7 @@ class NativeOptions(LocalOptions):
     speculative: str = Field(default="auto", min_length=1)  # auto, ngram, off, or a draft model
     threads: int | None = Field(default=None, ge=1, le=1024)
     kernels: Literal["auto", "reference", "avx2", "avx512", "neon", "xformers", "triton"] = "auto"
+    quantization: Literal["int8"] | None = None
     batch_invariant: bool = False
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     enforce_eager: bool = False

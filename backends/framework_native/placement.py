@@ -26,6 +26,8 @@ def choose_gpu(options: NativeOptions) -> int | None:
         for_gpu = f"kernels={options.kernels}"
     elif options.kernels != "auto":
         for_cpu = f"kernels={options.kernels}"
+    if options.quantization is not None:
+        for_cpu = f"quantization={options.quantization}"
     if options.threads is not None:
         for_cpu = f"threads={options.threads}"
     if options.device == "cpu":

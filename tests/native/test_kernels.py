@@ -50,7 +50,7 @@ def run(runner, chunks):
     dtype=ARITHMETIC,
     activation=st.sampled_from(["none", "silu", "gelu_tanh", "relu"]),
     norm=st.sampled_from([None, "rms", "layer"]),
-    extras=st.sets(st.sampled_from(["gate", "bias", "residual", "transposed"])),
+    extras=st.sets(st.sampled_from(["gate", "bias", "residual", "transposed", "int8"])),
 )
 def test_products(name, rows, inputs, outputs, stored, dtype, activation, norm, extras):
     parts = [
@@ -72,11 +72,14 @@ def test_products(name, rows, inputs, outputs, stored, dtype, activation, norm, 
         runner = runner_for(kernels, noise(rows, inputs, seed=3).to(stored), compute, CacheShape(rows, 1, 1, 2))
         return torch.cat([run(runner, [Chunk(0, list(piece), [0])]) for piece in pieces if piece])
 
-    whole = result(CpuKernels(name, dtype, 3), range(rows))
-    # After a norm, a last-bit difference can tip the rounding to bf16.
-    tolerance = 3e-2 if dtype == torch.bfloat16 and norm else 2e-5
-    torch.testing.assert_close(whole, result(ReferenceKernels(dtype), range(rows)), atol=tolerance, rtol=tolerance)
-    assert torch.equal(whole, result(CpuKernels(name, dtype, 1), range(1), range(1, rows)))
+    int8 = "int8" in extras
+    whole = result(CpuKernels(name, dtype, 3, int8), range(rows))
+    # After a norm, a last-bit difference can tip the rounding to bf16 or int8.
+    tolerance = 3e-2 if (int8 or dtype == torch.bfloat16) and norm else 2e-5
+    torch.testing.assert_close(
+        whole, result(ReferenceKernels(dtype, int8), range(rows)), atol=tolerance, rtol=tolerance
+    )
+    assert torch.equal(whole, result(CpuKernels(name, dtype, 1, int8), range(1), range(1, rows)))
 
 
 @settings(max_examples=100)
@@ -190,6 +193,24 @@ def test_every_half_precision_embedding_is_widened_exactly(name):
     torch.testing.assert_close(
         run(runner, [Chunk(0, list(range(64)), [])]), table.float(), atol=0, rtol=0, equal_nan=True
     )
+
+
+@pytest.mark.parametrize("rows", [1, 5, 40])
+@pytest.mark.parametrize("exponents", [7, 8, 9, 100])
+def test_bfloat16_weights_are_kept_exactly_whatever_their_spread(name, rows, exponents):
+    """Up to 8 pairs of exponents fit a block's table, with both signs."""
+    sizes = 4.0 ** torch.randint(exponents, (70, 96), generator=torch.Generator().manual_seed(0)).sub(50)
+    weights = (noise(70, 96).sign() * sizes * (0.5 + noise(70, 96, seed=1).abs().clamp(max=1.4))).bfloat16()
+    for dtype in (torch.float32, torch.bfloat16):
+        kernels = CpuKernels(name, dtype, 1)
+        matrix = kernels.matrix([weights.flip(0)])
+        for first, last in ((0, 3), (3, 70)):
+            kernels.write_weights(matrix, first, weights[first:last])
+        runner = runner_for(kernels, torch.eye(96), lambda operations, x, m=matrix: operations.linear(x, m))
+        pieces = torch.arange(96).split(rows)
+        assert torch.equal(torch.cat([run(runner, [Chunk(0, x.tolist(), [])]) for x in pieces]), weights.T.float())
+    runner = runner_for(kernels, weights, lambda _, rows: rows)
+    assert torch.equal(run(runner, [Chunk(0, list(range(70)), [])]), weights.float())
 
 
 def sample_compiled(name, logits, draws):

@@ -40,15 +40,16 @@ def choose_kernels(options: NativeOptions, weight_dtypes: Set[torch.dtype]) -> H
     fast_and_exact = compiled.get(name, False) and weight_dtypes == {torch.bfloat16}
     bfloat16 = options.dtype == "bfloat16" or (options.dtype == "auto" and fast_and_exact)
     dtype = torch.bfloat16 if bfloat16 else torch.float32
+    int8 = options.quantization == "int8"
 
     if name == "reference":
         if options.batch_invariant:
             raise UnsupportedError("the reference kernels vary with the batch, and batch_invariant=True forbids that")
         if options.threads not in (None, torch.get_num_threads()):
             raise UnsupportedError("the reference kernels use torch's threads; set those with torch.set_num_threads")
-        return ReferenceKernels(dtype)
+        return ReferenceKernels(dtype, int8)
     if name not in compiled:
         raise UnsupportedError(f"kernels={name} cannot run here; choose from {', '.join([*compiled, 'reference'])}")
     from framework_native.kernels.cpu import CpuKernels
 
-    return CpuKernels(name, dtype, options.threads_per_rank())
+    return CpuKernels(name, dtype, options.threads_per_rank(), int8)

@@ -11,7 +11,7 @@ from framework.backend import Token
 from framework.sampling import Draw
 from framework_native.kernels import _cpu
 from framework_native.kernels.inline import LOGIT_ROWS, InlineRunner
-from framework_native.kernels.interface import CacheShape, Correction, Model
+from framework_native.kernels.interface import INT8_BLOCK, CacheShape, Correction, Model
 from framework_native.kernels.recorder import Recorder, Value
 from framework_native.scheduling.plan import Plan
 
@@ -25,6 +25,10 @@ def _bits(tensor: torch.Tensor, dtype: torch.dtype) -> npt.NDArray[Any]:
     return tensor.to("cpu", dtype).view(torch.int32 if dtype == torch.float32 else torch.int16).numpy()
 
 
+def _storage(dtype: torch.dtype) -> _cpu.Storage:
+    return _cpu.Storage[str(dtype).removeprefix("torch.")]
+
+
 def _dtype_of(matrix: _cpu.Matrix) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, matrix.storage.name)
     return dtype
@@ -33,21 +37,25 @@ def _dtype_of(matrix: _cpu.Matrix) -> torch.dtype:
 class CpuKernels:
     batch_invariant = True
 
-    def __init__(self, name: str, dtype: torch.dtype, threads: int) -> None:
+    def __init__(self, name: str, dtype: torch.dtype, threads: int, int8: bool = False) -> None:
         self.name = name
         self.dtype = dtype
         self.threads = threads
-        self._runtime = _cpu.Runtime(name, threads, dtype == torch.bfloat16)
+        self._int8 = int8
+        self._runtime = _cpu.Runtime(name, threads, dtype == torch.bfloat16, int8)
 
-    def stored_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return dtype if self.dtype == torch.float32 else self.dtype
+    def bytes_per_weight(self, dtype: torch.dtype) -> float:
+        return 1 + 2 / INT8_BLOCK if self._int8 else self._packed_from(dtype).itemsize
+
+    def _packed_from(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype if self._int8 or self.dtype == torch.float32 else self.dtype
 
     def matrix(
         self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None, gated: bool = False
     ) -> _cpu.Matrix:
-        dtype = self.stored_dtype(functools.reduce(torch.promote_types, (part.dtype for part in parts)))
+        dtype = self._packed_from(functools.reduce(torch.promote_types, (part.dtype for part in parts)))
         arrays = [_bits(part, dtype) for part in parts]
-        return self._runtime.matrix(arrays, _cpu.Storage[str(dtype).removeprefix("torch.")], gated, _floats(bias))
+        return self._runtime.matrix(arrays, _storage(dtype), gated, _floats(bias))
 
     def stack(self, matrices: Sequence[_cpu.Matrix]) -> Sequence[_cpu.Matrix]:
         return matrices
@@ -56,14 +64,15 @@ class CpuKernels:
         return self._runtime.norm(_floats(weight), _floats(bias), epsilon, centered)
 
     def growth(self, matrix: _cpu.Matrix, dtype: torch.dtype) -> int:
-        if _dtype_of(matrix) in (torch.float32, self.stored_dtype(dtype)):
+        if _dtype_of(matrix) in (torch.float32, torch.int8, self._packed_from(dtype)):
             return 0
         return 2 * matrix.inputs * matrix.outputs * (1 + matrix.gated)
 
     def write_weights(self, matrix: _cpu.Matrix, first: int, part: torch.Tensor) -> None:
         if self.growth(matrix, part.dtype):
             self._runtime.widen(matrix)
-        self._runtime.write_weights(matrix, first, _bits(part, _dtype_of(matrix)))
+        dtype = part.dtype if self._int8 else _dtype_of(matrix)
+        self._runtime.write_weights(matrix, first, _bits(part, dtype), _storage(dtype))
 
     def write_bias(self, matrix: _cpu.Matrix, first: int, part: torch.Tensor) -> None:
         self._runtime.write_bias(matrix, first, _floats(part))

@@ -22,6 +22,8 @@ Norm: TypeAlias = Any
 Rows: TypeAlias = Any
 ReadTokens: TypeAlias = Callable[[], list[Token | None]]  # waits for a step, and gives a token for each draw
 
+INT8_BLOCK = 32  # with int8, this many consecutive inputs share a scale, in each output's weights and in each row
+
 
 class StepError(EngineError):
     """A step could not run. Its requests fail, and the runner is fit for the next."""
@@ -213,7 +215,7 @@ class HostKernels(Kernels, Protocol):
     threads: int
     batch_invariant: bool
 
-    def stored_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """The width at which weights of this dtype are kept."""
+    def bytes_per_weight(self, dtype: torch.dtype) -> float:
+        """The most that a weight of this dtype takes once it is stored."""
 
     def runner(self, model: Model, shape: CacheShape, blocks: int, max_tokens: int) -> Runner: ...

@@ -12,7 +12,16 @@ from torch.nn import functional
 from framework import sampling
 from framework.backend import Token
 from framework_native.kernels.inline import InlineRunner
-from framework_native.kernels.interface import Activation, Attention, CacheShape, Correction, Mixture, Model, Rope
+from framework_native.kernels.interface import (
+    INT8_BLOCK,
+    Activation,
+    Attention,
+    CacheShape,
+    Correction,
+    Mixture,
+    Model,
+    Rope,
+)
 from framework_native.parallel import collectives
 from framework_native.scheduling.plan import Plan
 
@@ -29,6 +38,7 @@ class _Matrix:
     weight: Tensor
     bias: Tensor | None
     gated: bool
+    int8: bool
 
 
 @dataclass(frozen=True)
@@ -53,20 +63,37 @@ def _own_floats(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", torch.float32, copy=True)
 
 
+def _in_eight_bits(rows: Tensor, are_weights: bool) -> Tensor:
+    """Each block as whole multiples of a 127th of its largest. For weights that scale is rounded up to bfloat16."""
+    blocks = functional.pad(rows, (0, -rows.shape[1] % INT8_BLOCK)).unflatten(1, (-1, INT8_BLOCK))
+    largest = blocks.abs().amax(-1, keepdim=True)
+    scales = largest / 127
+    if are_weights:
+        scales = ((scales.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32).where(scales.isfinite(), scales)
+        levels = blocks / scales.where(scales != 0, 1)
+    else:
+        levels = blocks * (torch.tensor(127.0) / largest).where(largest > 1e-30, 0)
+    return torch.flatten(levels.round() * scales, 1)[:, : rows.shape[1]]
+
+
 class ReferenceKernels:
     name = "reference"
     batch_invariant = False
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, int8: bool = False) -> None:
         self.dtype = dtype
+        self._int8 = int8
         self.threads = torch.get_num_threads()
 
-    def stored_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return torch.float32  # torch cannot widen weights as it multiplies
+    def bytes_per_weight(self, dtype: torch.dtype) -> float:
+        return 4  # torch cannot widen weights as it multiplies
+
+    def _rounded(self, part: Tensor) -> Tensor:
+        return _in_eight_bits(_own_floats(part), are_weights=True) if self._int8 else part.to("cpu", self.dtype)
 
     def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False) -> _Matrix:
-        weight = torch.cat([part.to("cpu", self.dtype) for part in parts]).float()
-        return _Matrix(weight, None if bias is None else _own_floats(bias), gated)
+        weight = torch.cat([self._rounded(part) for part in parts]).float()
+        return _Matrix(weight, None if bias is None else _own_floats(bias), gated, self._int8)
 
     def stack(self, matrices: Sequence[_Matrix]) -> Sequence[_Matrix]:
         return matrices
@@ -78,7 +105,7 @@ class ReferenceKernels:
         return 0
 
     def write_weights(self, matrix: _Matrix, first: int, part: Tensor) -> None:
-        matrix.weight[first : first + len(part)] = part.to("cpu", self.dtype)
+        matrix.weight[first : first + len(part)] = self._rounded(part)
 
     def write_bias(self, matrix: _Matrix, first: int, part: Tensor) -> None:
         cast(Tensor, matrix.bias)[first : first + len(part)].copy_(part)
@@ -165,7 +192,8 @@ class _Operations:
         residual: Tensor | None = None,
     ) -> Tensor:
         inputs = rows if norm is None else norm(rows)
-        rows = functional.linear(inputs.to(self._cache.dtype).float(), matrix.weight, matrix.bias)
+        rounded = _in_eight_bits(inputs, are_weights=False) if matrix.int8 else inputs.to(self._cache.dtype).float()
+        rows = functional.linear(rounded, matrix.weight, matrix.bias)
         for adapter, uses in self._adapted:
             if correction := adapter.get(matrix):
                 own = uses[self._plan.logit_rows] if self._selected else uses

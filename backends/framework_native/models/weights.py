@@ -75,8 +75,8 @@ class Weights:
         ]
         self.matrix_dtypes = {dtype for _, dtype in self._matrices}
 
-    def size(self, stored_dtype: Callable[[torch.dtype], torch.dtype]) -> int:
-        return sum(count * stored_dtype(dtype).itemsize for count, dtype in self._matrices)
+    def size(self, bytes_per_weight: Callable[[torch.dtype], float]) -> int:
+        return sum(int(count * bytes_per_weight(dtype)) for count, dtype in self._matrices)
 
     def vision_tensors(self) -> dict[str, torch.Tensor]:
         """Those of a vision tower and its connector, by their keys as given. The decoder leaves them unread."""

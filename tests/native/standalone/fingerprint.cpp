@@ -21,6 +21,7 @@ struct Case {
   const char* name;
   Storage storage;
   bool bfloat16;
+  bool int8 = false;
 };
 
 struct Schedule {
@@ -53,9 +54,10 @@ class RandomWeights {
     }
     std::vector<MatrixPart> parts;
     for (Index first = 0; first <= gated * outputs * inputs; first += outputs * inputs) {
-      parts.push_back({storage == Storage::f32 ? (const void*)&wide[first] : &narrow[first], outputs, inputs, 1});
+      parts.push_back(
+          {storage == Storage::f32 ? (const void*)&wide[first] : &narrow[first], storage, outputs, inputs, 1});
     }
-    return pack_matrix(runtime, parts, inputs, storage, gated, floats(parts.size() * outputs, 0));
+    return pack_matrix(runtime, parts, inputs, gated, floats(parts.size() * outputs, 0));
   }
 
   void adapt(Adapter& adapter, const Matrix& matrix) {
@@ -113,7 +115,7 @@ Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, St
 }
 
 void fingerprint(const Isa& isa, const Case& test, const Schedule& schedule) {
-  Runtime runtime(isa.name, schedule.threads, test.bfloat16);
+  Runtime runtime(isa.name, schedule.threads, test.bfloat16, test.int8);
   std::vector<int32_t> blocks(ceil_div(kTokens, schedule.block_size));
   std::iota(blocks.rbegin(), blocks.rend(), 0);
   const KvCache cache(runtime, blocks.size(), schedule.block_size, 2, kKvHeads, kHeadDim);
@@ -152,7 +154,8 @@ int main() {
   const Case cases[] = {{"f32", Storage::f32, false},
                         {"f16", Storage::f16, false},
                         {"bf16", Storage::bf16, false},
-                        {"bf16-arithmetic", Storage::bf16, true}};
+                        {"bf16-arithmetic", Storage::bf16, true},
+                        {"int8", Storage::f16, true, true}};
   // The second meets every height of tile.
   const Schedule schedules[] = {{"whole", 1, 16, {kTokens}},
                                 {"pieces", 3, 7, {2, 5, 9, 14, 20, 27, 35, 44, 54, 65, 77, 148, 149, kTokens}}};

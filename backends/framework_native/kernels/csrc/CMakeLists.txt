@@ -1,6 +1,7 @@
 # The kernels as a library without Python, so that they can also be cross-compiled and tested alone.
 add_library(kernels STATIC
-  adapter.cpp arena.cpp attention.cpp cpu.cpp experts.cpp matrix.cpp program.cpp runtime.cpp sampler.cpp thread_pool.cpp)
+  adapter.cpp arena.cpp attention.cpp blocks.cpp cpu.cpp experts.cpp matrix.cpp program.cpp runtime.cpp sampler.cpp
+  thread_pool.cpp)
 find_package(Threads REQUIRED)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 target_include_directories(kernels PUBLIC .)
@@ -23,7 +24,7 @@ function(add_instruction_set name)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  add_instruction_set(neon)
+  add_instruction_set(neon -march=armv8-a+dotprod)
 else()
   add_instruction_set(avx2 -mavx2 -mfma -mf16c -mprfchw)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512bf16 -mfma -mf16c -mprfchw)

@@ -36,7 +36,7 @@ char* Arena::bytes(Index count) {
     left = usable;
 #ifdef MADV_HUGEPAGE
     // Whole huge pages only, so that a ragged end does not commit one more.
-    madvise(next, usable / kHugePage * kHugePage, MADV_HUGEPAGE);
+    madvise(next, usable / kHugePage * kHugePage, use == Use::dense ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 #endif
   }
   char* result = next;

@@ -15,7 +15,9 @@ void give_back(char* start, Index count);
 
 class Arena {
  public:
-  Arena() = default;
+  enum class Use { dense, sparse };  // sparse memory is committed in small pages
+
+  explicit Arena(Use use = Use::dense) : use(use) {}
   Arena(const Arena&) = delete;
   ~Arena();
 
@@ -28,6 +30,7 @@ class Arena {
     void* start;
     Index size;
   };
+  const Use use;
   std::vector<Mapping> mappings;
   char* next = nullptr;
   Index left = 0;

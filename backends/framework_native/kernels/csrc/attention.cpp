@@ -9,7 +9,7 @@ namespace {
 constexpr Index kItemRows = 48;
 // Neighbouring tokens' keys share cache lines, so one thread writes them.
 constexpr Index kTokensPerWrite = 16;
-// With fewer items than this for each thread, single tokens are split by span too.
+// With fewer items than this for each thread, items are split by span too.
 constexpr Index kItemsPerThread = 4;
 
 // Some tokens of one chunk, on one KV head.
@@ -58,18 +58,18 @@ class AttentionStep {
     Index partials = 0;
     const bool few = Index(items.size()) < kItemsPerThread * runtime.pool.size() && runtime.pool.size() > 1;
     for (Item& item : items) {
-      if (few && item.tokens == 1 && item.last_span > item.first_span + 1) {
+      if (few && item.last_span > item.first_span + 1) {
         item.first_partial = partials;
-        partials += item.last_span - item.first_span;
+        partials += (item.last_span - item.first_span) * item.tokens;
         split.push_back(&item);
         for (Index span = item.first_span; span < item.last_span; span++) pieces.push_back({&item, span});
       } else {
         pieces.push_back({&item, -1});
       }
     }
-    std::vector<float> waiting(partials * group * partial_stride);
+    float* const waiting = runtime.shared_scratch(partials * group * partial_stride);
     const auto waiting_for = [&](const Item& item, Index span) {
-      return waiting.data() + (item.first_partial + span - item.first_span) * group * partial_stride;
+      return waiting + (item.first_partial + (span - item.first_span) * item.tokens) * group * partial_stride;
     };
 
     runtime.reserve_scratch(item_tokens * group * (kScoreStride + 2 * partial_stride + head_dim));

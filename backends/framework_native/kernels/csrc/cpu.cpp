@@ -2,6 +2,8 @@
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace infer {
@@ -23,6 +25,8 @@ std::vector<const Isa*> supported_isas() {
 
 bool has_bf16_dot(const Isa& isa) { return &isa == &avx512 && __builtin_cpu_supports("avx512bf16"); }
 
+bool has_quad_dot(const Isa& isa) { return &isa == &avx512 && __builtin_cpu_supports("avx512vnni"); }
+
 static void reset_control_register() { _mm_setcsr(0x1f80); }
 
 #else
@@ -32,6 +36,16 @@ extern const Isa neon;
 std::vector<const Isa*> supported_isas() { return {&neon}; }
 
 bool has_bf16_dot(const Isa&) { return false; }
+
+bool has_quad_dot(const Isa&) {
+#if defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+  return true;
+#else
+  return false;
+#endif
+}
 
 static void reset_control_register() { asm volatile("msr fpcr, xzr"); }
 

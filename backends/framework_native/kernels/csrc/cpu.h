@@ -11,6 +11,7 @@ namespace infer {
 // Fastest first.
 std::vector<const Isa*> supported_isas();
 bool has_bf16_dot(const Isa& isa);
+bool has_quad_dot(const Isa& isa);  // of four 8-bit integers
 
 // Rounds to nearest and keeps denormals while it lives, whatever another library has set on this thread.
 class StandardFloats {

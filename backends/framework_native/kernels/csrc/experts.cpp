@@ -41,7 +41,7 @@ void multiply(Runtime& runtime, const std::vector<const Matrix*>& matrices, cons
     Index first, rows;
   };
   const Matrix& any = *matrices[0];
-  const Index most_rows = reserve_band(runtime, any), strips = any.panels / 2;
+  const Index most_rows = reserve_band(runtime, any);
   std::vector<Job> jobs;
   for (size_t expert = 0; expert < matrices.size(); expert++) {
     const Index begin = starts[expert], end = starts[expert + 1];
@@ -51,6 +51,7 @@ void multiply(Runtime& runtime, const std::vector<const Matrix*>& matrices, cons
       jobs.push_back({matrices[expert], first, std::min(height, end - first)});
     }
   }
+  const Index panels = panels_per_task(runtime, any, jobs.size()), strips = any.panels / panels;
   std::vector<Staged> staged(runtime.pool.size());
   runtime.pool.for_each(jobs.size() * strips, [&](Index item, int thread) {
     const Job& job = jobs[item / strips];
@@ -58,7 +59,8 @@ void multiply(Runtime& runtime, const std::vector<const Matrix*>& matrices, cons
     if (std::exchange(staged[thread].first_row, job.first) != job.first) {
       runtime.isa.fill_band(band, input[job.first], input.stride, input.width, {});
     }
-    runtime.isa.product({job.matrix, item % strips, band, activation, nullptr, output[job.first], output.stride});
+    runtime.isa.product(
+        {job.matrix, item % strips * panels, panels, band, activation, nullptr, output[job.first], output.stride});
   });
 }
 

@@ -15,18 +15,23 @@ using Index = std::ptrdiff_t;
 constexpr Index kSpan = 128;
 // Every row is padded to a multiple of this many floats, the widest that any kernel reads or writes at once.
 constexpr Index kRowPadding = 64;
-// The inputs of a product are padded with zeros to a multiple of this, on every instruction set.
-constexpr Index kInputPadding = 32;
+// Weights lie in blocks of this many inputs on every instruction set, and the last is padded with zeros.
+constexpr Index kBlockInputs = 32;
+// The entries in a compact block's table.
+constexpr Index kTableBytes = 16;
+// 1.5 * 2^23: adding it leaves the nearest integer in the low bits.
+constexpr float kRounder = 12582912.0f;
 // A multiple of every instruction set's tile height.
 constexpr Index kMostBandRows = 96;
 // A row of span scores has room for one vector stored from its last position.
 constexpr Index kScoreStride = kSpan + 16;
 
-enum class Storage { f32, f16, bf16 };
+enum class Storage { f32, f16, bf16, int8 };
 enum class Activation { none, silu, gelu_tanh, relu };
 
-// How a product sees its input: as it is, rounded to bf16 but kept as float, or packed for bf16 dot products.
-enum class Precision { f32, bf16_rounded, bf16_dot };
+// How a product sees its input: as it is, rounded to bf16 but kept as float, packed for bf16 dot products, or rounded
+// to 8 bits and packed for dot products of two or of four.
+enum class Precision { f32, bf16_rounded, bf16_dot, int8_pairs, int8_quads };
 
 struct Norm {
   const float* weight = nullptr;  // null: no norm
@@ -36,14 +41,21 @@ struct Norm {
   Index width = 0;
 };
 
-// Weights in panels two vectors wide, at the width they were stored in. A panel lists its columns input by input;
+// Weights in panels two vectors wide. A panel lists its columns input by input;
 // bf16 keeps two consecutive inputs in each 32-bit word. A gated panel is one vector of gate and one of up.
+//
+// An int8 block keeps four inputs in each word, and ends in one vector of bf16 scales: a column's in each half word.
+//
+// A bf16 matrix is compact: exact, in 12 bits. The high bytes in a block, which are a sign and most of an exponent,
+// seldom take more than 16 values. So four vectors become two of low bytes and one of 4-bit codes into the block's
+// ascending table. Where a table starts out of order, the codes are half of each byte, and `spills` has the other.
 struct Matrix {
   char* data = nullptr;
-  float* bias = nullptr;  // in panel order; null: none
+  uint8_t *tables = nullptr, *spills = nullptr;  // null unless compact
+  float* bias = nullptr;                         // in panel order; null: none
   Storage storage = Storage::f32;
   Index inputs = 0, padded_inputs = 0, outputs = 0;
-  Index panels = 0, panel_bytes = 0;
+  Index panels = 0, panel_bytes = 0, block_bytes = 0;
   bool gated = false;
   Index number = 0;  // among its runtime's matrices
 };
@@ -68,15 +80,15 @@ struct AdaptedRows {
 
 // Some rows of input, normed and laid out for the tiles that will multiply them.
 struct Band {
-  float* data;  // room for rows + 1 rows of padded_inputs floats
+  float* data;  // room for rows + 1 + lanes rows of padded_inputs floats: the rows, a normed one, a restored panel
   Index rows, padded_inputs;
   Precision precision;
 };
 
-// A band times one strip (two neighbouring panels) of a matrix.
+// A band times one strip (two neighbouring panels) of a matrix, or one of its panels.
 struct ProductTask {
   const Matrix* matrix;
-  Index strip;
+  Index first_panel, panels;
   Band band;
   Activation activation;
   const float* residual;  // null: none; has the output's stride
@@ -113,6 +125,8 @@ struct Isa {
   void (*normalise)(const float* from, Index width, const Norm& norm, float* to);
   void (*fill_band)(const Band& band, const float* rows, Index stride, Index width, const Norm& norm);
   void (*product)(const ProductTask& task);
+  // Writes a compact matrix's block as plain bf16. Blocks are counted over all the panels.
+  void (*restore_block)(const Matrix& matrix, Index block, char* to);
   // Rows times one block of an adapter's `down`.
   void (*reduce)(const float* rows, Index count, Index stride, Index inputs, const float* down, float* to,
                  Index to_stride);
@@ -126,6 +140,8 @@ struct Isa {
   void (*merge_span)(float* total, const float* partial, Index padded_head_dim);
   // NaN if any value is.
   float (*maximum)(const float* values, Index count);
+  // Lists the places of the values that reach `bar`, in order; returns how many.
+  Index (*find_at_least)(const float* values, Index count, float bar, int32_t* places);
   // weights = exp((values - shift) / divisor), with room for padding; returns their sum.
   double (*exponentiate)(const float* values, Index count, float shift, float divisor, float* weights);
 };

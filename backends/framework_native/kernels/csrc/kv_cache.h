@@ -17,7 +17,7 @@ class KvCache {
         layers(layers),
         heads(heads),
         head_dim(head_dim),
-        storage(runtime.precision == Precision::f32 ? Storage::f32 : Storage::bf16),
+        storage(runtime.cache_storage),
         head_bytes(2 * block_size * head_dim * (storage == Storage::f32 ? 4 : 2)),
         block_bytes(layers * heads * head_bytes),
         data(arena.bytes(blocks * block_bytes + kRowPadding * sizeof(float))) {}  // loads run past the last value

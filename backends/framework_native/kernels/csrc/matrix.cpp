@@ -1,74 +1,106 @@
 #include "matrix.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
+#include <span>
+
+#include "blocks.h"
+#include "cpu.h"
 
 namespace infer {
 namespace {
 
-// Where a weight lies in its panel, in elements.
-Index place_in_panel(Storage storage, Index panel_width, Index column, Index input) {
-  if (storage == Storage::bf16) return (input / 2 * panel_width + column) * 2 + input % 2;
-  return input * panel_width + column;
-}
+using PlainBlock = uint16_t[kBlockInputs * kMostPanelWidth];
 
-// Outputs are packed this many at a time, so that the cache lines they share are written once, by one thread.
-constexpr Index kPackedTogether = 16;
+Index blocks_in_panel(const Matrix& matrix) { return matrix.padded_inputs / kBlockInputs; }
+
+// Blocks are counted over all the panels.
+char* block_at(const Matrix& matrix, Index block) { return matrix.data + block * matrix.block_bytes; }
+
+// A floating-point block as plain values, which lie in `room` if they had to be restored.
+void* plain_block(const Isa& isa, const Matrix& matrix, Index block, PlainBlock& room) {
+  if (!matrix.tables) return block_at(matrix, block);
+  isa.restore_block(matrix, block, reinterpret_cast<char*>(room));
+  return room;
+}
 
 void require_outputs(const Matrix& matrix, Index first, Index count) {
   require(0 <= first && first + count <= matrix.outputs * (1 + matrix.gated), "a matrix has no such outputs");
 }
 
+// One output's weights in a checkpoint, and the column of its panel that they go to.
+struct Source {
+  const MatrixPart* part;
+  Index start, column;
+};
+
 template <class Element, Storage S>
-void pack_outputs(const Isa& isa, const Matrix& matrix, Index first, const MatrixPart& part, Index begin) {
-  const Index panel_width = 2 * isa.lanes, count = std::min(kPackedTogether, part.outputs - begin);
-  const Index inputs = matrix.inputs, stride = part.input_stride;
-  Element* columns[kPackedTogether];
-  for (Index at = 0; at < count; at++) {
-    const Index column = column_of(isa, matrix, first + begin + at);
-    columns[at] = reinterpret_cast<Element*>(matrix.data + column / panel_width * matrix.panel_bytes) +
-                  place_in_panel(S, panel_width, column % panel_width, 0);
+void copy_column(const Source& source, Index first, Index count, Index panel_width, void* block) {
+  const Index stride = source.part->input_stride;
+  const Element* from = static_cast<const Element*>(source.part->data) + source.start + first * stride;
+  Element* to = static_cast<Element*>(block) + place_in_block(S, panel_width, source.column, 0);
+  if (S == Storage::bf16 && stride == 1 && count == kBlockInputs) {
+    for (Index input = 0; input < kBlockInputs; input += 2) std::memcpy(to + input * panel_width, from + input, 4);
+    return;
   }
-  for (Index block = 0; block < inputs; block += kInputPadding) {
-    const Index length = std::min(kInputPadding, inputs - block);
-    for (Index at = 0; at < count; at++) {
-      const Element* from = static_cast<const Element*>(part.data) + (begin + at) * part.output_stride + block * stride;
-      Element* to = columns[at] + block * panel_width;
-      for (size_t input = 0; input < size_t(length); input++) {
-        to[place_in_panel(S, panel_width, 0, input)] = from[input * stride];
+  for (size_t input = 0; input < size_t(count); input++)
+    to[place_in_block(S, panel_width, 0, input)] = from[input * stride];
+}
+
+void write_panel(const Isa& isa, const Matrix& matrix, Index panel, std::span<const Source> sources) {
+  // In the order of Storage.
+  constexpr decltype(&copy_column<uint32_t, Storage::f32>) by_storage[] = {
+      copy_column<uint32_t, Storage::f32>, copy_column<uint16_t, Storage::f16>, copy_column<uint16_t, Storage::bf16>};
+  const Index panel_width = 2 * isa.lanes;
+  Index block = panel * blocks_in_panel(matrix);
+  for (Index first = 0; first < matrix.inputs; first += kBlockInputs, block++) {
+    const Index count = std::min(kBlockInputs, matrix.inputs - first);
+    if (matrix.storage == Storage::int8) {
+      for (const auto& [part, start, column] : sources) {
+        float weights[kBlockInputs] = {};
+        widen(part->data, part->storage, start + first * part->input_stride, part->input_stride, count, weights);
+        quantize_column(weights, isa.lanes, column, block_at(matrix, block));
       }
+      continue;
+    }
+    PlainBlock room;
+    const bool all_new = matrix.tables && count == kBlockInputs && Index(sources.size()) == panel_width;
+    void* const plain = all_new ? room : plain_block(isa, matrix, block, room);
+    for (const Source& source : sources) by_storage[int(matrix.storage)](source, first, count, panel_width, plain);
+    if (matrix.tables) compact_block(isa, room, matrix, block);
+  }
+}
+
+// The parts replace the outputs from `first` on. One thread writes each panel, once.
+void write_parts(Runtime& runtime, const Matrix& matrix, Index first, std::span<const MatrixPart> parts) {
+  const Index panel_width = 2 * runtime.isa.lanes;
+  std::vector<std::vector<Source>> by_panel(matrix.panels);
+  for (const MatrixPart& part : parts) {
+    require_outputs(matrix, first, part.outputs);
+    require(part.storage != Storage::int8 && (runtime.is_int8() || part.storage == matrix.storage),
+            "a part is not stored like its matrix");
+    for (Index output = 0; output < part.outputs; output++) {
+      const Index column = column_of(runtime.isa, matrix, first++);
+      by_panel[column / panel_width].push_back({&part, output * part.output_stride, column % panel_width});
     }
   }
+  const StandardFloats floats;
+  runtime.pool.for_each(matrix.panels, [&](Index panel, int) {
+    if (!by_panel[panel].empty()) write_panel(runtime.isa, matrix, panel, by_panel[panel]);
+  });
 }
 
 void allocate(Runtime& runtime, Matrix& matrix, Storage storage) {
   constexpr Index kLeadIn = 64;  // products read a little before the first weight
-  const Index panel_bytes = matrix.padded_inputs * 2 * runtime.isa.lanes * (storage == Storage::f32 ? 4 : 2);
-  matrix.data = runtime.weights.bytes(kLeadIn + matrix.panels * panel_bytes) + kLeadIn;
-  matrix.storage = storage, matrix.panel_bytes = panel_bytes;
-}
-
-inline float widen(uint16_t bits, Storage storage) {
-  if (storage == Storage::bf16) {
-    const uint32_t word = uint32_t{bits} << 16;
-    float value;
-    std::memcpy(&value, &word, sizeof value);
-    return value;
-  }
-  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  const float special = fraction ? NAN : INFINITY;
-  const float finite = std::ldexp(float(exponent ? fraction + 1024 : fraction), std::max(exponent, 1) - 25);
-  return (bits >> 15 ? -1 : 1) * (exponent == 31 ? special : finite);
-}
-
-template <Storage S>
-void widen_panel(const uint16_t* from, Index inputs, Index panel_width, float* to) {
-  for (Index input = 0; input < inputs; input++, to += panel_width) {
-    for (Index column = 0; column < panel_width; column++) {
-      to[column] = widen(from[place_in_panel(S, panel_width, column, input)], S);
-    }
-  }
+  const Index vector = 4 * runtime.isa.lanes, blocks = matrix.panels * blocks_in_panel(matrix);
+  const bool compact = storage == Storage::bf16;
+  // In the order of Storage.
+  const Index vectors[] = {2 * kBlockInputs, kBlockInputs, kBlockInputs / 4 * 3, kBlockInputs / 2 + 1};
+  matrix.storage = storage, matrix.block_bytes = vectors[int(storage)] * vector;
+  matrix.panel_bytes = blocks_in_panel(matrix) * matrix.block_bytes;
+  matrix.tables = compact ? reinterpret_cast<uint8_t*>(runtime.weights.bytes(blocks * kTableBytes)) : nullptr;
+  matrix.spills = compact ? reinterpret_cast<uint8_t*>(runtime.spills.bytes(blocks * matrix.block_bytes / 3)) : nullptr;
+  matrix.data = runtime.weights.bytes(kLeadIn + blocks * matrix.block_bytes) + kLeadIn;
 }
 
 }  // namespace
@@ -79,10 +111,12 @@ Index column_of(const Isa& isa, const Matrix& matrix, Index output) {
   return (within / isa.lanes * 2 + output / matrix.outputs) * isa.lanes + within % isa.lanes;
 }
 
-Matrix& pack_matrix(Runtime& runtime, const std::vector<MatrixPart>& parts, Index inputs, Storage storage, bool gated,
+Matrix& pack_matrix(Runtime& runtime, const std::vector<MatrixPart>& parts, Index inputs, bool gated,
                     const std::vector<float>& bias) {
   require(!gated || (parts.size() == 2 && parts[0].outputs == parts[1].outputs), "a gate and its up must match");
-  require(runtime.precision == Precision::f32 || storage == Storage::bf16, "bf16 arithmetic needs bf16 weights");
+  const Storage storage = runtime.is_int8() ? Storage::int8 : parts.at(0).storage;
+  require(runtime.precision == Precision::f32 || storage == Storage::bf16 || storage == Storage::int8,
+          "bf16 arithmetic needs bf16 weights");
   Index columns = 0;
   for (const MatrixPart& part : parts) columns += part.outputs;
   require(bias.empty() || Index(bias.size()) == columns, "a bias needs one value for each output");
@@ -92,29 +126,18 @@ Matrix& pack_matrix(Runtime& runtime, const std::vector<MatrixPart>& parts, Inde
   matrix.number = runtime.matrices.size() - 1, matrix.gated = gated;
   matrix.inputs = inputs, matrix.outputs = gated ? columns / 2 : columns;
   matrix.panels = round_up(ceil_div(columns, panel_width), 2);
-  matrix.padded_inputs = round_up(inputs, kInputPadding);
+  matrix.padded_inputs = round_up(inputs, kBlockInputs);
   allocate(runtime, matrix, storage);
   if (!bias.empty()) {
     matrix.bias = runtime.activations.floats(matrix.panels * panel_width);
     write_bias(runtime.isa, matrix, 0, bias);
   }
-  Index first = 0;
-  for (const MatrixPart& part : parts) {
-    write_weights(runtime, matrix, first, part);
-    first += part.outputs;
-  }
+  write_parts(runtime, matrix, 0, parts);
   return matrix;
 }
 
 void write_weights(Runtime& runtime, const Matrix& matrix, Index first, const MatrixPart& part) {
-  require_outputs(matrix, first, part.outputs);
-  // In the order of Storage.
-  constexpr decltype(&pack_outputs<uint32_t, Storage::f32>) by_storage[] = {pack_outputs<uint32_t, Storage::f32>,
-                                                                            pack_outputs<uint16_t, Storage::f16>,
-                                                                            pack_outputs<uint16_t, Storage::bf16>};
-  runtime.pool.for_each(ceil_div(part.outputs, kPackedTogether), [&](Index item, int) {
-    by_storage[int(matrix.storage)](runtime.isa, matrix, first, part, item * kPackedTogether);
-  });
+  write_parts(runtime, matrix, first, {&part, 1});
 }
 
 void write_bias(const Isa& isa, const Matrix& matrix, Index first, const std::vector<float>& bias) {
@@ -126,10 +149,11 @@ void write_bias(const Isa& isa, const Matrix& matrix, Index first, const std::ve
 Index reserve_band(Runtime& runtime, const Matrix& matrix) {
   // A band of input rows stays in the second-level cache while the weights stream past it.
   constexpr Index kBandBytes = 200 << 10, kFewestBandRows = 24;
-  const Index row_bytes = matrix.padded_inputs * (runtime.precision == Precision::bf16_dot ? 2 : 4);
+  const Index row_bytes =
+      matrix.padded_inputs * (runtime.precision == Precision::bf16_dot || runtime.is_int8() ? 2 : 4);
   const Index rows =
       round_up(std::clamp(kBandBytes / row_bytes, kFewestBandRows, kMostBandRows), runtime.isa.tile_rows);
-  runtime.reserve_scratch((rows + 1) * matrix.padded_inputs);
+  runtime.reserve_scratch((rows + 1 + runtime.isa.lanes) * matrix.padded_inputs);
   return rows;
 }
 
@@ -137,27 +161,47 @@ Index band_height(const Isa& isa, Index rows, Index most_rows) {
   return round_up(ceil_div(rows, ceil_div(rows, most_rows)), isa.tile_rows);
 }
 
+Index panels_per_task(const Runtime& runtime, const Matrix& matrix, Index bands) {
+  constexpr Index kTasksPerThread = 2;
+  return runtime.pool.size() > 1 && bands * matrix.panels / 2 < kTasksPerThread * runtime.pool.size() ? 1 : 2;
+}
+
 void widen_matrix(Runtime& runtime, Matrix& matrix) {
-  require(runtime.precision == Precision::f32, "bf16 arithmetic needs bf16 weights");
+  require(runtime.precision == Precision::f32, "only float32 arithmetic takes float32 weights");
   if (matrix.storage == Storage::f32) return;
   const Matrix narrow = matrix;
-  const auto widen_one = narrow.storage == Storage::bf16 ? widen_panel<Storage::bf16> : widen_panel<Storage::f16>;
+  const Index panel_width = 2 * runtime.isa.lanes;
   allocate(runtime, matrix, Storage::f32);
   runtime.pool.for_each(matrix.panels, [&](Index panel, int) {
-    widen_one(reinterpret_cast<const uint16_t*>(narrow.data + panel * narrow.panel_bytes), narrow.inputs,
-              2 * runtime.isa.lanes, reinterpret_cast<float*>(matrix.data + panel * matrix.panel_bytes));
+    for (Index block = panel * blocks_in_panel(matrix); block < (panel + 1) * blocks_in_panel(matrix); block++) {
+      PlainBlock room;
+      const void* plain = plain_block(runtime.isa, narrow, block, room);
+      float* to = reinterpret_cast<float*>(block_at(matrix, block));
+      for (Index input = 0; input < kBlockInputs; input++, to += panel_width) {
+        const auto place = [&](Index column) { return place_in_block(narrow.storage, panel_width, column, input); };
+        widen(plain, narrow.storage, place(0), place(1) - place(0), panel_width, to);
+      }
+    }
   });
   give_back(narrow.data, narrow.panels * narrow.panel_bytes);
 }
 
 void add_matrix_row(const Isa& isa, const Matrix& matrix, Index output, float* to) {
   const Index panel_width = 2 * isa.lanes, column = output % panel_width;
-  const char* panel = matrix.data + output / panel_width * matrix.panel_bytes;
-  for (Index input = 0; input < matrix.inputs; input++) {
-    const Index place = place_in_panel(matrix.storage, panel_width, column, input);
-    to[input] += matrix.storage == Storage::f32
-                     ? reinterpret_cast<const float*>(panel)[place]
-                     : widen(reinterpret_cast<const uint16_t*>(panel)[place], matrix.storage);
+  Index block = output / panel_width * blocks_in_panel(matrix);
+  for (Index first = 0; first < matrix.inputs; first += kBlockInputs, block++) {
+    const Index count = std::min(kBlockInputs, matrix.inputs - first);
+    if (matrix.storage == Storage::int8) {
+      add_quantized_column(block_at(matrix, block), isa.lanes, column, count, to + first);
+      continue;
+    }
+    PlainBlock room;
+    const void* plain = plain_block(isa, matrix, block, room);
+    for (Index input = 0; input < count; input++) {
+      float weight;
+      widen(plain, matrix.storage, place_in_block(matrix.storage, panel_width, column, input), 1, 1, &weight);
+      to[first + input] += weight;
+    }
   }
 }
 

@@ -5,15 +5,16 @@
 
 namespace infer {
 
-// A checkpoint's tensor, [outputs][inputs] with strides in elements, stored like the matrix it goes into.
+// A checkpoint's tensor, [outputs][inputs] with strides in elements. Unless its matrix is int8, they are stored alike.
 struct MatrixPart {
   const void* data;
+  Storage storage;
   Index outputs, output_stride, input_stride;
 };
 
 // The parts' outputs follow one another. A gated matrix has two parts of one size: the gate, then up.
 // `bias` is empty, or has a value for each output of each part.
-Matrix& pack_matrix(Runtime& runtime, const std::vector<MatrixPart>& parts, Index inputs, Storage storage, bool gated,
+Matrix& pack_matrix(Runtime& runtime, const std::vector<MatrixPart>& parts, Index inputs, bool gated,
                     const std::vector<float>& bias);
 
 // These replace the outputs from `first` on, counted over all the parts.
@@ -27,6 +28,9 @@ Index column_of(const Isa& isa, const Matrix& matrix, Index output);
 Index reserve_band(Runtime& runtime, const Matrix& matrix);
 // The height at which `rows` split into the fewest and most even bands.
 Index band_height(const Isa& isa, Index rows, Index most_rows);
+
+// How many panels a task takes: two, unless that leaves too few tasks for these bands to keep every thread busy.
+Index panels_per_task(const Runtime& runtime, const Matrix& matrix, Index bands);
 
 // Stores the same weights as float32.
 void widen_matrix(Runtime& runtime, Matrix& matrix);

@@ -28,7 +28,7 @@ using ChunkFields = std::tuple<Index, Ids, Ids, std::vector<std::pair<Index, Vec
 MatrixPart part_of(const Tensor& tensor, Index inputs, Storage storage) {
   require(Index(tensor.shape(1)) == inputs && tensor.itemsize() == (storage == Storage::f32 ? 4 : 2),
           "a matrix's parts must share their inputs and storage");
-  return {tensor.data(), Index(tensor.shape(0)), Index(tensor.stride(0)), Index(tensor.stride(1))};
+  return {tensor.data(), storage, Index(tensor.shape(0)), Index(tensor.stride(0)), Index(tensor.stride(1))};
 }
 
 Matrix& make_matrix(Runtime& runtime, const std::vector<Tensor>& tensors, Storage storage, bool gated,
@@ -37,7 +37,7 @@ Matrix& make_matrix(Runtime& runtime, const std::vector<Tensor>& tensors, Storag
   std::vector<MatrixPart> parts;
   for (const Tensor& tensor : tensors) parts.push_back(part_of(tensor, tensors[0].shape(1), storage));
   const nb::gil_scoped_release unlocked;
-  return pack_matrix(runtime, parts, tensors[0].shape(1), storage, gated, bias);
+  return pack_matrix(runtime, parts, tensors[0].shape(1), gated, bias);
 }
 
 void write_norm(const Norm& norm, const Floats& values, bool is_bias) {
@@ -84,7 +84,8 @@ NB_MODULE(_cpu, module) {
   nb::enum_<Storage>(module, "Storage")
       .value("float32", Storage::f32)
       .value("float16", Storage::f16)
-      .value("bfloat16", Storage::bf16);
+      .value("bfloat16", Storage::bf16)
+      .value("int8", Storage::int8);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
@@ -108,12 +109,12 @@ NB_MODULE(_cpu, module) {
 
   // Matrices, norms and rows point into the runtime's memory, so each keeps it alive.
   nb::class_<Runtime>(module, "Runtime")
-      .def(nb::init<const std::string&, int, bool>())
+      .def(nb::init<const std::string&, int, bool, bool>())
       .def("matrix", make_matrix, nb::rv_policy::reference_internal)
       .def("widen", widen_matrix, nb::call_guard<nb::gil_scoped_release>())
       .def("write_weights",
-           [](Runtime& runtime, const Matrix& matrix, Index first, const Tensor& tensor) {
-             const MatrixPart part = part_of(tensor, matrix.inputs, matrix.storage);
+           [](Runtime& runtime, const Matrix& matrix, Index first, const Tensor& tensor, Storage storage) {
+             const MatrixPart part = part_of(tensor, matrix.inputs, storage);
              const nb::gil_scoped_release unlocked;
              write_weights(runtime, matrix, first, part);
            })

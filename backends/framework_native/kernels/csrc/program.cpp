@@ -83,7 +83,7 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
           "a matrix does not fit its input and output");
   require_residual(output, residual);
   const Isa& isa = runtime.isa;
-  const Index padded = matrix.padded_inputs, strips = matrix.panels / 2;
+  const Index padded = matrix.padded_inputs;
   const Index most_rows = reserve_band(runtime, matrix);
 
   std::vector<Staged> staged(runtime.pool.size());
@@ -96,7 +96,9 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
         adapted.push_back(reduction.within(first, first + band_rows));
     }
     std::fill(staged.begin(), staged.end(), Staged{});
-    runtime.pool.for_each(ceil_div(rows, band_rows) * strips, [&](Index item, int thread) {
+    const Index bands = ceil_div(rows, band_rows), panels = panels_per_task(runtime, matrix, bands);
+    const Index strips = matrix.panels / panels;
+    runtime.pool.for_each(bands * strips, [&](Index item, int thread) {
       const Index first = item / strips * band_rows;
       const Band band = {runtime.scratch(thread), std::min(band_rows, rows - first), padded, runtime.precision};
       // Each thread fills its own copy of the band, which costs less than waiting for a shared one.
@@ -104,7 +106,8 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
         isa.fill_band(band, input[first], input.stride, input.width, norm);
       }
       const float* addend = residual.data ? residual[first] : nullptr;
-      ProductTask task = {&matrix, item % strips, band, activation, addend, output[first], output.stride};
+      ProductTask task = {&matrix, item % strips * panels, panels,       band, activation,
+                          addend,  output[first],          output.stride};
       if (!adapted.empty()) {
         task.adapted = adapted[item / strips].data(), task.adapters = adapted[item / strips].size();
         task.first_row = first;

@@ -14,7 +14,8 @@ const Isa& find_isa(const std::string& name) {
   throw std::invalid_argument("this processor cannot run " + name);
 }
 
-Precision precision_for(const Isa& isa, bool bfloat16) {
+Precision precision_for(const Isa& isa, bool bfloat16, bool int8) {
+  if (int8) return has_quad_dot(isa) ? Precision::int8_quads : Precision::int8_pairs;
   if (!bfloat16) return Precision::f32;
   return has_bf16_dot(isa) ? Precision::bf16_dot : Precision::bf16_rounded;
 }
@@ -26,8 +27,11 @@ void copy_normed(const Isa& isa, const float* from, Index width, const Norm& nor
   std::copy_n(from, width, to);
 }
 
-Runtime::Runtime(const std::string& isa_name, int threads, bool bfloat16)
-    : isa(find_isa(isa_name)), precision(precision_for(isa, bfloat16)), pool(std::max(threads, 1)) {}
+Runtime::Runtime(const std::string& isa_name, int threads, bool bfloat16, bool int8)
+    : isa(find_isa(isa_name)),
+      precision(precision_for(isa, bfloat16, int8)),
+      cache_storage(bfloat16 ? Storage::bf16 : Storage::f32),
+      pool(std::max(threads, 1)) {}
 
 Rows Runtime::rows(Index capacity, Index width, bool selected) {
   require(capacity > 0 && width > 0, "rows need a size");

@@ -37,8 +37,11 @@ void copy_normed(const Isa& isa, const float* from, Index width, const Norm& nor
 
 class Runtime {
  public:
-  // With `bfloat16`, the inputs of products and the KV cache are rounded to bf16.
-  Runtime(const std::string& isa_name, int threads, bool bfloat16);
+  // With `bfloat16`, the inputs of products and the KV cache are rounded to bf16. With `int8`, weights and the inputs
+  // of products are rounded to 8 bits instead.
+  Runtime(const std::string& isa_name, int threads, bool bfloat16, bool int8);
+
+  bool is_int8() const { return precision == Precision::int8_pairs || precision == Precision::int8_quads; }
 
   Rows rows(Index capacity, Index width, bool selected);
   const float* copy_of(const std::vector<float>& values);  // null if empty
@@ -51,8 +54,9 @@ class Runtime {
 
   const Isa& isa;
   const Precision precision;
+  const Storage cache_storage;
   ThreadPool pool;
-  Arena weights, activations;
+  Arena weights, activations, spills{Arena::Use::sparse};
   std::deque<Matrix> matrices;  // programs refer to these, so they see one that has been stored anew
 
  private:

@@ -1,6 +1,8 @@
 #include "sampler.h"
 
 #include <algorithm>
+#include <bit>
+#include <cfloat>
 #include <functional>
 
 #include "cpu.h"
@@ -44,9 +46,10 @@ class RowSampler {
         size(size),
         scores(scratch),
         weights(scratch + row_stride(size)),
-        spare(scratch + 2 * row_stride(size)) {}
+        spare(scratch + 2 * row_stride(size)),
+        places(reinterpret_cast<int32_t*>(scratch + 3 * row_stride(size))) {}
 
-  static Index scratch_floats(Index size) { return 3 * row_stride(size); }
+  static Index scratch_floats(Index size) { return 4 * row_stride(size); }
 
   std::optional<Sample> run() {
     if (!std::isfinite(isa.maximum(logits, size))) return std::nullopt;
@@ -67,6 +70,11 @@ class RowSampler {
   const float* const logits;
   const Index size;
   float *const scores, *const weights, *const spare;
+  int32_t* const places;
+
+  std::span<const int32_t> tokens_at_least(const float* values, float bar) {
+    return {places, size_t(isa.find_at_least(values, size, bar, places))};
+  }
 
   // The token that the rules choose, or -1 if they leave none.
   int32_t apply_rules() {
@@ -77,7 +85,7 @@ class RowSampler {
     penalise();
     const float highest = isa.maximum(scores, size);
     if (!std::isfinite(highest)) return -1;
-    return draw.temperature == 0 ? std::find(scores, scores + size, highest) - scores : choose(highest);
+    return draw.temperature == 0 ? tokens_at_least(scores, highest)[0] : choose(highest);
   }
 
   void constrain() {
@@ -121,8 +129,8 @@ class RowSampler {
     // An exponential race: the largest weight / -log(1 - u) wins. As u <= -log(1 - u), few tokens need the log.
     int32_t winner = 0;
     double record = 0;
-    for (Index token = 0; token < size; token++) {
-      if (weights[token] < lightest) continue;
+    // A weight of 0 cannot win.
+    for (int32_t token : tokens_at_least(weights, std::max(lightest, FLT_MIN))) {
       const double u = uniform(draw.noise_key, token);
       if (weights[token] <= record * u) continue;
       if (const double speed = weights[token] / -exact_log(1 - u); speed > record) record = speed, winner = token;
@@ -130,15 +138,31 @@ class RowSampler {
     return winner;
   }
 
-  // The lightest weight among the fewest heaviest tokens that hold top_p of the total. Found by halving, not sorting.
+  // The lightest weight among the fewest heaviest tokens that hold top_p of the total. Found without sorting.
   float nucleus_edge(double total) {
     // Tokens lighter than this cannot add up to what the nucleus leaves out.
     const float negligible = float((1 - draw.top_p) * total / size * 0.5);
-    float* first = spare;
-    float* last = std::copy_if(weights, weights + size, spare, [&](float weight) { return weight >= negligible; });
-    // Integer masses: the order in which the standard library leaves the weights cannot change their sum.
+    const auto candidates = tokens_at_least(weights, negligible);
+    // Integer masses: the order in which they are added cannot change their sum.
     const auto mass = [](double weight) { return int64_t(weight * 0x1p40); };
-    for (int64_t missing = mass(draw.top_p * total); last - first > 1;) {
+    int64_t missing = mass(draw.top_p * total);
+
+    // First the range of sizes that holds the edge, from the heaviest down. Weights are at most 1.
+    constexpr int kDroppedBits = 20, kRanges = (std::bit_cast<uint32_t>(1.0f) >> kDroppedBits) + 1;
+    const auto range_of = [](float weight) {
+      return std::min<int>(std::bit_cast<uint32_t>(weight) >> kDroppedBits, kRanges - 1);
+    };
+    int64_t masses[kRanges] = {};
+    int range = kRanges - 1, lowest = range;
+    for (int32_t token : candidates) {
+      masses[range_of(weights[token])] += mass(weights[token]);
+      lowest = std::min(lowest, range_of(weights[token]));
+    }
+    while (range > lowest && masses[range] < missing) missing -= masses[range--];
+    float *first = spare, *last = spare;
+    for (int32_t token : candidates) *last = weights[token], last += range_of(weights[token]) == range;
+
+    while (last - first > 1) {
       float* middle = first + (last - first) / 2;
       std::nth_element(first, middle, last, std::greater<>());
       int64_t heavier = 0;

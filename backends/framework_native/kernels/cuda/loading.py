@@ -56,7 +56,7 @@ def _load(blueprint: Blueprint, rank: int, gpu: Gpu) -> tuple[CudaRunner, Loaded
     options, dtype = blueprint.options, _dtype(blueprint)
     ranks = options.tensor_parallel_size
     shard = Shard(rank, ranks, splits_sums=ranks > 1 and not options.batch_invariant)
-    shape, weight_bytes = blueprint.cache_shape(shard), blueprint.weights.size(lambda _: dtype)
+    shape, weight_bytes = blueprint.cache_shape(shard), blueprint.weights.size(lambda _: dtype.itemsize)
     sequences = min(options.max_num_seqs, blueprint.max_tokens)
     if sequences * shape.kv_heads > _MOST_PROGRAMS:
         raise InvalidRequestError(f"on a GPU, this model's max_num_seqs is at most {_MOST_PROGRAMS // shape.kv_heads}")

@@ -7,6 +7,8 @@ namespace {
 constexpr Index kLanes = 16;
 constexpr int kTileRows = 12;
 constexpr bool kHasBf16Dot = true;  // compiled in; only asked for on a CPU that has it
+constexpr bool kHasQuadDot = true;  // likewise
+constexpr int kQuadOffset = 128;    // it takes the weights as unsigned
 using Vec = __m512;
 
 inline Vec splat(float value) { return _mm512_set1_ps(value); }
@@ -20,6 +22,23 @@ inline Vec load_bf16(const uint16_t* from) {
   return (Vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)from)), 16);
 }
 inline Vec bf16_dot(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+inline uint32_t lanes_at_least(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
+
+// Bytes, within each 16 of them.
+inline Vec load_table(const uint8_t* from) {
+  return (Vec)_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)from));
+}
+inline Vec look_up(Vec table, Vec codes) { return (Vec)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes); }
+inline Vec interleave_first(Vec a, Vec b) { return (Vec)_mm512_unpacklo_epi8((__m512i)a, (__m512i)b); }
+inline Vec interleave_second(Vec a, Vec b) { return (Vec)_mm512_unpackhi_epi8((__m512i)a, (__m512i)b); }
+
+// Integer dot products within each word.
+inline Vec pair_dot(Vec a, Vec b) { return (Vec)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+// In assembly, since a compiler that may use VNNI would also put it where processors without it run.
+inline Vec quad_dot(Vec inputs, Vec weights, Vec sums) {
+  asm("vpdpbusd %1, %2, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
+  return sums;
+}
 
 }  // namespace
 }  // namespace infer

@@ -1,13 +1,10 @@
 // The two thin products of an adapter, always in float32. Each output is one chain of multiply-adds, as in product.h.
 #pragma once
 
-#include "tile.h"
+#include "strip.h"
 
 namespace infer {
 namespace {
-
-// A strip's sums wait here, so that the activation runs in one loop that keeps the processor's pipelines full.
-using StripSums = Vec[kMostBandRows][4];
 
 // In floats. An adapter's weights are read once a step, from memory, in runs too short for the processor to foresee.
 constexpr Index kLowRankAhead = 512;
@@ -39,21 +36,23 @@ __attribute__((noinline)) void expand_tile(const ProductTask& task, const Adapte
   const auto own = [&](int row) INLINE_LAMBDA { return sums[adapted.rows[first + row] - task.first_row]; };
   const Index stride = adapted.reduced_stride;
   for (int half = 0; half < 2; half++) {
-    const HalfStrip up = adapted.up[2 * task.strip + half];
+    const HalfStrip up = adapted.up[task.first_panel / 2 * 2 + half];
     const float* reduced = adapted.reduced + first * stride + up.first_rank;
     Tile<Rows, 2> tile;
     for (Index rank = 0; rank < up.ranks; rank++) {
       tile.step(reduced + rank, stride,
                 [&](int v) INLINE_LAMBDA { return load(up.weights + (2 * rank + v) * kLanes); });
     }
-    tile.each([&](int row, int v, Vec sum) INLINE_LAMBDA { own(row)[2 * v + half] += sum; });
+    tile.each([&](int row, int v, Vec sum) INLINE_LAMBDA {
+      if (task.panels == 2 || v == task.first_panel % 2) own(row)[2 * v + half] += sum;
+    });
   }
 }
 
 // Asks for the weights that `expand` will need once the strip's own product is done.
 INLINE void prefetch_up(const ProductTask& task) {
   for (const AdaptedRows* adapted = task.adapted; adapted < task.adapted + task.adapters; adapted++) {
-    const HalfStrip* up = adapted->up + 2 * task.strip;
+    const HalfStrip* up = adapted->up + task.first_panel / 2 * 2;
     const float* end = up[1].weights + up[1].ranks * 2 * kLanes;
     for (const float* at = up[0].weights; at < end; at += kCacheLine / sizeof(float)) __builtin_prefetch(at, 0, 2);
   }

@@ -7,6 +7,8 @@ namespace {
 constexpr Index kLanes = 4;
 constexpr int kTileRows = 8;
 constexpr bool kHasBf16Dot = false;
+constexpr bool kHasQuadDot = true;  // compiled in; only asked for on a CPU that has it
+constexpr int kQuadOffset = 0;
 using Vec = float32x4_t;
 
 inline Vec splat(float value) { return vdupq_n_f32(value); }
@@ -17,6 +19,24 @@ inline Vec in_register(Vec value) {
 }
 inline Vec load_f16(const uint16_t* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 inline Vec load_bf16(const uint16_t* from) { return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(from), 16)); }
+inline uint32_t lanes_at_least(Vec a, Vec b) { return vaddvq_u32(vcgeq_f32(a, b) & uint32x4_t{1, 2, 4, 8}); }
+
+// Bytes.
+inline Vec load_table(const uint8_t* from) { return (Vec)vld1q_u8(from); }
+inline Vec look_up(Vec table, Vec codes) { return (Vec)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes); }
+inline Vec interleave_first(Vec a, Vec b) { return (Vec)vzip1q_u8((uint8x16_t)a, (uint8x16_t)b); }
+inline Vec interleave_second(Vec a, Vec b) { return (Vec)vzip2q_u8((uint8x16_t)a, (uint8x16_t)b); }
+
+// Integer dot products within each word.
+inline Vec pair_dot(Vec a, Vec b) {
+  const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+  return (Vec)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+// In assembly, since GCC has the intrinsic only from Armv8.2 on.
+inline Vec quad_dot(Vec inputs, Vec weights, Vec sums) {
+  asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(inputs), "w"(weights));
+  return sums;
+}
 
 }  // namespace
 }  // namespace infer

@@ -1,9 +1,11 @@
 // Rows times packed weights, with the bias, activation, gate and residual applied on the way out.
 #pragma once
 
+#include "compact.h"
+#include "int8.h"
 #include "low_rank.h"
 #include "rows.h"
-#include "tile.h"
+#include "strip.h"
 
 namespace infer {
 namespace {
@@ -17,7 +19,7 @@ constexpr Index kStepBytes = F == Format::f16 ? sizeof(Vec) : 2 * sizeof(Vec);
 // A tile's inputs lie in one stream, as a cache line of each of its rows in turn, so every offset is a constant.
 constexpr Index kLineWords = kCacheLine / sizeof(float);
 
-void fill_band(const Band& band, const float* rows, Index stride, Index width, const Norm& norm) {
+void fill_float_band(const Band& band, const float* rows, Index stride, Index width, const Norm& norm) {
   const Index padded = band.padded_inputs;
   const Precision precision = band.precision;
   float* const normed = band.data + band.rows * padded;
@@ -42,14 +44,16 @@ void fill_band(const Band& band, const float* rows, Index stride, Index width, c
   });
 }
 
-// Asks for weights ahead of their use, at the pace that they are used.
-struct Prefetcher {
-  const char* next;
-  Index pace;
-};
+void fill_band(const Band& band, const float* rows, Index stride, Index width, const Norm& norm) {
+  if (band.precision == Precision::int8_quads) return fill_int8_band<kHasQuadDot>(band, rows, stride, width, norm);
+  if (band.precision == Precision::int8_pairs) return fill_int8_band<false>(band, rows, stride, width, norm);
+  fill_float_band(band, rows, stride, width, norm);
+}
 
 // How far ahead a lone tile prefetches. Further, into the next strip, measured slower than not prefetching at all.
 constexpr Index kStreamAhead = 768;
+// Narrower weights take more work for each byte, so the processor itself looks less far ahead.
+constexpr Index kNarrowAhead = 2048;
 
 // The two bf16 weights in each 32-bit word, widened.
 INLINE Vec load_high_bf16(const char* words) { return (Vec)((Bits)load(words) & 0xffff0000u); }
@@ -71,7 +75,8 @@ template <Activation A>
 void finish_strip(const ProductTask& task, const StripSums& sums) {
   const float *bias = task.matrix->bias, *residual = task.residual;
   const bool gated = task.matrix->gated;
-  const Index rows = task.band.rows, stride = task.output_stride, first_column = task.strip * 4 * kLanes;
+  const Index rows = task.band.rows, stride = task.output_stride, first_column = task.first_panel / 2 * 4 * kLanes;
+  const int first = task.first_panel % 2, last = first + task.panels;
   float* const output = task.output;
   for (Index row = 0; row < rows; row++) {
     const auto sum = [&](int v) INLINE_LAMBDA {
@@ -81,40 +86,30 @@ void finish_strip(const ProductTask& task, const StripSums& sums) {
       const Index at = row * stride + column;
       store(output + at, residual ? value + load(residual + at) : value);
     };
-    if (gated) {
-      UNROLL for (int v = 0; v < 2; v++) put(first_column / 2 + v * kLanes, activate<A>(sum(2 * v)) * sum(2 * v + 1));
-    } else {
-      UNROLL for (int v = 0; v < 4; v++) put(first_column + v * kLanes, activate<A>(sum(v)));
+    for (int panel = first; panel < last; panel++) {
+      if (gated) {
+        put(first_column / 2 + panel * kLanes, activate<A>(sum(2 * panel)) * sum(2 * panel + 1));
+      } else {
+        UNROLL for (int v = 0; v < 2; v++)
+            put(first_column + (2 * panel + v) * kLanes, activate<A>(sum(2 * panel + v)));
+      }
     }
   }
 }
 
 template <Format F, int Rows, int Panels>
 __attribute__((noinline)) void multiply_tile(const ProductTask& task, Index first_row, Index first_panel,
-                                             Prefetcher& prefetcher, StripSums& sums) {
+                                             const char* weights, Prefetcher& shared, StripSums& sums) {
+  constexpr Index kStepWords = F == Format::bf16 ? 2 : 1, kSteps = kLineWords / kStepWords;
   const Index inputs = task.band.padded_inputs, panel_bytes = task.matrix->panel_bytes;
-  const char* weights = task.matrix->data + first_panel * panel_bytes;
   const float* input = task.band.data + first_row * inputs;
-
-  // Another core may hold the lines that the strip ends by reading and writing; they arrive while this runs.
-  const Index first_output = first_row * task.output_stride + first_panel * kLanes * (task.matrix->gated ? 1 : 2);
-  UNROLL for (Index row = 0; row < Rows; row++) {
-    __builtin_prefetch(task.output + first_output + row * task.output_stride, 1);
-    if (task.residual) __builtin_prefetch(task.residual + first_output + row * task.output_stride);
-  }
+  prefetch_outputs<Rows>(task, first_row, first_panel);
 
   Tile<Rows, 2 * Panels> tile;
-  const char* ahead = prefetcher.next;
-  const Index pace = prefetcher.pace;
-  constexpr Index kStepWords = F == Format::bf16 ? 2 : 1, kSteps = kLineWords / kStepWords;
+  Prefetcher prefetcher = shared;
   for (Index lines = inputs / kLineWords / (F == Format::bf16_dot ? 2 : 1); lines > 0; lines--) {
     UNROLL for (Index step = 0; step < kSteps; step++) {
-      UNROLL for (Index panel = 0; panel < Panels; panel++) {
-        UNROLL for (Index at = 0; at < kStepBytes<F>; at += kCacheLine) {
-          __builtin_prefetch(ahead + panel * panel_bytes + at, 0, Panels == 1 ? 2 : 3);
-        }
-      }
-      ahead += pace;
+      prefetcher.step<Panels, kStepBytes<F>>(panel_bytes);
       const float* word = input + step * kStepWords;
       const auto column = [&](int v) INLINE_LAMBDA {
         return weights + v / 2 * panel_bytes + (2 * step + v % 2) * kStepBytes<F> / 2;
@@ -133,45 +128,120 @@ __attribute__((noinline)) void multiply_tile(const ProductTask& task, Index firs
     }
     weights += kSteps * kStepBytes<F>, input += Rows * kLineWords;
   }
-  prefetcher.next = ahead;
+  shared = prefetcher;
   tile.each([&](int row, int v, Vec sum) INLINE_LAMBDA { sums[first_row + row][first_panel % 2 * 2 + v] = sum; });
 }
 
-template <Format F>
-void multiply_strip(const ProductTask& task, StripSums& sums) {
+// The same for the first rows and a compact matrix. It writes the restored panel to `plain`, unless that is null.
+template <Format F, int Rows, int Panels>
+__attribute__((noinline)) void multiply_compact_tile(const ProductTask& task, Index first_panel, Vec* plain,
+                                                     Prefetcher& shared, StripSums& sums) {
+  const Matrix matrix = *task.matrix;
+  const Index blocks = matrix.padded_inputs / kBlockInputs;
+  const float* input = task.band.data;
+  prefetch_outputs<Rows>(task, 0, first_panel);
+
+  Tile<Rows, 2 * Panels> tile;
+  Prefetcher prefetcher = shared;
+  for (Index block = first_panel * blocks; block < (first_panel + 1) * blocks; block++) {
+    CompactBlock compact[Panels];
+    UNROLL for (int panel = 0; panel < Panels; panel++) compact[panel] = {matrix, block + panel * blocks};
+    UNROLL for (Index step = 0; step < kBlockInputs / 2; step++) {
+      if (step % 2 == 0) prefetcher.step<Panels, 3 * sizeof(Vec), 2>(matrix.panel_bytes);
+      Vec words[2 * Panels];
+      UNROLL for (int panel = 0; panel < Panels; panel++) compact[panel].restore(step, words[2 * panel],
+                                                                                 words[2 * panel + 1]);
+      if (2 * Rows > kTileRows && plain) plain[2 * step] = words[0], plain[2 * step + 1] = words[1];
+      if constexpr (F == Format::bf16_dot) {
+        tile.step(
+            input + step, kLineWords, [&](int v) INLINE_LAMBDA { return words[v]; },
+            [](auto a, auto b, auto c) INLINE_LAMBDA { return bf16_dot(a, b, c); });
+      } else {
+        const float* word = input + 2 * step / kLineWords * Rows * kLineWords + 2 * step % kLineWords;
+        tile.step(word, kLineWords, [&](int v) INLINE_LAMBDA { return (Vec)((Bits)words[v] << 16); });
+        tile.step(word + 1, kLineWords, [&](int v) INLINE_LAMBDA { return (Vec)((Bits)words[v] & 0xffff0000u); });
+      }
+    }
+    input += Rows * kLineWords * (F == Format::bf16_dot ? 1 : 2);
+    if (plain) plain += kBlockInputs;
+  }
+  shared = prefetcher;
+  tile.each([&](int row, int v, Vec sum) INLINE_LAMBDA { sums[row][first_panel % 2 * 2 + v] = sum; });
+}
+
+// Calls multiply(rows, panels, first_row, first_panel, prefetcher) for each tile; the first two are Constants.
+template <class Multiply>
+INLINE void for_each_tile_of(const ProductTask& task, Index step_bytes, Index ahead, Multiply multiply) {
   const Matrix& matrix = *task.matrix;
-  const Index rows = task.band.rows, first_panel = 2 * task.strip;
-  if (rows <= kWideTileRows) {
-    Prefetcher prefetcher{matrix.data + first_panel * matrix.panel_bytes + kStreamAhead, kStepBytes<F>};
+  const Index rows = task.band.rows, first_panel = task.first_panel;
+  if (rows <= kWideTileRows && task.panels == 2) {
+    Prefetcher prefetcher{matrix.data + first_panel * matrix.panel_bytes + ahead, step_bytes};
     return with_height<kWideTileRows>(
-        rows, [&](auto height) { multiply_tile<F, height.value, 2>(task, 0, first_panel, prefetcher, sums); });
+        rows, [&](auto height) { multiply(height, Constant<2>{}, 0, first_panel, prefetcher); });
   }
   const Index tiles = tile_count(rows);
-  for (Index panel = first_panel; panel < first_panel + 2; panel++) {
+  for (Index panel = first_panel; panel < first_panel + task.panels; panel++) {
     // Several tiles share the fetching of the next panel, so that memory is busy all the time they are.
-    const Index distance = tiles == 1 ? kStreamAhead : matrix.panel_bytes;
-    Prefetcher prefetcher{matrix.data + panel * matrix.panel_bytes + distance, (kStepBytes<F> + tiles - 1) / tiles};
-    for_each_tile(rows, [&](auto height, Index first_row) {
-      multiply_tile<F, height.value, 1>(task, first_row, panel, prefetcher, sums);
-    });
+    const Index distance = tiles == 1 ? ahead : matrix.panel_bytes;
+    Prefetcher prefetcher{matrix.data + panel * matrix.panel_bytes + distance, (step_bytes + tiles - 1) / tiles};
+    for_each_tile(rows,
+                  [&](auto height, Index first_row) { multiply(height, Constant<1>{}, first_row, panel, prefetcher); });
   }
 }
 
+template <Format F>
+void multiply_plain(const ProductTask& task, StripSums& sums) {
+  const Matrix& matrix = *task.matrix;
+  for_each_tile_of(task, kStepBytes<F>, kStreamAhead,
+                   [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
+                     multiply_tile<F, rows.value, panels.value>(task, row, panel,
+                                                                matrix.data + panel * matrix.panel_bytes, ahead, sums);
+                   });
+}
+
+// A panel's first tile restores it for the others. Where there are several, each is at least half the full height.
+template <Format F>
+void multiply_compact(const ProductTask& task, StripSums& sums) {
+  const Band& band = task.band;
+  Vec* const plain = band.rows > kTileRows ? (Vec*)(band.data + (band.rows + 1) * band.padded_inputs) : nullptr;
+  for_each_tile_of(task, kStepBytes<F> / 4 * 3, kNarrowAhead,
+                   [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
+                     if (row == 0)
+                       return multiply_compact_tile<F, rows.value, panels.value>(task, panel, plain, ahead, sums);
+                     if constexpr (2 * rows.value >= kTileRows)
+                       multiply_tile<F, rows.value, 1>(task, row, panel, (const char*)plain, ahead, sums);
+                   });
+}
+
+template <bool Quads>
+void multiply_int8(const ProductTask& task, StripSums& sums) {
+  for_each_tile_of(task, kInt8BlockBytes / (kBlockInputs / 4), kNarrowAhead,
+                   [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
+                     multiply_int8_tile<Quads, rows.value, panels.value>(task, row, panel, ahead, sums);
+                   });
+}
+
+void multiply(const ProductTask& task, StripSums& sums) {
+  constexpr Format kDot = kHasBf16Dot ? Format::bf16_dot : Format::bf16;
+  const Matrix& matrix = *task.matrix;
+  const Precision precision = task.band.precision;
+  if (precision == Precision::int8_quads) return multiply_int8<kHasQuadDot>(task, sums);
+  if (precision == Precision::int8_pairs) return multiply_int8<false>(task, sums);
+  if (precision == Precision::bf16_dot) return multiply_compact<kDot>(task, sums);
+  if (matrix.storage == Storage::f32) return multiply_plain<Format::f32>(task, sums);
+  if (matrix.storage == Storage::f16) return multiply_plain<Format::f16>(task, sums);
+  multiply_compact<Format::bf16>(task, sums);
+}
+
 void product(const ProductTask& task) {
-  // In the order of Storage, and of Activation.
-  constexpr decltype(&multiply_strip<Format::f32>) by_storage[] = {
-      multiply_strip<Format::f32>, multiply_strip<Format::f16>, multiply_strip<Format::bf16>};
+  // In the order of Activation.
   constexpr decltype(&finish_strip<Activation::none>) by_activation[] = {
       finish_strip<Activation::none>, finish_strip<Activation::silu>, finish_strip<Activation::gelu_tanh>,
       finish_strip<Activation::relu>};
 
   StripSums sums;
   prefetch_up(task);
-  if (task.band.precision == Precision::bf16_dot) {
-    multiply_strip<kHasBf16Dot ? Format::bf16_dot : Format::bf16>(task, sums);
-  } else {
-    by_storage[int(task.matrix->storage)](task, sums);
-  }
+  multiply(task, sums);
   if (task.adapters) expand(task, sums);
   by_activation[int(task.activation)](task, sums);
 }

@@ -56,6 +56,15 @@ float maximum(const float* values, Index count) {
   return largest_lane(largest);
 }
 
+Index find_at_least(const float* values, Index count, float bar, int32_t* places) {
+  Index found = 0;
+  for (Index at = 0; at < count; at += kLanes) {
+    uint32_t lanes = lanes_at_least(load_within(values, at, count, __builtin_nanf("")), splat(bar));
+    for (; lanes; lanes &= lanes - 1) places[found++] = at + __builtin_ctz(lanes);
+  }
+  return found;
+}
+
 double exponentiate(const float* values, Index count, float shift, float divisor, float* weights) {
   // Short float sums, added in double: one long float sum would drop the vocabulary's many tiny weights.
   constexpr Index kPiece = 256;

@@ -12,6 +12,9 @@ namespace infer {
 namespace {
 
 typedef uint32_t Bits __attribute__((vector_size(sizeof(Vec))));
+typedef int32_t Ints __attribute__((vector_size(sizeof(Vec))));
+typedef int16_t Shorts __attribute__((vector_size(sizeof(Vec))));
+typedef int8_t LaneBytes __attribute__((vector_size(sizeof(Vec) / 4)));
 typedef uint16_t HalfBits __attribute__((vector_size(sizeof(Vec) / 2)));
 
 constexpr Index kCacheLine = 64;
@@ -52,7 +55,7 @@ INLINE Word round_to_bf16(Word bits) {
 // Returns 0 below -60, which keeps slow denormals out of the sums that follow.
 INLINE Vec exp(Vec x) {
   const Vec clamped = smaller(splat(88.0f), larger(splat(-60.0f), x));
-  const Vec shifter = splat(12582912.0f);  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
+  const Vec shifter = splat(kRounder);
   const Vec shifted = fma(clamped, splat(1.44269504f), shifter);
   const Vec twos = shifted - shifter;
   const Vec rest = fma(twos, splat(2.12194440e-4f), fma(twos, splat(-0.693359375f), clamped));
@@ -63,6 +66,21 @@ INLINE Vec exp(Vec x) {
   return x < splat(-60.0f) ? Vec{} : result;
 }
 
+// Combines a vector's two halves, then those of the result, down to one lane.
+template <class Vector, class Combine>
+INLINE auto fold_lanes(Vector value, Combine combine) {
+  using Lane = decltype(+value[0]);
+  if constexpr (sizeof value == 16) {
+    return combine(combine(value[0], value[2]), combine(value[1], value[3]));
+  } else {
+    typedef Lane Half __attribute__((vector_size(sizeof(Vector) / 2)));
+    Half low, high;
+    __builtin_memcpy(&low, &value, sizeof low);
+    __builtin_memcpy(&high, (const char*)&value + sizeof low, sizeof high);
+    return fold_lanes(combine(low, high), combine);
+  }
+}
+
 // Adds term(at) for every vector in [first, last), both multiples of kVirtualLanes.
 template <class Term>
 INLINE float sum_over(Index first, Index last, Term term) {
@@ -71,20 +89,18 @@ INLINE float sum_over(Index first, Index last, Term term) {
   for (Index at = first; at < last; at += kVirtualLanes) {
     UNROLL for (Index part = 0; part < parts; part++) totals[part] += term(at + part * kLanes);
   }
-  float lanes[kVirtualLanes];
-  __builtin_memcpy(lanes, totals, sizeof lanes);
-  UNROLL for (Index half = kVirtualLanes / 2; half > 0; half /= 2) {
-    UNROLL for (Index lane = 0; lane < half; lane++) lanes[lane] += lanes[lane + half];
+  UNROLL for (Index half = parts / 2; half > 0; half /= 2) {
+    UNROLL for (Index part = 0; part < half; part++) totals[part] += totals[part + half];
   }
-  return lanes[0];
+  return fold_lanes(totals[0], [](auto a, auto b) INLINE_LAMBDA { return a + b; });
 }
 
 INLINE Index whole_lanes(Index count) { return (count + kVirtualLanes - 1) / kVirtualLanes * kVirtualLanes; }
 
-INLINE float largest_lane(Vec value) {
-  float largest = value[0];
-  UNROLL for (Index lane = 1; lane < kLanes; lane++) largest = value[lane] > largest ? value[lane] : largest;
-  return largest;
+// For lanes with no NaN.
+template <class Vector>
+INLINE auto largest_lane(Vector value) {
+  return fold_lanes(value, [](auto a, auto b) INLINE_LAMBDA { return b > a ? b : a; });
 }
 
 }  // namespace

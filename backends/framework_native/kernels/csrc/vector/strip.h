@@ -1,0 +1,40 @@
+// What the tiles of every format of weights share.
+#pragma once
+
+#include "tile.h"
+
+namespace infer {
+namespace {
+
+// A strip's sums wait here, so that the activation runs in one loop that keeps the processor's pipelines full.
+using StripSums = Vec[kMostBandRows][4];
+
+// Asks for weights ahead of their use, at the pace that they are used.
+struct Prefetcher {
+  const char* next;
+  Index pace;
+
+  // For the next `Steps` steps, which read `Bytes` of each panel.
+  template <int Panels, Index Bytes, Index Steps = 1>
+  INLINE void step(Index panel_bytes) {
+    UNROLL for (Index panel = 0; panel < Panels; panel++) {
+      UNROLL for (Index at = 0; at < Bytes; at += kCacheLine) {
+        __builtin_prefetch(next + panel * panel_bytes + at, 0, Panels == 1 ? 2 : 3);
+      }
+    }
+    next += Steps * pace;
+  }
+};
+
+// Another core may hold the lines that the strip ends by reading and writing; they arrive while the tile runs.
+template <int Rows>
+INLINE void prefetch_outputs(const ProductTask& task, Index first_row, Index panel) {
+  const Index first = first_row * task.output_stride + panel * kLanes * (task.matrix->gated ? 1 : 2);
+  UNROLL for (Index row = 0; row < Rows; row++) {
+    __builtin_prefetch(task.output + first + row * task.output_stride, 1);
+    if (task.residual) __builtin_prefetch(task.residual + first + row * task.output_stride);
+  }
+}
+
+}  // namespace
+}  // namespace infer
