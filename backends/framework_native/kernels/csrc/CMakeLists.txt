@@ -24,7 +24,8 @@ function(add_instruction_set name)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  add_instruction_set(neon -march=armv8-a+dotprod)
+  # For the dot product alone. The tests also run this build on a processor of Armv8.0.
+  add_instruction_set(neon -march=armv8.2-a+dotprod)
 else()
   add_instruction_set(avx2 -mavx2 -mfma -mf16c -mprfchw)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512bf16 -mfma -mf16c -mprfchw)

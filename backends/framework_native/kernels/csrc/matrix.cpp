@@ -162,7 +162,7 @@ Index band_height(const Isa& isa, Index rows, Index most_rows) {
 }
 
 Index panels_per_task(const Runtime& runtime, const Matrix& matrix, Index bands) {
-  constexpr Index kTasksPerThread = 2;
+  constexpr Index kTasksPerThread = 4;
   return runtime.pool.size() > 1 && bands * matrix.panels / 2 < kTasksPerThread * runtime.pool.size() ? 1 : 2;
 }
 

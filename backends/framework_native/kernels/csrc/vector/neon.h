@@ -32,10 +32,8 @@ inline Vec pair_dot(Vec a, Vec b) {
   const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
   return (Vec)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
 }
-// In assembly, since GCC has the intrinsic only from Armv8.2 on.
 inline Vec quad_dot(Vec inputs, Vec weights, Vec sums) {
-  asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(inputs), "w"(weights));
-  return sums;
+  return (Vec)vdotq_s32((int32x4_t)sums, (int8x16_t)inputs, (int8x16_t)weights);
 }
 
 }  // namespace

@@ -170,14 +170,17 @@ __attribute__((noinline)) void multiply_compact_tile(const ProductTask& task, In
 }
 
 // Calls multiply(rows, panels, first_row, first_panel, prefetcher) for each tile; the first two are Constants.
-template <class Multiply>
+// Up to WideRows rows take both of a strip's panels at once.
+template <int WideRows, class Multiply>
 INLINE void for_each_tile_of(const ProductTask& task, Index step_bytes, Index ahead, Multiply multiply) {
   const Matrix& matrix = *task.matrix;
   const Index rows = task.band.rows, first_panel = task.first_panel;
-  if (rows <= kWideTileRows && task.panels == 2) {
-    Prefetcher prefetcher{matrix.data + first_panel * matrix.panel_bytes + ahead, step_bytes};
-    return with_height<kWideTileRows>(
-        rows, [&](auto height) { multiply(height, Constant<2>{}, 0, first_panel, prefetcher); });
+  if constexpr (WideRows > 0) {
+    if (rows <= WideRows && task.panels == 2) {
+      Prefetcher prefetcher{matrix.data + first_panel * matrix.panel_bytes + ahead, step_bytes};
+      return with_height<WideRows>(rows,
+                                   [&](auto height) { multiply(height, Constant<2>{}, 0, first_panel, prefetcher); });
+    }
   }
   const Index tiles = tile_count(rows);
   for (Index panel = first_panel; panel < first_panel + task.panels; panel++) {
@@ -192,11 +195,11 @@ INLINE void for_each_tile_of(const ProductTask& task, Index step_bytes, Index ah
 template <Format F>
 void multiply_plain(const ProductTask& task, StripSums& sums) {
   const Matrix& matrix = *task.matrix;
-  for_each_tile_of(task, kStepBytes<F>, kStreamAhead,
-                   [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
-                     multiply_tile<F, rows.value, panels.value>(task, row, panel,
-                                                                matrix.data + panel * matrix.panel_bytes, ahead, sums);
-                   });
+  for_each_tile_of<kWideTileRows>(task, kStepBytes<F>, kStreamAhead,
+                                  [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
+                                    multiply_tile<F, rows.value, panels.value>(
+                                        task, row, panel, matrix.data + panel * matrix.panel_bytes, ahead, sums);
+                                  });
 }
 
 // A panel's first tile restores it for the others. Where there are several, each is at least half the full height.
@@ -204,21 +207,22 @@ template <Format F>
 void multiply_compact(const ProductTask& task, StripSums& sums) {
   const Band& band = task.band;
   Vec* const plain = band.rows > kTileRows ? (Vec*)(band.data + (band.rows + 1) * band.padded_inputs) : nullptr;
-  for_each_tile_of(task, kStepBytes<F> / 4 * 3, kNarrowAhead,
-                   [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
-                     if (row == 0)
-                       return multiply_compact_tile<F, rows.value, panels.value>(task, panel, plain, ahead, sums);
-                     if constexpr (2 * rows.value >= kTileRows)
-                       multiply_tile<F, rows.value, 1>(task, row, panel, (const char*)plain, ahead, sums);
-                   });
+  // AVX-512 keeps up with memory on one panel, which streams better than two. AVX2 has registers for only one wide row.
+  for_each_tile_of<kLanes == 16 ? 0 : 1>(
+      task, kStepBytes<F> / 4 * 3, kNarrowAhead,
+      [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
+        if (row == 0) return multiply_compact_tile<F, rows.value, panels.value>(task, panel, plain, ahead, sums);
+        if constexpr (2 * rows.value >= kTileRows)
+          multiply_tile<F, rows.value, 1>(task, row, panel, (const char*)plain, ahead, sums);
+      });
 }
 
 template <bool Quads>
 void multiply_int8(const ProductTask& task, StripSums& sums) {
-  for_each_tile_of(task, kInt8BlockBytes / (kBlockInputs / 4), kNarrowAhead,
-                   [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
-                     multiply_int8_tile<Quads, rows.value, panels.value>(task, row, panel, ahead, sums);
-                   });
+  for_each_tile_of<kWideTileRows>(task, kInt8BlockBytes / (kBlockInputs / 4), kNarrowAhead,
+                                  [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
+                                    multiply_int8_tile<Quads, rows.value, panels.value>(task, row, panel, ahead, sums);
+                                  });
 }
 
 void multiply(const ProductTask& task, StripSums& sums) {
