@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import shlex
 import signal
 import sys
@@ -37,6 +38,13 @@ def engine_option(text: str) -> tuple[str, Any]:
         return name, value
 
 
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add, default = parser.add_argument, " (default: %(default)s)"
@@ -46,7 +54,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--chat-data", type=Path, metavar="FILE", help="MT-Bench's questions")
     add("--eval-data", type=Path, metavar="FILE", help="GSM8K's problems")
     add("--rounds", type=int, default=5, help=f"timed runs of each row; 0 runs only the trials{default}")
-    add("--slow-rounds", type=int, help="the same for long, chat, eval, start and queue (default: --rounds)")
+    add("--slow-rounds", type=int, help="the same for long, chat, eval and queue (default: --rounds)")
     add(
         "--skip-below",
         type=float,
@@ -61,6 +69,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="SHARE",
         help=f"a peer with less of the best peer's first round runs no more rounds{default}",
     )
+    add("--without", type=pattern, metavar="REGEX", help="leave out variants whose 'ROW ENGINE VARIANT' holds a match")
     add("--trials-of", metavar="MODEL", help="take the peers' settings from this model's trials, and run none")
     add("--peers", type=Path, default=DEFAULT_PEERS_DIR, metavar="DIR", help=default)
     add(
@@ -88,7 +97,7 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def line_up(name: str, setup: Setup, engines: list[str]) -> Heat:
+def line_up(name: str, setup: Setup, engines: list[str], without: re.Pattern[str] | None = None) -> Heat:
     row = ROWS[name]
     result = RowResult(name=name, units=row.units, targets=dict(row.targets))
     if setup.texts.lacks(row.workload):
@@ -103,7 +112,8 @@ def line_up(name: str, setup: Setup, engines: list[str]) -> Heat:
     for peer in filter(engines.__contains__, row.peers):
         try:
             for variant, runner in row.peers[peer](setup, row.workload).items():
-                lanes.append(Lane(Entry(engine=peer, variant=variant, is_peer=True), runner))
+                if not (without and without.search(f"{name} {peer} {variant}")):
+                    lanes.append(Lane(Entry(engine=peer, variant=variant, is_peer=True), runner))
         except NotInstalledError as error:
             result.missing[peer] = str(error)
     result.entries = [lane.entry for lane in lanes]
@@ -118,9 +128,9 @@ def benchmark(args: argparse.Namespace, results: Results) -> None:
     texts = Texts.read(args.chat_data, args.eval_data)
     setup = Setup(args.model, args.threads, Peers(args.peers.resolve()), args.options, texts)
     tasks = Tasks(setup.folder, texts)
-    heats = [line_up(name, setup, args.engines) for name in dict.fromkeys(args.workloads) if name in ROWS]
+    heats = [line_up(name, setup, args.engines, args.without) for name in dict.fromkeys(args.workloads) if name in ROWS]
     results.rows = [heat.result for heat in heats]
-    rules = Rules(args.rounds, args.slow_rounds, args.skip_below, args.drop_below, results.trials_model == args.model)
+    rules = Rules(args.rounds, args.slow_rounds, args.skip_below, args.drop_below, not args.trials_of)
     Race(rules, Trials(setup.peers.trials, results.cpu, args.threads, results.trials_model), tasks.draw, keep).run(
         heats
     )

@@ -108,7 +108,7 @@ ROWS = {
     "avx2-decode": _avx2("decode"),
     "avx2-prefill": _avx2("prefill", trial_factor=1),
     "avx2-batch": _avx2("batch"),
-    "start": Row(_FIRST_TOKEN, {BEST_PEER: 1 / 0.75}, _run_command, {"transformers": _plain_script}, slow=True),
+    "start": Row(_FIRST_TOKEN, {BEST_PEER: 1 / 0.75}, _run_command, {"transformers": _plain_script}),
     "queue": Row(
         _QUEUE,
         {"native, 1,000 queued": 0.95},

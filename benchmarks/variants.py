@@ -74,7 +74,7 @@ def _llama_cpp(setup: Setup, workload: Workload) -> Variants:
     # Each slot computes a shared prefix for itself, once, so more slots are not always better.
     layouts = {
         "chat": {"16 slots": (16, ""), "16 slots in one cache": (16, "--kv-unified")},
-        "eval": {"4 slots": (4, ""), "8 slots": (8, "")},
+        "eval": {"8 slots": (8, "")},
         "edit": {
             f"lookup of {length}-grams": (1, f"--spec-type ngram-simple --spec-ngram-simple-size-n {length} {draft}")
             for length, draft in ((3, "--spec-ngram-simple-size-m 16"), (6, "--spec-ngram-simple-size-m 48"))
