@@ -66,7 +66,7 @@ def images(model: str, rounds: int) -> None:
     from PIL import Image
 
     with load_engine(model, "native") as engine:
-        first, second = [], []
+        first, second = list[float](), list[float]()
         for number in range(rounds):
             image = Image.new("RGB", (640, 480), (40 * number % 256, 90, 200))
             for times, question in ((first, "What colour is this?"), (second, "Is there any text in it?")):
