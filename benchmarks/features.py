@@ -1,7 +1,8 @@
-"""What grammars, image caches and weight updates cost or save on the native engine. The sides of each take turns."""
+"""What grammars, guessing, image caches and weight updates cost or save on the native engine. Sides take turns."""
 
 import argparse
 import contextlib
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -35,7 +36,10 @@ def medians(rounds: int, *sides: Callable[[], object]) -> list[float]:
 
 
 def grammars(model: str, rounds: int) -> None:
-    with load_engine(model, "native") as jumping, load_engine(model, "native", enable_jump_forward=False) as masking:
+    with (
+        load_engine(model, "native") as jumping,
+        load_engine(model, "native", enable_jump_forward=False, speculative="off") as masking,
+    ):
 
         def answer(engine: Any, count: int, **config: Any) -> Callable[[], object]:
             prompts = [f"Describe river number {number} as JSON." for number in range(count)]
@@ -49,6 +53,21 @@ def grammars(model: str, rounds: int) -> None:
             sides = ({"json_schema": MOSTLY_FREE}, {"ignore_eos": True})
             masked, free = medians(rounds, *(answer(masking, count, max_tokens=96, **side) for side in sides))
             print(f"masking, {count} at once: {masked:.3f} s against {free:.3f} s, {free / masked:.2f}x the speed")
+
+
+def guessing(model: str, rounds: int) -> None:
+    """Where there is nothing to copy, so that guessing can only cost."""
+    topics = ["the sea", "a train", "winter", "bread", "chess", "rain", "a garden", "glass"]
+    config = {"seed": 0, "temperature": 1.0, "max_tokens": 64, "ignore_eos": True}
+    with (
+        load_engine(model, "native", speculative="ngram") as on,
+        load_engine(model, "native", speculative="off") as off,
+    ):
+        for count in (1, 8):
+            prompts = [f"Write about {topic}." for topic in topics[:count]]
+            sides = (functools.partial(each.infer, prompts, config, use_tqdm=False) for each in (on, off))
+            guessed, plain = medians(rounds, *sides)
+            print(f"n-gram guessing on free text, {count} at once: {plain / guessed:.3f}x the speed")
 
 
 def weights(model: str, rounds: int) -> None:
@@ -78,7 +97,7 @@ def images(model: str, rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {"grammars": grammars, "weights": weights, "images": images}
+    parts = {"grammars": grammars, "guessing": guessing, "weights": weights, "images": images}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--model", default=DEFAULT_MODEL)

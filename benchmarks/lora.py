@@ -47,7 +47,7 @@ def main() -> None:
     given = parser.parse_args()
 
     model, rng = checkpoint_folder(given.model), random.Random(0)
-    engine = load_engine(model, "native", dtype=given.dtype, threads=given.threads)
+    engine = load_engine(model, "native", speculative="off", dtype=given.dtype, threads=given.threads)
     assert isinstance(engine, InferEngine)
     with engine, tempfile.TemporaryDirectory() as folder:
         for name in ("a", "b"):

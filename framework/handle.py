@@ -136,12 +136,12 @@ class ChunkStream:
         return not self._closed and self._handle._generation.has_chunk(self._next)
 
     def __next__(self) -> ChatCompletionStreamResponse:
-        if not self.ready:
+        while self._must_wait():
             self._handle._wait(for_chunk=self._next)
         return self._take(StopIteration)
 
     async def __anext__(self) -> ChatCompletionStreamResponse:
-        if not self.ready:
+        while self._must_wait():
             await self._handle._await(for_chunk=self._next)
         return self._take(StopAsyncIteration)
 
@@ -155,6 +155,10 @@ class ChunkStream:
 
     def __del__(self) -> None:
         self.close()
+
+    def _must_wait(self) -> bool:
+        """Asked again after each wake-up, which may be a late one for the chunk before."""
+        return not (self._closed or self._handle.finished or self.ready)
 
     def _take(self, end: type[Exception]) -> ChatCompletionStreamResponse:
         generation = self._handle._generation

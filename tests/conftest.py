@@ -13,6 +13,12 @@ settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no worker is left alone with one at the end."""
+    slow = ("test_packaging.py", "test_neon.py", "/real/", "/gpu/", "/ray_backend/")
+    items.sort(key=lambda item: not any(part in item.nodeid for part in slow))
+
+
 @pytest.fixture(autouse=True)
 def never_hang():
     faulthandler.dump_traceback_later(900, exit=True)

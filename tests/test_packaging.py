@@ -28,6 +28,7 @@ def test_an_installed_wheel_runs_elsewhere(tmp_path, folder, compiler):
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
 
     build = [sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT]
+    build.append("-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1")  # quicker to compile, and the bits must not depend on it
     no_compiler = {"CXX": shutil.which("false")}
     subprocess.run(build, check=True, cwd=tmp_path, env=os.environ | ({} if compiler else no_compiler))
     wheel = next((tmp_path / "dist").glob("*.whl"))

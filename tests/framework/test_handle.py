@@ -124,3 +124,24 @@ def test_the_progress_bar(capsys, count, use_tqdm, shown):
     ScriptedEngine("a").infer(["Hi"] * count, use_tqdm=use_tqdm)
     output = capsys.readouterr()
     assert (f"{count}/{count}" in output.err, output.out) == (shown, "")
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_wake_up_with_no_chunk_does_not_end_a_stream(is_async):
+    engine = ScriptedEngine()
+    handle = engine.submit("Hi", {"max_tokens": 1})
+    (generation,) = engine.generations
+
+    def write():
+        wait_until(lambda: generation._token_watchers)
+        generation._notify()
+        wait_until(lambda: generation._token_watchers or generation.done)
+        generation.emit(0, Token(5))
+
+    async def read():
+        return [chunk async for chunk in handle]
+
+    (writer := threading.Thread(target=write)).start()
+    chunks = asyncio.run(read()) if is_async else list(handle)
+    writer.join()
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == ["length"]
