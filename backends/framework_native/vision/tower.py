@@ -67,6 +67,6 @@ def _without_decoder(config: Any) -> Any:
     if getattr(text, "layer_types", None):
         text.layer_types = []
     config.tie_word_embeddings = text.tie_word_embeddings = False
-    if getattr(config, "pad_token_id", None) is not None:
+    if "pad_token_id" in vars(config):
         config.pad_token_id = None
     return config
