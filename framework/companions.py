@@ -42,11 +42,27 @@ def _processor(origin: Checkpoint | Any, options: LocalOptions, config: Any) -> 
         return copy.deepcopy(options.tokenizer)
     if not isinstance(origin, Checkpoint):
         return UnsupportedError("a model in memory takes images only if its processor is given as tokenizer=")
-    from transformers import AutoProcessor, Idefics3Processor
+    from transformers import AutoProcessor
 
-    # SmolVLM2's own processor needs torchvision for videos, and words images as Idefics3's does.
-    kind = Idefics3Processor if config.model_type == "smolvlm" else AutoProcessor
     try:
-        return kind.from_pretrained(**origin.source, backend="pil")  # so the pixels are the same with torchvision
+        if config.model_type in ("idefics3", "smolvlm"):
+            return _idefics3_processor(origin)
+        return AutoProcessor.from_pretrained(
+            **origin.source, backend="pil"
+        )  # so the pixels are the same with torchvision
     except Exception as error:
         return UnsupportedError(f"the image processor of {origin.name} did not load: {one_line(error)}")
+
+
+def _idefics3_processor(checkpoint: Checkpoint) -> Any:
+    """Put together here, since SmolVLM2's own needs torchvision for videos, and older releases ask for it anyway."""
+    from transformers import AutoTokenizer, Idefics3Processor
+    from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+    path = checkpoint.find("processor_config.json")
+    settings = checkpoint.read_json(path) if path else {}
+    return Idefics3Processor(
+        Idefics3ImageProcessorPil.from_pretrained(**checkpoint.source),
+        AutoTokenizer.from_pretrained(**checkpoint.source),
+        **{name: settings[name] for name in ("image_seq_len",) if name in settings},
+    )

@@ -19,7 +19,10 @@ def load_model(checkpoint: Checkpoint, config: Any, options: LocalOptions) -> An
         if device.type == "cpu":
             needed = saved_bytes * dtype.itemsize // saved_dtype.itemsize
             require_memory(needed, f"the weights of {checkpoint.name}", "choose a smaller model or dtype")
-        model, report = kind.from_pretrained(**checkpoint.source, dtype=dtype, output_loading_info=True)
+        # Older releases choose an attention that drops the cap without a word.
+        is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        attention = {"attn_implementation": "eager"} if is_capped else {}
+        model, report = kind.from_pretrained(**checkpoint.source, **attention, dtype=dtype, output_loading_info=True)
         if report["missing_keys"]:  # transformers has filled them with random numbers
             raise LoadError(f"cannot load {checkpoint.name}: its weights lack {min(report['missing_keys'])}")
         return model.to(device).eval()

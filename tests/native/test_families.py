@@ -21,7 +21,7 @@ def rope(kind, **parameters):
 
 
 def assert_like_transformers(folder, prompts=PROMPTS, **options):
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
     with load_engine(folder, "native", dtype="float32", max_num_batched_tokens=100, **options) as engine:
         for response in engine.infer(prompts, GREEDY):
             assert_greedy_like(oracle, response)

@@ -4,6 +4,7 @@ import tiny
 import torch
 import transformers
 from PIL import Image, ImageDraw
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 # Like LLaVA's, it has no BOS and drops content that is a plain string.
 TEMPLATE = (
@@ -32,7 +33,7 @@ def tiny_processor(family):
         images = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
         processor = transformers.Gemma3Processor(images, tokenizer, image_seq_length=4)
     else:
-        images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+        images = Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
         processor = transformers.Idefics3Processor(images, tokenizer, image_seq_len=4)
     processor.chat_template = TEMPLATE.replace("MARK", str(processor.image_token))
     return processor
