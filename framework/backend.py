@@ -6,7 +6,7 @@ from framework.async_engine import AsyncEngine, LoopThread, Worker
 from framework.background import Background
 from framework.capabilities import NEUTRAL_VALUES
 from framework.checkpoint import Checkpoint, context_length, given_tokenizer
-from framework.choice import Token
+from framework.choice import Token, parse_answer
 from framework.companions import load_companions
 from framework.constraints.grammars import arguments_schema, whole_grammar
 from framework.constraints.schemas import schema_of
@@ -70,6 +70,7 @@ __all__ = [
     "missing_extra",
     "named_tensors",
     "one_line",
+    "parse_answer",
     "registered",
     "require_memory",
     "schema_of",

@@ -32,6 +32,16 @@ def logprob_entry(vocabulary: Vocabulary, token: Token, before: Sequence[int]) -
     return TokenLogprob(**entry(token.id, token.logprob), top_logprobs=top)
 
 
+def parse_answer(schema: Any, content: str, stop_reason: str | int | None) -> tuple[Any, str | None]:
+    """For a choice that ended with `stop`: its object, or else why it has none."""
+    try:
+        if stop_reason is not None:
+            raise ValueError(f"the stop {stop_reason!r} cut the answer")
+        return json.loads(content) if isinstance(schema, dict) else schema.model_validate_json(content), None
+    except Exception as error:  # a class's validators may raise anything
+        return None, one_line(error)
+
+
 class Choice:
     """It grows in steps, and each step is one chunk of a stream."""
 
@@ -77,14 +87,7 @@ class Choice:
             merge_delta(message, fields)
         message["content"] = content = "".join(self.texts)
         if (schema := self._request.config.json_schema) is not None and self.finish_reason == "stop":
-            try:
-                if self._stop_reason is not None:
-                    raise ValueError(f"the stop {self._stop_reason!r} cut the answer")
-                message["parsed"] = (
-                    json.loads(content) if isinstance(schema, dict) else schema.model_validate_json(content)
-                )
-            except Exception as error:  # a class's validators may raise anything
-                message["parse_error"] = one_line(error)
+            message["parsed"], message["parse_error"] = parse_answer(schema, content, self._stop_reason)
         return message
 
     def _end(self, reason: FinishReason, stop_reason: str | int | None) -> None:

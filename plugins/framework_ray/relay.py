@@ -5,12 +5,11 @@ from typing import Any
 
 from framework import (
     ChatCompletionResponse,
-    ChatCompletionResponseChoice,
     ChatCompletionStreamResponse,
     EngineError,
     UnsupportedError,
 )
-from framework.backend import Generation, PreparedRequest, one_line, schema_of
+from framework.backend import Generation, PreparedRequest, one_line, parse_answer, schema_of
 from framework_ray.routing import prefix_keys
 from framework_ray.wire import Order, pack
 
@@ -87,7 +86,9 @@ class Relayed(Generation):
             own["weight_version"] = updates
         if isinstance(schema := self.request.config.json_schema, type):
             for choice in response.choices:
-                _parse_as(schema, choice)
+                if choice.finish_reason == "stop":
+                    message = choice.message
+                    message.parsed, message.parse_error = parse_answer(schema, message.content, choice.stop_reason)
         with self._lock:
             if self.done:
                 return
@@ -98,15 +99,6 @@ class Relayed(Generation):
                 )
             self.done = True
         self._notify()
-
-
-def _parse_as(schema: Any, choice: ChatCompletionResponseChoice) -> None:
-    message = choice.message
-    if choice.finish_reason == "stop":
-        try:
-            message.parsed, message.parse_error = schema.model_validate_json(message.content), None
-        except Exception as error:  # a class's validators may raise anything
-            message.parsed, message.parse_error = None, one_line(error)
 
 
 def _ends_choice(chunk: ChatCompletionStreamResponse) -> bool:
