@@ -2,32 +2,32 @@
 `commands` and `testing`.
 """
 
-from framework.async_engine import AsyncEngine, LoopThread, Worker
-from framework.background import Background
 from framework.capabilities import NEUTRAL_VALUES
-from framework.checkpoint import Checkpoint, context_length, given_tokenizer
-from framework.choice import Token, parse_answer
-from framework.companions import load_companions
 from framework.constraints.grammars import arguments_schema, whole_grammar
 from framework.constraints.schemas import schema_of
-from framework.deltas import merge_delta
 from framework.errors import AccessError, engine_error, missing_extra, one_line, unknown_name
-from framework.generation import Generation
-from framework.image_prompts import ImagePrompts, PromptImage
-from framework.images import with_image_parts
-from framework.load_failures import explain_failures
-from framework.machine import available_cores, available_memory, require_memory, torch_dtype
-from framework.named_tensors import named_tensors
+from framework.loading.checkpoint import Checkpoint, context_length, given_tokenizer
+from framework.loading.companions import load_companions
+from framework.loading.failures import explain_failures
+from framework.loading.machine import available_cores, available_memory, require_memory, torch_dtype
+from framework.loading.named_tensors import named_tensors
 from framework.options import EngineOptions, LocalOptions
+from framework.output.choice import Token, parse_answer
+from framework.output.deltas import merge_delta
+from framework.output.generation import Generation
+from framework.output.thinking import ThoughtSplitter
 from framework.plugins import registered
-from framework.preparation import ModelText, PreparedRequest
+from framework.prepare.preparer import ModelText, PreparedRequest
 from framework.responses import FinishReason, TokenLogprob, TopLogprob
+from framework.running.async_engine import AsyncEngine, LoopThread, Worker
+from framework.running.background import Background
+from framework.running.stepping import Stepper, SteppingEngine
 from framework.schema import StrictModel
 from framework.seeds import RepeatSeeds, fresh_seed
-from framework.stepping import Stepper, SteppingEngine
-from framework.thinking import ThoughtSplitter
 from framework.tools.definitions import with_arguments_as
 from framework.tools.formats import ToolFormat, WrittenCall
+from framework.vision.prompts import ImagePrompts, PromptImage
+from framework.vision.urls import with_image_parts
 from framework.vocabulary import Vocabulary
 
 __all__ = [

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Sequence
 from concurrent import futures
 from typing import Any, NamedTuple
 
-from framework.background import Background
-from framework.choice import Token
 from framework.constraints.guide import Guide
 from framework.errors import EngineError
-from framework.generation import Generation
-from framework.processors import process_logits
+from framework.output.choice import Token
+from framework.output.generation import Generation
+from framework.running.background import Background
+from framework.running.processors import process_logits
 from framework.sampling import Draw, SamplingRules, no_token_error
 
 __all__ = ["Sequel", "Writer", "wait_for_any"]

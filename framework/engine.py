@@ -11,18 +11,18 @@ from framework.base import BaseInferEngine
 from framework.batch import Collector, Configs, Outcome, pair_with_configs, raise_failures
 from framework.capabilities import Capabilities
 from framework.errors import EngineError, InferError, InvalidRequestError, UnsupportedError, unknown_name
-from framework.generation import Generation
 from framework.handle import ChunkStream, InferHandle
 from framework.metrics import Metric
 from framework.options import EngineOptions
-from framework.preparation import ModelText, PreparedRequest, Preparer, TextPreparer, TokenPreparer
+from framework.output.generation import Generation
+from framework.prepare.preparer import ModelText, PreparedRequest, Preparer, TextPreparer, TokenPreparer
+from framework.prepare.support import Support
 from framework.reports import EngineInfo, EngineStats
 from framework.requests import ConfigLike, InferRequest, RequestLike
 from framework.responses import Score
 from framework.scoring import Pair, Scoring, shares
 from framework.search.driver import Searches
 from framework.seeds import RepeatSeeds
-from framework.support import Support
 from framework.vocabulary import Vocabulary
 
 

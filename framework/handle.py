@@ -10,8 +10,8 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from framework.errors import RequestCancelledError, ResultTimeoutError
-from framework.generation import Generation
 from framework.metrics import Metric
+from framework.output.generation import Generation
 from framework.responses import ChatCompletionResponse, ChatCompletionStreamResponse
 
 if TYPE_CHECKING:

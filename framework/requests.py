@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, Field, JsonValue, field_serializer, field_validator, model_validator
 
-from framework.images import IMAGE_PART, MAX_IMAGES, as_data_url, gather_images, image_of
 from framework.schema import StrictModel
 from framework.tools.definitions import MAX_TOOLS, Tool, ToolChoice, check_tool_choice
+from framework.vision.urls import IMAGE_PART, MAX_IMAGES, as_data_url, gather_images, image_of
 
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 64

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from framework import seeds
-from framework.choice import Token
 from framework.errors import EngineError
-from framework.preparation import PreparedRequest
+from framework.output.choice import Token
+from framework.prepare.preparer import PreparedRequest
 from framework.requests import LogprobsMode
 
 __all__ = ["Draw", "SamplingRules", "no_token_error", "ruled_out", "sample"]

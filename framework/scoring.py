@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from framework.batch import raise_failures
 from framework.errors import InferError, InvalidRequestError, UnsupportedError
-from framework.preparation import PreparedRequest, TokenPreparer
+from framework.prepare.preparer import PreparedRequest, TokenPreparer
 from framework.requests import InferRequest, RequestConfig, RequestLike
 from framework.responses import ChatCompletionResponse, Score, TokenLogprob
 

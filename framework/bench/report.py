@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Literal, Self
 
-from framework.display import EngineSummary, Record, printable, table
+from framework.reporting.display import EngineSummary, Record, printable, table
 
 
 class Figure(Record):

@@ -11,9 +11,9 @@ from framework.bench.report import BenchReport, Figure, Latency, WorkloadResult
 from framework.bench.texts import DATA_FLAGS, Texts
 from framework.bench.timing import time_streamed, time_whole
 from framework.bench.workloads import WORKLOADS, Workload
-from framework.display import EngineSummary
 from framework.engine import InferEngine
 from framework.errors import InferError, InvalidRequestError, UnsupportedError, one_line, unknown_name
+from framework.reporting.display import EngineSummary
 from framework.requests import InferRequest
 
 _WARM_UP_FACTOR = 8

@@ -18,7 +18,7 @@ from framework.cli.compare import compare
 from framework.cli.run import run
 from framework.cli.score import score
 from framework.errors import InferError, InvalidRequestError, LoadError, UnsupportedError, one_line
-from framework.load_failures import is_disk_full
+from framework.loading.failures import is_disk_full
 from framework.plugins import installed_plugins
 
 _FAILED, _MISTAKE, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141

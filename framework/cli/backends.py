@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from framework.capabilities import FEATURES, NEUTRAL_VALUES, Capabilities
-from framework.display import table
 from framework.plugins import installed_plugins
 from framework.registry import installed_backends
+from framework.reporting.display import table
 
 
 def backends(

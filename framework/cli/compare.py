@@ -51,8 +51,8 @@ def compare(
     from framework.cli.sides import two_sides
     from framework.comparison.contender import settle_config
     from framework.comparison.pairing import MAX_PROMPTS, checked_requests, checked_verdicts
-    from framework.display import ascii_json
-    from framework.rounding import tolerance_for
+    from framework.reporting.display import ascii_json
+    from framework.reporting.rounding import tolerance_for
 
     # Everything that can be checked is, before two models are loaded.
     a, b = two_sides(setup, settings_a, settings_b)

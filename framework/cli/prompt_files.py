@@ -5,7 +5,7 @@ from typing import Any
 
 from framework.errors import InvalidRequestError
 from framework.jobs.reading import TABLES, read_rows
-from framework.prompts import to_request
+from framework.prepare.prompts import to_request
 from framework.requests import InferRequest, RequestLike
 
 _FORMS = {"messages", "prompt", "prompt_token_ids"}

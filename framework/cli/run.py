@@ -9,8 +9,8 @@ import framework
 from framework.cli.answer import show_choices, stream_answer
 from framework.cli.flags import ImageFlag, Setup, with_shared_flags
 from framework.cli.input_text import read_text
-from framework.display import ascii_json
 from framework.errors import InvalidRequestError
+from framework.reporting.display import ascii_json
 
 
 @with_shared_flags

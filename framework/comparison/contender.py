@@ -7,9 +7,9 @@ from framework.base import BaseInferEngine
 from framework.batch import Outcome
 from framework.engine import InferEngine
 from framework.errors import BatchError, InferError, InvalidRequestError, UnsupportedError
+from framework.reporting.traces import CANDIDATE_COUNTS
 from framework.requests import RequestConfig, RequestLike
 from framework.responses import ChatCompletionResponse
-from framework.traces import CANDIDATE_COUNTS
 
 DEFAULT_MAX_TOKENS = 64
 _TRIAL_REQUESTS = 8

@@ -6,7 +6,7 @@ from statistics import fmean
 from framework.comparison.margins import least_raw_margin
 from framework.comparison.results import Divergence, Verdict
 from framework.comparison.runs import Pair
-from framework.traces import shared_length
+from framework.reporting.traces import shared_length
 
 Finding = tuple[Verdict, str]
 

@@ -8,9 +8,9 @@ from framework.capabilities import NEUTRAL_VALUES
 from framework.comparison.contender import Contender
 from framework.engine import InferEngine
 from framework.errors import InferError
+from framework.reporting.traces import Step, steps_of
 from framework.requests import InferRequest, RequestConfig
 from framework.responses import ChatCompletionResponse, Score
-from framework.traces import Step, steps_of
 
 _Pair = tuple[InferRequest, Sequence[int]]  # the context is ids, with any adapter
 

@@ -2,7 +2,7 @@
 
 from framework.comparison.forcing import has_exact_logprobs, plain_config, raw_steps
 from framework.comparison.runs import Run
-from framework.traces import TokenKey, keys_of
+from framework.reporting.traces import TokenKey, keys_of
 
 
 def margin(run: Run, other: Run, position: int) -> float | None:

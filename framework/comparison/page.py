@@ -6,7 +6,7 @@ import jinja2
 
 from framework.comparison import terminal
 from framework.comparison.results import ComparedToken, Comparison
-from framework.display import printable
+from framework.reporting.display import printable
 
 # The upper end of each shade, in tolerances. The first three are within rounding.
 _SHADES = (0.0, 0.1, 1.0, 4.0)

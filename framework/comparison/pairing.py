@@ -19,11 +19,11 @@ from framework.comparison.results import (
     Verdict,
 )
 from framework.comparison.runs import Pair, Run, complete_logprobs
-from framework.display import EngineSummary, shortened
 from framework.errors import InferError, InvalidRequestError, one_line, unknown_name
-from framework.prompts import to_request
+from framework.prepare.prompts import to_request
+from framework.reporting.display import EngineSummary, shortened
+from framework.reporting.rounding import tolerance_for, widened
 from framework.requests import ConfigLike, InferRequest, RequestLike
-from framework.rounding import tolerance_for, widened
 
 MAX_PROMPTS = 1000
 _PROMPTS_AT_ONCE = 16

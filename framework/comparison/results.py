@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from pydantic import computed_field
 
-from framework.display import EngineSummary, Record
+from framework.reporting.display import EngineSummary, Record
 
 Verdict: TypeAlias = Literal[
     "identical", "rounding", "sampling", "options", "template", "tokenizer", "fault", "unknown", "error"

@@ -9,9 +9,9 @@ from framework.capabilities import NEUTRAL_VALUES
 from framework.comparison.contender import Contender
 from framework.comparison.forcing import forced_logprobs, has_exact_logprobs
 from framework.comparison.results import distance
+from framework.reporting.traces import Step, bytes_of, keys_of, shared_length, steps_of
 from framework.requests import InferRequest
 from framework.responses import ChatCompletionResponse
-from framework.traces import Step, bytes_of, keys_of, shared_length, steps_of
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """A comparison as a table."""
 
 from framework.comparison.results import Comparison, Divergence, PromptComparison
-from framework.display import printable, shortened, table
+from framework.reporting.display import printable, shortened, table
 
 HEADINGS = ("#", "verdict", "at", "A chose", "B chose", "margins", "max diff", "mean diff", "prompt")
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
-from framework.background import on_deep_stack
 from framework.errors import InvalidRequestError, UnsupportedError
+from framework.running.background import on_deep_stack
 from framework.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import Any
 
 from framework.constraints.schemas import for_llguidance, schema_of
 from framework.errors import InvalidRequestError, one_line
-from framework.message_reader import Reply
+from framework.output.message_reader import Reply
 from framework.requests import CONSTRAINTS, MAX_GRAMMAR_LENGTH, InferRequest, RequestConfig
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from framework.constraints.compiler import Compiled, explain
 from framework.constraints.thought_tokens import ThoughtTokens, mask_of
 from framework.errors import EngineError
-from framework.thinking import Thinking, ThoughtSplitter
+from framework.output.thinking import Thinking, ThoughtSplitter
 from framework.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection, Iterable
 
-from framework.thinking import Tags
+from framework.output.thinking import Tags
 from framework.vocabulary import Vocabulary
 
 

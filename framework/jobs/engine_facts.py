@@ -6,7 +6,7 @@ from typing import Self
 from framework.base import BaseInferEngine
 from framework.engine import InferEngine
 from framework.jobs.identity import digest
-from framework.preparation import TokenPreparer
+from framework.prepare.preparer import TokenPreparer
 from framework.requests import RequestConfig
 
 

@@ -6,8 +6,8 @@ import queue
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
-from framework.async_engine import LoopThread
 from framework.errors import EngineError, InferError, one_line
+from framework.running.async_engine import LoopThread
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, Protocol, Self
 from pydantic import Field
 
 from framework.base import BaseInferEngine
-from framework.display import printable
 from framework.errors import AccessError, EngineError, InferError, InvalidRequestError, UnsupportedError, one_line
 from framework.jobs.flight import Streaks, as_finished
 from framework.jobs.identity import engine_identity, file_digest
@@ -20,6 +19,7 @@ from framework.jobs.output import Output
 from framework.jobs.reading import TABLES
 from framework.jobs.record import differences, read_record, record_path, write_record
 from framework.jobs.row import Row, as_json
+from framework.reporting.display import printable
 from framework.schema import StrictModel
 
 MAX_FAILURES_IN_A_ROW = 100

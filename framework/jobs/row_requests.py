@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from framework.errors import InvalidRequestError
-from framework.images import IMAGE_PART, image_of
 from framework.jobs.openai_rows import body_fields, body_of
 from framework.jobs.row import Row, is_null, listed, usual_name
 from framework.jobs.template import Template, text_of
 from framework.requests import InferRequest, RequestConfig
+from framework.vision.urls import IMAGE_PART, image_of
 
 PROMPT_FORMS = ("messages", "prompt", "prompt_token_ids")
 REQUEST_FIELDS = frozenset(InferRequest.model_fields) - {"id"}

@@ -16,9 +16,9 @@ from framework.jobs.reading import read_rows
 from framework.jobs.row import Row, listed
 from framework.jobs.row_requests import REQUEST_FIELDS, RowRequests
 from framework.jobs.template import text_of
+from framework.jobs.windows import check_window, sliding_windows
 from framework.requests import RequestConfig
 from framework.responses import Score
-from framework.windows import check_window, sliding_windows
 
 DEFAULT_WINDOW = 4096  # or the model's context, if that is shorter
 

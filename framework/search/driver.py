@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from framework.errors import InferError, RequestCancelledError, engine_error
-from framework.generation import Generation
+from framework.output.generation import Generation
 from framework.responses import ChatCompletionResponse
 from framework.search.rules import is_search
 from framework.search.strategies import Strategy, as_token, beam_search, best_of

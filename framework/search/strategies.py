@@ -5,9 +5,9 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from framework.choice import Token, TokenChoice
 from framework.errors import EngineError
-from framework.preparation import PreparedRequest
+from framework.output.choice import Token, TokenChoice
+from framework.prepare.preparer import PreparedRequest
 from framework.responses import ChatCompletionResponse, ChatCompletionResponseChoice, TokenLogprob, TopLogprob
 from framework.search.rules import candidates_per_beam
 from framework.vocabulary import Vocabulary

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from pydantic import computed_field
 
-from framework.display import EngineSummary, Record, printable
+from framework.reporting.display import EngineSummary, Record, printable
 
 Status: TypeAlias = Literal["passed", "failed", "refused", "inexact", "skipped"]
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from framework.base import BaseInferEngine
-from framework.display import EngineSummary, shortened
 from framework.errors import InvalidRequestError, UnsupportedError, one_line, unknown_name
-from framework.rounding import tolerance_for
+from framework.reporting.display import EngineSummary, shortened
+from framework.reporting.rounding import tolerance_for
 from framework.testing.check import Broken, Check, Unobservable
 from framework.testing.checks import CHECKS
 from framework.testing.report import CheckReport, CheckResult, Status

@@ -7,11 +7,11 @@ from framework.base import BaseInferEngine
 from framework.capabilities import NEUTRAL_VALUES
 from framework.engine import InferEngine
 from framework.errors import BatchError, InferError, InvalidRequestError, UnsupportedError
+from framework.reporting.rounding import tolerance_for, widened
+from framework.reporting.traces import CANDIDATE_COUNTS, Step, keys_of, shared_length, steps_of
 from framework.requests import InferRequest, RequestConfig
 from framework.responses import ChatCompletionResponse, ChatCompletionStreamResponse
-from framework.rounding import tolerance_for, widened
 from framework.testing.check import Broken, Drift, NearTie, Unobservable, expect
-from framework.traces import CANDIDATE_COUNTS, Step, keys_of, shared_length, steps_of
 
 Fact = TypeVar("Fact")
 Case = TypeVar("Case")

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from framework.thinking import held_back
+from framework.output.thinking import held_back
 from framework.tools.formats import ToolFormat, WrittenCall
 
 _BLANKS = b" \t\r\n"

@@ -11,7 +11,8 @@ from checks import one
 from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
-from framework import InvalidRequestError, LoadError, UnsupportedError, load_engine, machine
+from framework import InvalidRequestError, LoadError, UnsupportedError, load_engine
+from framework.loading import machine
 
 
 def assert_refused(error, message, *arguments, **options):
@@ -86,7 +87,9 @@ def test_a_failed_download(folder, backend, monkeypatch, name, error, message):
         return folder / filename
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr("framework.checkpoint.Checkpoint.source", {"pretrained_model_name_or_path": str(folder)})
+    monkeypatch.setattr(
+        "framework.loading.checkpoint.Checkpoint.source", {"pretrained_model_name_or_path": str(folder)}
+    )
     assert_refused(LoadError, message, "owner/model", backend)
 
 
@@ -104,7 +107,9 @@ def test_a_cached_sharded_model_needs_no_network(tmp_path, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("framework.checkpoint.Checkpoint.source", {"pretrained_model_name_or_path": str(snapshot)})
+    monkeypatch.setattr(
+        "framework.loading.checkpoint.Checkpoint.source", {"pretrained_model_name_or_path": str(snapshot)}
+    )
     with load_engine("owner/model", "native") as engine:
         assert engine.info.revision == commit
 

@@ -9,7 +9,7 @@ from scripted import ScriptedEngine
 
 from framework import InferRequest, InvalidRequestError, UnsupportedError, hookimpl, load_engine, plugins
 from framework.backend import ToolFormat, WrittenCall
-from framework.deltas import merge_delta
+from framework.output.deltas import merge_delta
 
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }} in <tool_call>;{% endfor %}"

@@ -1,6 +1,6 @@
 import pytest
 
-from framework import machine
+from framework.loading import machine
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from framework import RequestConfig
-from framework.deltas import merge_delta
-from framework.message_reader import MessageReader, Reply
-from framework.thinking import KNOWN_TAGS, Thinking
+from framework.output.deltas import merge_delta
+from framework.output.message_reader import MessageReader, Reply
+from framework.output.thinking import KNOWN_TAGS, Thinking
 from framework.tools.formats import find_format
 from framework.tools.reader import Calling
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from framework.cli import flags
 from framework.jobs import long_text
-from framework.windows import sliding_windows
+from framework.jobs.windows import sliding_windows
 
 TEXT = "good night, blue river; café Thursday 東京\n\n" * 4
 

@@ -3,7 +3,7 @@ from scripted import ScriptedEngine
 
 from framework import InferRequest, InvalidRequestError, LoadError, load_engine
 from framework.backend import EngineOptions, Token
-from framework.preparation import TokenPreparer
+from framework.prepare.preparer import TokenPreparer
 
 pytest.importorskip("ray")
 

@@ -3,11 +3,11 @@
 from typing import Any
 
 from framework.errors import InferError, InvalidRequestError, UnsupportedError
+from framework.reporting.traces import steps_of
 from framework.requests import InferRequest
 from framework.responses import ChatCompletionResponse
 from framework.testing.check import Broken, Unobservable, check, expect
 from framework.testing.subject import Subject, chat, from_ids
-from framework.traces import steps_of
 
 _LONGEST_CONTEXT_TRIED = 300_000
 _SAMPLE_VALUES: dict[str, dict[str, Any]] = {

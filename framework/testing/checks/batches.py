@@ -7,11 +7,11 @@ from typing import Any
 
 from framework.engine import InferEngine
 from framework.errors import InferError
+from framework.reporting.traces import steps_of
 from framework.responses import ChatCompletionResponse
 from framework.testing.check import Broken, Drift, NearTie, Unobservable, check, expect
 from framework.testing.checks.answers import token_count
 from framework.testing.subject import Subject
-from framework.traces import steps_of
 
 _LOUD_OPTIONS: dict[str, Any] = {"temperature": 1.5, "repetition_penalty": 1.8, "frequency_penalty": 1.5}
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from framework.reporting.traces import Step, TokenKey, steps_of
 from framework.testing.check import Unobservable, check, expect
 from framework.testing.checks.answers import token_count
 from framework.testing.subject import Subject
-from framework.traces import Step, TokenKey, steps_of
 
 _OPTIONS = ("logprobs", "top_logprobs", "logprobs_mode")
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from framework.reporting.traces import Step, TokenKey, keys_of, steps_of
 from framework.requests import InferRequest
 from framework.responses import ChatCompletionResponse
 from framework.testing.check import Unobservable, check, expect
 from framework.testing.subject import Subject, from_ids
-from framework.traces import Step, TokenKey, keys_of, steps_of
 
 _REPETITIVE = ("plum plum plum plum plum", "tick tock tick tock tick", "the cat and the dog and the cat and")
 _SOME_ID = 65  # an ordinary token in most vocabularies

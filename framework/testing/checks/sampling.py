@@ -5,12 +5,12 @@ import operator
 from dataclasses import asdict
 from typing import Any
 
+from framework.reporting.traces import Step, TokenKey, steps_of
 from framework.requests import InferRequest
 from framework.responses import ChatCompletionResponse
 from framework.testing.check import Unobservable, check, expect
 from framework.testing.odds import Sampler, is_plausible
 from framework.testing.subject import Subject
-from framework.traces import Step, TokenKey, steps_of
 
 _DRAWS = 128
 _RANKS = (1, 2, 3, 4, 5, 10, 20)

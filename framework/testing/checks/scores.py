@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from framework.engine import InferEngine
 from framework.errors import UnsupportedError
+from framework.reporting.traces import Step, steps_of
 from framework.responses import ChatCompletionResponse, TokenLogprob
 from framework.testing.check import Unobservable, check, expect
 from framework.testing.subject import Subject, from_ids
-from framework.traces import Step, steps_of
 
 _SCORED = 6  # tokens
 

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
+from framework.reporting.traces import bytes_of, steps_of
 from framework.requests import InferRequest
 from framework.responses import ChatCompletionResponse, ChatCompletionStreamResponse
 from framework.testing.check import Unobservable, check, expect
 from framework.testing.checks.stops import stop_within
 from framework.testing.subject import Subject
-from framework.traces import bytes_of, steps_of
 
 _RARE_CHARACTERS = "\u07d0\U0001f99c"  # few vocabularies have a token for either
 

@@ -13,9 +13,9 @@ from typing import Any, Protocol, TypeVar
 from framework.capabilities import Capabilities
 from framework.engine import InferEngine
 from framework.errors import EngineError, InferError, engine_error
-from framework.generation import Generation
 from framework.options import EngineOptions
-from framework.preparation import ModelText
+from framework.output.generation import Generation
+from framework.prepare.preparer import ModelText
 from framework.reports import EngineInfo, EngineStats
 
 Result = TypeVar("Result")

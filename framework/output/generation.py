@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from framework import responses
-from framework.choice import Choice, TextChoice, Token, TokenChoice, WholeChoice, logprob_entry
 from framework.errors import InferError
-from framework.preparation import PreparedRequest
+from framework.output.choice import Choice, TextChoice, Token, TokenChoice, WholeChoice, logprob_entry
+from framework.prepare.preparer import PreparedRequest
 from framework.vocabulary import CONTEXT_TOKENS, Vocabulary
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from framework.errors import InvalidRequestError, LoadError, one_line
-from framework.image_prompts import ImagePrompts, PromptImage
-from framework.images import IMAGE_PART, with_image_parts
 from framework.requests import InferRequest, RequestLike
 from framework.tools.definitions import with_arguments_as
+from framework.vision.prompts import ImagePrompts, PromptImage
+from framework.vision.urls import IMAGE_PART, with_image_parts
 
 # Text longer than this is measured a slice at a time, since tokenising megabytes at once takes seconds and gigabytes.
 _SLICE_LENGTH = 32_768

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from framework.output.text_stream import TextStream
+from framework.output.thinking import Thinking, ThoughtSplitter
 from framework.requests import RequestConfig
-from framework.text_stream import TextStream
-from framework.thinking import Thinking, ThoughtSplitter
 from framework.tools.reader import Calling, CallReader
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from framework.errors import InferError, InvalidRequestError, one_line
-from framework.pixels import decode_image
+from framework.vision.pixels import decode_image
 
 _KEPT_EXPANSIONS = 1024
 _MOST_ASPECT = 200  # a processor scales the short side up, so a thin image could grow to gigabytes

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from framework.capabilities import Capabilities
 from framework.engine import InferEngine
 from framework.errors import EngineError, InferError, engine_error
-from framework.generation import Generation
 from framework.handle import InferHandle
 from framework.options import EngineOptions
-from framework.preparation import ModelText, PreparedRequest
+from framework.output.generation import Generation
+from framework.prepare.preparer import ModelText, PreparedRequest
 from framework.reports import EngineInfo, EngineStats
 
 Result = TypeVar("Result")

@@ -4,11 +4,11 @@ import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from framework.checkpoint import Checkpoint, given_tokenizer
 from framework.errors import InferError, InvalidRequestError, UnsupportedError, missing_extra, one_line
-from framework.image_prompts import ImagePrompts
+from framework.loading.checkpoint import Checkpoint, given_tokenizer
 from framework.options import LocalOptions
-from framework.pixels import has_pillow
+from framework.vision.pixels import has_pillow
+from framework.vision.prompts import ImagePrompts
 
 
 class Companions(NamedTuple):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.errors import InvalidRequestError, LoadError, one_line
-from framework.load_failures import causes, explain_failures, is_disk_full
+from framework.loading.failures import causes, explain_failures, is_disk_full
 from framework.options import LocalOptions
 
 _SHARD_INDEX = "model.safetensors.index.json"

@@ -6,19 +6,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from framework import defaults
 from framework.constraints.guide import Guidance
 from framework.errors import InvalidRequestError, UnsupportedError
-from framework.image_prompts import ImagePrompts, PromptImage
-from framework.message_reader import Reply
 from framework.options import EngineOptions
-from framework.pixels import upright
-from framework.prompts import PromptEncoder, require_unicode, to_request
-from framework.reply_planning import ReplyPlanner, plain_reply
+from framework.output.message_reader import Reply
+from framework.prepare import defaults
+from framework.prepare.prompts import PromptEncoder, require_unicode, to_request
+from framework.prepare.reply_planning import ReplyPlanner, plain_reply
+from framework.prepare.support import Support
 from framework.requests import ConfigLike, InferRequest, RequestConfig, RequestLike
 from framework.search.rules import greedy_if_beams
 from framework.seeds import RepeatSeeds, fresh_seed
-from framework.support import Support
+from framework.vision.pixels import upright
+from framework.vision.prompts import ImagePrompts, PromptImage
 from framework.vocabulary import Vocabulary
 
 MAX_UNTOKENISED_CHARACTERS = 32 << 20

@@ -6,7 +6,7 @@ import io
 from typing import TYPE_CHECKING
 
 from framework.errors import InvalidRequestError, missing_extra, one_line
-from framework.images import as_data_url
+from framework.vision.urls import as_data_url
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from framework.errors import engine_error
-from framework.generation import Generation
+from framework.output.generation import Generation
 
 
 def process_logits(generation: Generation, tokens: Sequence[int], logits: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ from statistics import median_low
 
 from framework.base import BaseInferEngine
 from framework.errors import InvalidRequestError
-from framework.traces import Step
+from framework.reporting.traces import Step
 
 _BY_DTYPE = {"float64": 0.01, "float32": 0.01, "float16": 0.15}
 _OTHERWISE = 0.5  # bfloat16, and servers that do not say

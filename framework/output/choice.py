@@ -6,10 +6,10 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from framework.deltas import merge_delta
 from framework.errors import one_line
-from framework.message_reader import MessageReader
-from framework.preparation import PreparedRequest
+from framework.output.deltas import merge_delta
+from framework.output.message_reader import MessageReader
+from framework.prepare.preparer import PreparedRequest
 from framework.responses import ChatCompletionResponseChoice, ChoiceLogprobs, FinishReason, TokenLogprob, TopLogprob
 from framework.vocabulary import CONTEXT_TOKENS, Vocabulary
 

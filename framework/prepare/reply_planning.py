@@ -8,12 +8,12 @@ from framework.constraints.guide import Guidance
 from framework.constraints.schemas import schema_of
 from framework.constraints.thought_tokens import ThoughtTokens
 from framework.errors import InvalidRequestError
-from framework.message_reader import Reply
-from framework.prompts import PromptEncoder
+from framework.output.message_reader import Reply
+from framework.output.thinking import KNOWN_TAGS, Thinking
+from framework.prepare.prompts import PromptEncoder
+from framework.prepare.support import Support
 from framework.requests import InferRequest, RequestConfig
 from framework.seeds import request_key
-from framework.support import Support
-from framework.thinking import KNOWN_TAGS, Thinking
 from framework.tools.formats import Hermes, find_format
 from framework.tools.reader import Calling
 from framework.vocabulary import Vocabulary

@@ -1,0 +1,1 @@
+"""Finding a model's files, and the memory and cores to run it."""

@@ -1,0 +1,1 @@
+"""From a backend's tokens to chunks and a response."""

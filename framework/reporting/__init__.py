@@ -1,0 +1,1 @@
+"""What the reports of `compare`, `check` and `bench` share."""

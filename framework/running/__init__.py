@@ -1,0 +1,1 @@
+"""The threads and event loops that backends run on."""
