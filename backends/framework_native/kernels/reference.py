@@ -1,6 +1,8 @@
 """Every kernel in plain torch: the twins that tests compare with, and the fallback where nothing is compiled."""
 
 import functools
+import math
+import mmap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, cast
@@ -115,7 +117,13 @@ class ReferenceKernels:
 
     def runner(self, model: Model, shape: CacheShape, blocks: int, max_tokens: int) -> "ReferenceRunner":
         size = (blocks, shape.layers, 2, shape.block_size, shape.kv_heads, shape.head_dim)
-        return ReferenceRunner(model, torch.empty(size, dtype=self.dtype, device="cpu"))
+        return ReferenceRunner(model, _mapped(size, self.dtype))
+
+
+def _mapped(size: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Pages of its own, which go back to the system when it is dropped. The allocator might keep them."""
+    pages = mmap.mmap(-1, math.prod(size) * dtype.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=dtype).view(size)
 
 
 class ReferenceRunner(InlineRunner[_Adapter]):
@@ -146,7 +154,7 @@ class ReferenceRunner(InlineRunner[_Adapter]):
 
     def sleep(self) -> None:
         vars(self).pop("_operations", None)  # it holds the cache
-        self._cache = torch.empty_like(self._cache)
+        self._cache = _mapped(self._cache.shape, self._cache.dtype)
 
 
 class _Operations:
