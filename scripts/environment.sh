@@ -1,9 +1,14 @@
 # Shared by the other scripts: makes .venv, installs the project in it, and puts it on PATH.
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-VENV=$ROOT/.venv
+if [[ -n ${FRAMEWORK_TEST_OLDEST:-} ]]; then
+  VENV=$ROOT/.venv-oldest
+  PINS=($(sed -nE 's/^ *"(torch|transformers)>=([0-9.]+).*/\1==\2/p' "$ROOT/pyproject.toml"))
+else
+  VENV=$ROOT/.venv
+  # Pinned for a repeatable set-up; pyproject.toml has the range that works.
+  PINS=(torch==2.13.0)
+fi
 export PATH=$VENV/bin:$PATH
-# Pinned for a repeatable set-up; pyproject.toml has the range that works.
-TORCH=torch==2.13.0
 
 # install_project [extra]. Python edits take effect at once; a change to anything else reinstalls.
 install_project() {
@@ -13,7 +18,7 @@ install_project() {
   [[ -f $stamp && $(cat "$stamp") == "$fingerprint" ]] && return
   echo "Installing into $VENV; this compiles the kernels and takes a few minutes." >&2
   [[ -x $VENV/bin/python ]] || "${PYTHON:-python3}" -m venv "$VENV"
-  python -m pip install --quiet "$TORCH" --editable "$ROOT${1:+[$1]}" >&2
+  python -m pip install --quiet "${PINS[@]}" --editable "$ROOT${1:+[$1]}" >&2
   rm -f "$VENV"/installed-*
   echo "$fingerprint" | tee "$VENV/installed-base" >"$stamp"
 }

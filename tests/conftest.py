@@ -1,4 +1,5 @@
 import faulthandler
+import gc
 
 import gpu_environment  # noqa: F401 (before torch and Triton are imported)
 import pytest
@@ -17,6 +18,12 @@ def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left alone with one at the end."""
     slow = ("test_packaging.py", "test_neon.py", "/real/", "/gpu/", "/ray_backend/")
     items.sort(key=lambda item: not any(part in item.nodeid for part in slow))
+
+
+def pytest_collection_finish():
+    """A full collection over torch and transformers stops every thread for longer than some tests' timeouts."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

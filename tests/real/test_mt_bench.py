@@ -2,26 +2,23 @@
 
 import json
 import os
-from pathlib import Path
 
 import pytest
 from checks import bits
+from public_data import path_or_skip
 
 from framework import load_engine
 from framework_native.kernels import instruction_sets
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DATA = Path(os.environ.get("FRAMEWORK_TEST_DATA", Path(__file__).parents[3] / "shared" / "data")) / "mt-bench.jsonl"
 COMMON = {"max_tokens": 12, "top_logprobs": 2}
 CONFIGS = [COMMON | {"temperature": 0}, COMMON | {"temperature": 0.8, "top_p": 0.95, "seed": 11}]
 EVERY = 1 if os.environ.get("FRAMEWORK_TEST_ALL_TURNS") else 4  # all 80 take minutes
 
-pytestmark = pytest.mark.skipif(not DATA.exists(), reason="set FRAMEWORK_TEST_DATA to a folder with mt-bench.jsonl")
-
 
 @pytest.fixture(scope="module")
 def work():
-    questions = [json.loads(line)["turns"][0] for line in DATA.read_text().splitlines()]
+    questions = [json.loads(line)["turns"][0] for line in path_or_skip("mt-bench.jsonl").read_text().splitlines()]
     assert len(questions) == 80
     return [(question, config) for question in questions[::EVERY] for config in CONFIGS]
 
