@@ -21,7 +21,8 @@ from framework.prepare.preparer import ModelText, PreparedRequest
 from framework.responses import FinishReason, TokenLogprob, TopLogprob
 from framework.running.async_engine import AsyncEngine, LoopThread, Worker
 from framework.running.background import Background
-from framework.running.stepping import Stepper, SteppingEngine
+from framework.running.step_loop import Stepper
+from framework.running.stepping import SteppingEngine
 from framework.schema import StrictModel
 from framework.seeds import RepeatSeeds, fresh_seed
 from framework.tools.definitions import with_arguments_as

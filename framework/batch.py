@@ -67,7 +67,7 @@ class Collector:
     def add(self, index: int, pending: InferHandle | InferError) -> None:
         self._pending[index] = pending
         if isinstance(pending, InferHandle):
-            pending._generation.watch(functools.partial(self._finished.put, index))
+            pending.when_finished(functools.partial(self._finished.put, index))
         else:
             self._finished.put(index)
 

@@ -68,6 +68,7 @@ class Capabilities:
     exact: frozenset[str] = frozenset()
     inexact: Mapping[str, str] = field(default_factory=dict)
     caveats: tuple[Caveat, ...] = ()
+    lacking: Mapping[str, str] = field(default_factory=dict)  # what the backend has but this model has not, and why
 
     @classmethod
     def everything(cls) -> Self:

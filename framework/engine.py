@@ -5,17 +5,17 @@ import dataclasses
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any, ClassVar
+from typing import Any
 
 from framework.base import BaseInferEngine
 from framework.batch import Collector, Configs, Outcome, pair_with_configs, raise_failures
 from framework.capabilities import Capabilities
 from framework.errors import EngineError, InferError, InvalidRequestError, UnsupportedError, unknown_name
-from framework.handle import ChunkStream, InferHandle
+from framework.handle import ChunkStream, InferHandle, require_process
 from framework.metrics import Metric
 from framework.options import EngineOptions
 from framework.output.generation import Generation
-from framework.prepare.preparer import ModelText, PreparedRequest, Preparer, TextPreparer, TokenPreparer
+from framework.prepare.preparer import ModelText, PreparedRequest, Preparer, TextPreparer, TokenPreparer, for_model
 from framework.prepare.support import Support
 from framework.reports import EngineInfo, EngineStats
 from framework.requests import ConfigLike, InferRequest, RequestLike
@@ -23,23 +23,23 @@ from framework.responses import Score
 from framework.scoring import Pair, Scoring, shares
 from framework.search.driver import Searches
 from framework.seeds import RepeatSeeds
-from framework.vocabulary import Vocabulary
 
 
 class InferEngine(BaseInferEngine):
     """A backend subclasses this and supplies `start`. Any number of threads and event loops may share one engine."""
 
-    steered: ClassVar[bool] = False  # whether the backend writes through `framework.decoding`
+    steered = False  # whether the backend writes through `framework.decoding`
+    takes_searches = False  # whether `start` takes num_beams and best_of whole, and not as rounds of plain requests
 
     def __init__(
         self, info: EngineInfo, capabilities: Capabilities, text: ModelText | None, options: EngineOptions
     ) -> None:
         """With no `text`, the backend gets prompts as they were written, and answers with `emit_text`."""
         self.info = info
-        self.capabilities = capabilities
-        self.model_text = text  # for an engine that stands in front of this one
-        support = Support(info.backend, capabilities, refuse_inexact=options.on_inexact == "error")
-        self._preparer: Preparer = (
+        self.capabilities = for_model(capabilities, text, self.steered) if text else capabilities
+        support = Support(info.backend, self.capabilities, refuse_inexact=options.on_inexact == "error")
+        # An engine in front of this one takes it over, so that a prompt means the same to both.
+        self.preparer: Preparer = (
             TokenPreparer(text, options, support, self.steered) if text else TextPreparer(options, support)
         )
         self._searches = Searches()
@@ -56,8 +56,31 @@ class InferEngine(BaseInferEngine):
     def check_request(self, request: PreparedRequest) -> None:
         """For backends: raises InvalidRequestError or UnsupportedError to refuse a request before any work."""
 
+    def adapt_request(self, request: PreparedRequest) -> PreparedRequest:
+        """For backends: a request that has passed `check_request`, as `start` is to get it. It too may refuse."""
+        return request
+
+    def new_generation(self, request: PreparedRequest) -> Generation:
+        """For an engine in front of others, which may have a subclass of its own."""
+        return Generation(request, self.preparer.vocabulary, self.info.model)
+
+    def new_handle(self, generation: Generation) -> InferHandle:
+        """Likewise. It is called before `start`."""
+        return InferHandle(generation, self)
+
+    def require_usable(self) -> None:
+        """For backends: raises EngineError if the engine is closed, or this process is a forked child."""
+        require_process(self._process)
+        if self._closed:
+            raise EngineError("the engine is closed")
+
     @abstractmethod
     def stats(self) -> EngineStats: ...
+
+    @property
+    def model_text(self) -> ModelText | None:
+        """The tokenizer, the context and so on; None where a server keeps them to itself."""
+        return self.preparer.text
 
     @property
     def weight_version(self) -> int | None:
@@ -100,7 +123,7 @@ class InferEngine(BaseInferEngine):
 
     def submit(self, infer_request: RequestLike, request_config: ConfigLike = None) -> InferHandle:
         """Checks and starts one request, without waiting for it."""
-        self._require_usable()
+        self.require_usable()
         return self._launch([dataclasses.replace(self._prepare(infer_request, request_config), live=True)])[0]
 
     def infer(
@@ -116,7 +139,7 @@ class InferEngine(BaseInferEngine):
         """With `return_exceptions`, an invalid or failed request's slot holds its error and the rest complete."""
         _refuse_keywords(kwargs, known=("request_config", "metrics", "use_tqdm", "return_exceptions"))
         metrics = _checked_metrics(metrics)
-        self._require_usable()
+        self.require_usable()
         results: dict[int, Any] = {}
         prepared: dict[int, PreparedRequest] = {}
         for index, arguments in enumerate(pair_with_configs(infer_requests, request_config)):
@@ -142,7 +165,7 @@ class InferEngine(BaseInferEngine):
 
     async def infer_async(self, infer_request: RequestLike, request_config: ConfigLike = None, **kwargs: Any) -> Any:
         _refuse_keywords(kwargs, known=("request_config",))
-        self._require_usable()
+        self.require_usable()
         prepared = await asyncio.to_thread(self._prepare, infer_request, request_config)
         (handle,) = self._launch([prepared])
         return ChunkStream(handle) if prepared.stream else await handle
@@ -164,7 +187,7 @@ class InferEngine(BaseInferEngine):
         with Collector(_checked_metrics(metrics), use_tqdm, total) as collector:
             try:
                 for index, arguments in enumerate(pairs):
-                    self._require_usable()
+                    self.require_usable()
                     collector.add(index, self._launch_unless_invalid(*arguments))
                     yield from collector.drain(down_to=max_in_flight - 1)
             except Exception:  # the input broke off, or the engine died: what is under way is still handed over
@@ -182,7 +205,7 @@ class InferEngine(BaseInferEngine):
         return_exceptions: bool = False,
     ) -> list[Any]:
         """A `Score` for each (context, continuation). Each is raw text or ids; a context may also be a request."""
-        self._require_usable()
+        self.require_usable()
         scoring = Scoring(self._token_preparer(), self._prepare, temperature, top_logprobs)
         requests = scoring.plan(pairs, return_exceptions)
         with Collector((), use_tqdm, len(requests)) as collector:
@@ -200,7 +223,7 @@ class InferEngine(BaseInferEngine):
         top_logprobs: int = 0,
         return_exceptions: bool = False,
     ) -> list[Any]:
-        self._require_usable()
+        self.require_usable()
         scoring = Scoring(self._token_preparer(), self._prepare, temperature, top_logprobs)
         handles = self._launch(await asyncio.to_thread(scoring.plan, pairs, return_exceptions))
         try:
@@ -241,14 +264,14 @@ class InferEngine(BaseInferEngine):
         return preparer.vocabulary.decode(checked, skip_special_tokens)
 
     def _token_preparer(self) -> TokenPreparer:
-        if not isinstance(self._preparer, TokenPreparer):
+        if not isinstance(self.preparer, TokenPreparer):
             raise UnsupportedError("this engine has no tokenizer; load it with tokenizer=")
-        return self._preparer
+        return self.preparer
 
     def _prepare(self, request: RequestLike, config: ConfigLike, repeats: RepeatSeeds | None = None) -> PreparedRequest:
-        prepared = self._preparer.prepare(request, config, repeats)
+        prepared = self.preparer.prepare(request, config, repeats)
         self.check_request(prepared)
-        return prepared
+        return self.adapt_request(prepared)
 
     def _launch_unless_invalid(self, *arguments: Any) -> InferHandle | InferError:
         try:
@@ -260,27 +283,13 @@ class InferEngine(BaseInferEngine):
         return self._launch([prepared])[0]
 
     def _launch(self, requests: Sequence[PreparedRequest]) -> list[InferHandle]:
-        vocabulary = self._preparer.vocabulary if isinstance(self._preparer, TokenPreparer) else None
-        generations = [Generation(request, vocabulary, self.info.model) for request in requests]
-        handles = [self._handle(generation) for generation in generations]
-        self._dispatch(generations, vocabulary)
+        generations = [self.new_generation(request) for request in requests]
+        handles = [self.new_handle(generation) for generation in generations]
+        if self.takes_searches:
+            self.start(generations)
+        else:
+            self._searches.start(generations, self.start, self.preparer.vocabulary, self.info.model)
         return handles
-
-    def _handle(self, generation: Generation) -> InferHandle:
-        return InferHandle(generation, self)
-
-    def _dispatch(self, generations: Sequence[Generation], vocabulary: Vocabulary | None) -> None:
-        """An engine that stands in front of another passes searches on whole instead."""
-        self._searches.start(generations, self.start, vocabulary, self.info.model)
-
-    def _require_own_process(self) -> None:
-        if os.getpid() != self._process:
-            raise EngineError("an engine does not survive a fork; load one in this process, or start it with spawn")
-
-    def _require_usable(self) -> None:
-        self._require_own_process()
-        if self._closed:
-            raise EngineError("the engine is closed")
 
 
 def _refuse_keywords(keywords: Mapping[str, Any], known: Sequence[str]) -> None:

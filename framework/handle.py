@@ -3,19 +3,26 @@
 import asyncio
 import contextlib
 import functools
+import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from framework.errors import RequestCancelledError, ResultTimeoutError
+from framework.errors import EngineError, RequestCancelledError, ResultTimeoutError
 from framework.metrics import Metric
 from framework.output.generation import Generation
 from framework.responses import ChatCompletionResponse, ChatCompletionStreamResponse
 
 if TYPE_CHECKING:
     from framework.engine import InferEngine
+
+
+def require_process(process: int) -> None:
+    """A forked child has none of the engine's threads, and would wait for ever."""
+    if os.getpid() != process:
+        raise EngineError("an engine does not survive a fork; load one in this process, or start it with spawn")
 
 
 class _Waker:
@@ -48,6 +55,7 @@ class InferHandle:
     def __init__(self, generation: Generation, engine: "InferEngine") -> None:
         self._generation = generation
         self._engine = engine  # an engine that nothing refers to closes itself
+        self._process = os.getpid()
         self._response: ChatCompletionResponse | None = None
 
     @property
@@ -58,6 +66,12 @@ class InferHandle:
     def cancel(self) -> bool:
         """Stops the work. Returns False if the request had already ended."""
         return not self.finished and self._generation.fail(RequestCancelledError("the request was cancelled"))
+
+    def when_finished(self, callback: Callable[[], object]) -> None:
+        """Calls `callback` once the request has ended, perhaps on the engine's thread. It must not block or raise."""
+        if not self.finished:
+            require_process(self._process)
+        self._generation.watch(callback)
 
     def result(self, timeout: float | None = None) -> ChatCompletionResponse:
         """After `timeout` seconds raises ResultTimeoutError, and the request goes on."""
@@ -104,7 +118,7 @@ class InferHandle:
     @contextlib.contextmanager
     def _watching(self, callback: Any, for_chunk: int | None) -> Iterator[None]:
         if not self.finished:
-            self._engine._require_own_process()
+            require_process(self._process)
         try:
             self._generation.watch(callback, for_chunk=for_chunk)
             yield

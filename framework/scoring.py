@@ -149,9 +149,9 @@ class Scoring:
     def _require_room(self, context: PreparedRequest, continuation: list[int]) -> None:
         self._preparer.check_ids("the continuation", continuation)
         # The last token is only predicted, and takes no room.
-        if (length := len(context.prompt_token_ids) + len(continuation)) > self._preparer.context + 1:
+        if (length := len(context.prompt_token_ids) + len(continuation)) > self._preparer.text.context + 1:
             raise InvalidRequestError(
-                f"the pair has {length} tokens, more than fit the context of {self._preparer.context}"
+                f"the pair has {length} tokens, more than fit the context of {self._preparer.text.context}"
             )
 
     def _split(self, pair: Any) -> tuple[InferRequest, list[int]]:
@@ -164,13 +164,13 @@ class Scoring:
             continuation = InferRequest(prompt_token_ids=continuation).prompt_token_ids
         if not continuation:
             raise InvalidRequestError("the continuation is empty")
-        encoder, limit = self._preparer.encoder, self._preparer.context
+        encoder, limit = self._preparer.encoder, self._preparer.text.context
         if isinstance(continuation, str):
             encoder.refuse_hopeless(continuation, limit)
-            if context.prompt is not None and not context.images and not self._preparer.encodes_apart:
+            if context.prompt is not None and not context.images and not self._preparer.text.encoder_decoder:
                 ids, continuation = self._split_text(context.prompt, continuation)
                 context = context.model_copy(update={"prompt": None, "prompt_token_ids": ids})
-            elif self._preparer.encodes_apart or (context.messages and not context.continue_final_message):
+            elif self._preparer.text.encoder_decoder or (context.messages and not context.continue_final_message):
                 continuation = encoder.encode_text(continuation)
             else:
                 continuation = self._preparer.vocabulary.spell(continuation, special_tokens=True)
@@ -182,7 +182,7 @@ class Scoring:
 
     def _split_text(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """As lm-evaluation-harness does, but a token that spans the two goes to the continuation, and is not lost."""
-        encoder, limit = self._preparer.encoder, self._preparer.context
+        encoder, limit = self._preparer.encoder, self._preparer.text.context
         whole = encoder.encode(InferRequest(prompt=context + continuation), limit).ids
         alone = encoder.encode(InferRequest(prompt=context.rstrip()), limit).ids
         differences = (at for at, (one, other) in enumerate(zip(alone, whole, strict=False)) if one != other)
@@ -205,9 +205,7 @@ def _is_message(value: object) -> bool:
 def _with_continuations(context: PreparedRequest, continuations: Sequence[list[int]]) -> PreparedRequest:
     longest = max(map(len, continuations))
     config = context.config.model_copy(update={"n": len(continuations), "max_tokens": longest})
-    return dataclasses.replace(
-        context, config=config, max_tokens=longest, stop_ids=frozenset(), continuations=continuations
-    )
+    return dataclasses.replace(context, config=config, stop_ids=frozenset(), continuations=continuations)
 
 
 def shares(scores: Sequence[Score], normalize: bool) -> list[float]:

@@ -105,8 +105,7 @@ class NativeEngine(SteppingEngine):
         if request.source.adapter is not None:
             self._adapters.digest(request.source.adapter)
 
-    def _prepare(self, *arguments: Any) -> PreparedRequest:
-        request = super()._prepare(*arguments)
+    def adapt_request(self, request: PreparedRequest) -> PreparedRequest:
         if request.source.adapter is None or request.config.num_beams == 1:
             return request
         # Each round of a search names the adapter anew, and must not get one that has since taken the name.
@@ -133,9 +132,8 @@ class NativeEngine(SteppingEngine):
             self._stepper.runner.sleep()
             if self._stepper.speculator is not None:
                 self._stepper.speculator.guesser.sleep()
-            self._loop.call(lambda _: self._stepper.scheduler.pool.empty())
 
-        self.set_asleep(True, give_back)
+        self.set_asleep(True, give_back, lambda: self._stepper.scheduler.pool.empty())
 
     def wake(self) -> None:
         self.set_asleep(False, lambda: self._stepper.runner.wake())

@@ -83,8 +83,7 @@ class RemoteEngine(AsyncEngine):
     def unload_adapter(self, name: str) -> None:
         self.between_requests(functools.partial(self._adapters.unload, name))
 
-    def _prepare(self, *arguments: Any, **keywords: Any) -> PreparedRequest:
-        request = super()._prepare(*arguments, **keywords)
+    def adapt_request(self, request: PreparedRequest) -> PreparedRequest:
         return request if self._dialect.steers_itself else steerable(request, self.capabilities)
 
 

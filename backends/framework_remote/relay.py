@@ -62,7 +62,7 @@ class Relay:
 
     async def _score(self, generation: Generation, call: Call, endpoint: Endpoint) -> None:
         config = call.request.config.model_copy(update={"max_tokens": 1, "min_tokens": 0})
-        request = dataclasses.replace(call.request, config=config, max_tokens=1)
+        request = dataclasses.replace(call.request, config=config)
         call = Call(request=request, scores_prompt=True, adapter=call.adapter)
         answer = Answer(generation, call)
         async with contextlib.aclosing(self._dialect.pieces(endpoint, call)) as pieces:

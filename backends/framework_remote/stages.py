@@ -124,11 +124,14 @@ async def in_stages(ask: Ask, call: Call, vocabulary: Vocabulary) -> AsyncGenera
 
 def _continuing(call: Call, written: list[Token]) -> Call:
     request = call.request
+    lengths = {
+        "max_tokens": request.max_tokens - len(written),
+        "min_tokens": max(request.config.min_tokens - len(written), 0),
+    }
     rest = dataclasses.replace(
         request,
         prompt_token_ids=[*request.prompt_token_ids, *(token.id for token in written)],
         prompt_text=None,
-        max_tokens=request.max_tokens - len(written),
-        config=request.config.model_copy(update={"min_tokens": max(request.config.min_tokens - len(written), 0)}),
+        config=request.config.model_copy(update=lengths),
     )
     return dataclasses.replace(call, request=rest, is_sequel=True)

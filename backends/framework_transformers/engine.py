@@ -93,7 +93,7 @@ class TransformersEngine(SteppingEngine):
         logger.info("%s: %s on %s, %d threads", info.model, info.dtype, info.device, info.threads)
 
     def update_weights(self, weights: Any) -> int:
-        self._require_usable()
+        self.require_usable()
         updates = checked_update(self._model(), weights, self._options)
 
         @torch.inference_mode()

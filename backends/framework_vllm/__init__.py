@@ -7,6 +7,8 @@ from typing import Any
 from framework import Backend, hookimpl
 from framework_remote.capabilities import VLLM
 
+__all__: list[str] = []
+
 
 def _engine(model: Any, /, **options: Any) -> Any:
     in_process = options.get("base_url") is None

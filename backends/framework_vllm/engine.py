@@ -105,7 +105,7 @@ class VLLMEngine(AsyncEngine):
         return {name: adapter.digest for name, adapter in self._vllm.adapters.loaded.items()}
 
     def update_weights(self, weights: Any) -> int:
-        self._require_usable()
+        self.require_usable()
         if self._config.quantization:
             raise UnsupportedError("the vllm backend cannot update quantised weights")
         repacks = self.info.device == "cpu"
@@ -138,8 +138,8 @@ class VLLMEngine(AsyncEngine):
     def unload_adapter(self, name: str) -> None:
         self.between_requests(functools.partial(self._vllm.unload_adapter, name))
 
-    def _prepare(self, *arguments: Any, **keywords: Any) -> PreparedRequest:
-        return steerable(super()._prepare(*arguments, **keywords), self.capabilities)
+    def adapt_request(self, request: PreparedRequest) -> PreparedRequest:
+        return steerable(request, self.capabilities)
 
 
 async def _start(vllm: Any, arguments: dict[str, Any]) -> Any:

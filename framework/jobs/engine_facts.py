@@ -6,7 +6,6 @@ from typing import Self
 from framework.base import BaseInferEngine
 from framework.engine import InferEngine
 from framework.jobs.identity import digest
-from framework.prepare.preparer import TokenPreparer
 from framework.requests import RequestConfig
 
 
@@ -30,17 +29,16 @@ class EngineFacts:
         """Raises if the engine would refuse `config` whatever the prompt."""
         if not isinstance(engine, InferEngine):
             return cls(config=config)
-        preparer = engine._preparer
+        preparer = engine.preparer
         probe = preparer.prepare("Hi", config.model_copy(update={"prompt_logprobs_start": 0})).config
         by_prompt = ("max_tokens", "min_tokens", "prompt_logprobs_start")
-        template = preparer.encoder.template_for(tools=False) if isinstance(preparer, TokenPreparer) else None
         return cls(
             config=probe.model_copy(update={name: getattr(config, name) for name in by_prompt}),
-            resolves_defaults=isinstance(preparer, TokenPreparer),
+            resolves_defaults=preparer.text is not None,
             model=engine.info.model,
             context=engine.info.max_model_len or None,
-            chat_template=template,
-            takes_chats=template is not None or not isinstance(preparer, TokenPreparer),
+            chat_template=preparer.chat_template,
+            takes_chats=preparer.chat_template is not None or preparer.text is None,
             takes_seeds=probe.seed is not None,
             takes_extra_body=engine.capabilities.honours("extra_body"),
         )

@@ -17,6 +17,9 @@ class Generation:
 
     One that speaks to a server also has `emit_text`, `finish`, `restart` and `score_prompt`. It sets the attributes
     before the call that ends the last choice.
+
+    A subclass that relays another engine's answer overrides `has_chunk`, `chunk` and `response`, and gives them its
+    `header`. It changes what they return, or `done`, under `lock`, and then calls `notify`.
     """
 
     def __init__(self, request: PreparedRequest, vocabulary: Vocabulary | None, model: str) -> None:
@@ -34,7 +37,7 @@ class Generation:
         self._choices = [self._new_choice(index) for index in range(request.config.n)]
         self._unfinished = len(self._choices)
         self._events: list[tuple[Choice, int, bool]] = []  # choice, position, whether it ends there
-        self._header: dict[str, Any] = {
+        self.header: dict[str, Any] = {
             "id": responses.new_response_id(),
             "created": int(time.time()),
             "model": model,
@@ -42,7 +45,7 @@ class Generation:
         }
         self._start_time = time.perf_counter()
         # Re-entrant: the garbage collector may drop a handle, and so cancel this, in a thread that is inside it.
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._token_watchers: list[Callable[[], object]] = []
         self._done_watchers: list[Callable[[], object]] = []
 
@@ -79,7 +82,7 @@ class Generation:
 
     def restart(self, index: int) -> bool:
         """Forgets what a choice has so far, unless the caller may have seen some of it."""
-        with self._lock:
+        with self.lock:
             choice = self._choices[index]
             if not choice.texts:
                 return True
@@ -125,7 +128,7 @@ class Generation:
         return TokenChoice(index, self.request, self._vocabulary)
 
     def _extend(self, choice: Choice, step: Callable[..., None], *arguments: Any) -> bool:
-        with self._lock:
+        with self.lock:
             if self.done or choice.finish_reason:
                 return False
             step(*arguments)
@@ -133,34 +136,34 @@ class Generation:
             self._events.append((choice, len(choice.texts) - 1, ends))
             self._unfinished -= ends
             self.done = self.done or self._unfinished == 0
-        self._notify()
+        self.notify()
         return not ends and not self.done
 
     def fail(self, error: InferError) -> bool:
         """Ends every choice with `error`. Returns False, and does nothing, if the request had already ended."""
-        with self._lock:
+        with self.lock:
             if self.done:
                 return False
             self.error, self.done = error, True
-        self._notify()
+        self.notify()
         return True
 
     def watch(self, callback: Callable[[], object], *, for_chunk: int | None = None) -> None:
         """Calls `callback` once, from any thread, when the request ends or has that chunk. It must not block."""
-        with self._lock:
+        with self.lock:
             if not self.done and (for_chunk is None or not self.has_chunk(for_chunk)):
                 (self._done_watchers if for_chunk is None else self._token_watchers).append(callback)
                 return
         callback()
 
     def unwatch(self, callback: Callable[[], object]) -> None:
-        with self._lock:
+        with self.lock:
             for watchers in (self._token_watchers, self._done_watchers):
                 if callback in watchers:
                     watchers.remove(callback)
 
-    def _notify(self) -> None:
-        with self._lock:
+    def notify(self) -> None:
+        with self.lock:
             watchers, self._token_watchers = self._token_watchers, []
             if self.done:
                 # In the order they came, so that the backend hears of a cancel before any caller does.
@@ -172,13 +175,13 @@ class Generation:
         return number < len(self._events)
 
     def chunk(self, number: int) -> responses.ChatCompletionStreamResponse:
-        with self._lock:
+        with self.lock:
             choice, position, ends = self._events[number]
             is_last = self._unfinished == 0 and number == len(self._events) - 1
         delta = responses.DeltaMessage(role=None if position else "assistant", **choice.delta(position))
         fields = choice.describe(position, position + 1, ends=ends)
         return responses.ChatCompletionStreamResponse(
-            **self._header,
+            **self.header,
             choices=[responses.ChatCompletionResponseStreamChoice(delta=delta, **fields)],
             usage=self._usage() if is_last else None,
             prompt_logprobs=self._prompt_logprobs() if is_last else None,
@@ -199,7 +202,7 @@ class Generation:
         ]
         own = responses.ChatCompletionResponse.model_fields
         return responses.ChatCompletionResponse(
-            **self._header,
+            **self.header,
             **{name: value for name, value in self.extra.items() if name not in own},
             choices=choices,
             usage=self._usage(),

@@ -3,9 +3,10 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from framework.capabilities import Capabilities
 from framework.constraints.guide import Guidance
 from framework.errors import InvalidRequestError, UnsupportedError
 from framework.options import EngineOptions
@@ -39,13 +40,22 @@ class ModelText:
     no_images: str = "this model takes no images"  # what such a backend says where it has none
 
 
+def for_model(capabilities: Capabilities, text: ModelText, steered: bool) -> Capabilities:
+    """A backend's capabilities, less those that this model lacks."""
+    lacking = dict(capabilities.lacking)
+    if text.encoder_decoder:
+        lacking["num_beams"] = "num_beams needs a decoder-only model"
+    if steered and text.images is None:
+        lacking["images"] = text.no_images
+    return replace(capabilities, exact=capabilities.exact - lacking.keys(), lacking=lacking)
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class PreparedRequest:
     id: str | int | None
     prompt_token_ids: list[int]  # empty where there is no tokenizer
     continues_prompt: bool  # rather than starting a message, whose first word needs no space
     config: RequestConfig  # a sampling field is None only where it is left to a server
-    max_tokens: int  # at least 1: for `config.max_tokens` 0, the one token is dropped as it arrives
     stream: bool
     stop_ids: frozenset[int]  # the request's own, and the EOS ids unless it ignores them
     ids_without_token: tuple[int, ...]
@@ -61,8 +71,25 @@ class PreparedRequest:
     guidance: Guidance | None = None
     continuations: Sequence[list[int]] = ()  # each choice's tokens, where they are scored and not drawn
 
+    @property
+    def max_tokens(self) -> int:
+        """How many tokens to produce. For `config.max_tokens` 0 it is 1, and that token is dropped as it arrives."""
+        limit = self.config.max_tokens
+        return sys.maxsize if limit is None else limit or 1
+
 
 class Preparer(Protocol):
+    """`text` and `vocabulary` are None where there is no tokenizer."""
+
+    @property
+    def text(self) -> ModelText | None: ...
+
+    @property
+    def vocabulary(self) -> Vocabulary | None: ...
+
+    @property
+    def chat_template(self) -> str | None: ...
+
     def prepare(self, value: RequestLike, given: ConfigLike, repeats: RepeatSeeds | None = None) -> PreparedRequest: ...
 
 
@@ -79,6 +106,8 @@ def _with_defaults(config: RequestConfig, unset: Mapping[str, Any]) -> RequestCo
 
 class TextPreparer:
     """For a server that keeps the tokenizer, the template and the defaults to itself."""
+
+    text = vocabulary = chat_template = None
 
     def __init__(self, options: EngineOptions, support: Support) -> None:
         for name in ("chat_template", "tool_format"):
@@ -104,7 +133,6 @@ class TextPreparer:
             prompt_token_ids=[],
             continues_prompt=request.messages is None or request.continue_final_message,
             config=config,
-            max_tokens=config.max_tokens or sys.maxsize,
             stream=asked.stream,
             stop_ids=frozenset(),
             ids_without_token=(),
@@ -137,11 +165,10 @@ def _checked_text(request: InferRequest) -> str:
 class TokenPreparer:
     def __init__(self, text: ModelText, options: EngineOptions, support: Support, steered: bool = False) -> None:
         self.steered = steered
-        self.context = text.context
-        self.encodes_apart = text.encoder_decoder
         self.encoder = PromptEncoder(text.tokenizer, options.chat_template, text.images)
+        self.chat_template = self.encoder.template_for(tools=False)
         self.vocabulary = Vocabulary(text.tokenizer, text.vocab_size)
-        self._text = text
+        self.text = text
         self._support = support
         eos_ids = defaults.eos_ids(text.generation_config, text.tokenizer)
         self._eos_ids = frozenset(token_id for token_id in eos_ids if 0 <= token_id < text.vocab_size)
@@ -154,18 +181,14 @@ class TokenPreparer:
         request = self.encoder.to_request(value)
         asked = RequestConfig.snapshot({} if given is None else given)
         config = _with_defaults(greedy_if_beams(asked), self._defaults)
-        if config.num_beams > 1 and self.encodes_apart:
-            raise UnsupportedError("num_beams needs a decoder-only model")
-        if request.images and self.steered and self._text.images is None:
-            raise UnsupportedError(self._text.no_images)
-        inexact = self._support.check(request, config, emulated=["tools"] if self._text.answers_in_ids else [])
-        if config.max_tokens == 0 and not self._text.answers_in_ids:
+        inexact = self._support.check(request, config, emulated=["tools"] if self.text.answers_in_ids else [])
+        if config.max_tokens == 0 and not self.text.answers_in_ids:
             raise UnsupportedError("max_tokens=0 needs a server that tells token ids")
 
-        prompt, prompt_text, images = self.encoder.encode(request, self._text.context)
+        prompt, prompt_text, images = self.encoder.encode(request, self.text.context)
         room = self._room_after(prompt, needed=0 if config.max_tokens == 0 else 1)
         self.check_ids("the prompt", prompt)
-        if self._text.images is not None and not images and self._text.images.image_token_id in prompt:
+        if self.text.images is not None and not images and self.text.images.image_token_id in prompt:
             raise InvalidRequestError("the prompt has image tokens but no images; give them as InferRequest's images")
         self.check_ids("stop_token_ids", config.stop_token_ids)
         self.check_ids("logit_bias", config.logit_bias)
@@ -183,24 +206,25 @@ class TokenPreparer:
             seed = repeats.next(seed, prompt)
         settled = {"seed": seed, "max_tokens": max_tokens, "min_tokens": min(config.min_tokens, max_tokens)}
         config = config.model_copy(update=settled)
-        continues_prompt = (request.messages is None or request.continue_final_message) and not self.encodes_apart
+        continues_prompt = (
+            request.messages is None or request.continue_final_message
+        ) and not self.text.encoder_decoder
         reply, near = self._replies.reply(request, config, prompt)
         return PreparedRequest(
             id=request.id,
             prompt_token_ids=prompt,
             continues_prompt=continues_prompt,
             config=config,
-            max_tokens=max(max_tokens, 1),
             stream=asked.stream,
             stop_ids=frozenset(config.stop_token_ids) | (frozenset() if config.ignore_eos else self._eos_ids),
             ids_without_token=self.vocabulary.ids_without_token,
-            length_reason=self._text.context_option if 0 < max_tokens == room else None,
+            length_reason=self.text.context_option if 0 < max_tokens == room else None,
             inexact=(*inexact, *near),
             source=request if images else _with_upright_images(request),
             prompt_text=prompt_text,
             images=images,
             live=asked.stream,
-            answers_in_ids=self._text.answers_in_ids,
+            answers_in_ids=self.text.answers_in_ids,
             reply=reply,
             guidance=self._replies.guidance(request, config, reply, not continues_prompt) if self.steered else None,
         )
@@ -214,9 +238,9 @@ class TokenPreparer:
     def _room_after(self, prompt: list[int], needed: int) -> int:
         if not prompt:
             raise InvalidRequestError("the prompt is empty")
-        if len(prompt) + needed > self._text.context:
+        if len(prompt) + needed > self.text.context:
             raise InvalidRequestError(
                 f"the prompt has {len(prompt)} tokens, which leaves no room for an answer in the context of "
-                f"{self._text.context} (set by {self._text.context_option})"
+                f"{self.text.context} (set by {self.text.context_option})"
             )
-        return self._text.context - (1 if self.encodes_apart else len(prompt))
+        return self.text.context - (1 if self.text.encoder_decoder else len(prompt))

@@ -46,6 +46,8 @@ class Support:
         for name in _options_in_use(request, config):
             if name in self._capabilities.exact or name in emulated:
                 continue
+            if name in self._capabilities.lacking:  # so another backend would not help
+                raise UnsupportedError(self._capabilities.lacking[name])
             if name not in self._capabilities.inexact:
                 raise self._refusal(name)
             near[name] = self._capabilities.inexact[name]

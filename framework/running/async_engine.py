@@ -186,17 +186,17 @@ class AsyncEngine(InferEngine):
         self._dispatcher.add(generations)
 
     def stats(self) -> EngineStats:
-        self._require_usable()
+        self.require_usable()
         running = self._worker.running
         return EngineStats(running=running, waiting=max(self._dispatcher.added - self._dispatcher.ended - running, 0))
 
     def flush_cache(self) -> None:
-        self._require_usable()
+        self.require_usable()
         self._loop.call(self._worker.flush_cache)
 
     def between_requests(self, work: Callable[[], Awaitable[Result]], *, drains: bool = True) -> Result:
         """For backends: runs `work()` on the loop while later requests wait. With `drains`, earlier ones end first."""
-        self._require_usable()
+        self.require_usable()
         return self._loop.call(functools.partial(self._dispatcher.change, work, drains))
 
     def close(self) -> None:

@@ -1,220 +1,20 @@
-"""The base of backends that run a model step by step, on one long-lived thread."""
+"""The base of backends that run a model step by step."""
 
-import functools
-import os
-import queue
-import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent import futures
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from framework.capabilities import Capabilities
 from framework.engine import InferEngine
-from framework.errors import EngineError, InferError, engine_error
 from framework.handle import InferHandle
 from framework.options import EngineOptions
 from framework.output.generation import Generation
 from framework.prepare.preparer import ModelText, PreparedRequest
 from framework.reports import EngineInfo, EngineStats
+from framework.running.changes import ModelState
+from framework.running.step_loop import StepLoop, Stepper
 
 Result = TypeVar("Result")
-
-
-class Stepper(Protocol):
-    """A step is `schedule`, `run`, `finish`. Every method but `run` is called under one lock and must be quick.
-
-    It may also have `close`, which is called after the last step however the engine ended, and `interrupt`, which the
-    thread that closes the engine calls to cut a running step short. If it leaves work in flight between steps, `settle`
-    must complete that.
-    """
-
-    def add(self, generation: Generation) -> None: ...
-
-    def remove(self, generation: Generation) -> None:
-        """Called between steps, once for every generation that has ended in any way."""
-
-    def schedule(self) -> Any | None:
-        """The next step's plan, or None when there is nothing to do."""
-
-    def run(self, plan: Any) -> Any: ...
-
-    def finish(self, plan: Any, results: Any) -> None: ...
-
-    def stats(self) -> EngineStats: ...
-
-    def flush_cache(self) -> None: ...
-
-
-class _Change(NamedTuple):
-    """Like a step, it has a long part and a quick one under the lock. If `run` raises InferError, nothing changed."""
-
-    run: Callable[[], Any]
-    finish: Callable[[Any], Any]
-    drains: bool  # whether it waits for the requests that came before it
-    outcome: futures.Future[Any]
-
-
-class _StepLoop:
-    def __init__(self, stepper: Stepper, name: str) -> None:
-        self._stepper: Stepper | None = stepper
-        self._live: set[Generation] = set()
-        self._held: deque[_Change | Generation] = deque()  # a change, and all that came after it
-        self.weight_version = 0
-        self.is_asleep = False
-        self._end: EngineError | None = None  # why no more requests are taken
-        self._lock = threading.RLock()
-        # Ended generations, or None to wake the thread. SimpleQueue is safe to use from a finaliser.
-        self._news: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()
-        self._stopped = threading.Event()
-        self.steps = 0
-        self._process = os.getpid()
-        self._thread = threading.Thread(target=self._serve, args=(stepper,), name=name, daemon=True)
-        self._thread.start()
-
-    def call(self, action: Callable[[Stepper], Result]) -> Result:
-        with self._lock:
-            if self._stepper is None:
-                raise self._end_error()
-            return action(self._stepper)
-
-    def refuse_own_thread(self) -> None:
-        """It would wait for itself."""
-        if threading.current_thread() is self._thread:
-            raise EngineError("an engine cannot be called from inside one of its own steps")
-
-    def add(self, generations: Sequence[Generation]) -> None:
-        def add_all(stepper: Stepper) -> None:
-            self._news.put(None)
-            for generation in generations:
-                if self._held:
-                    self._held.append(generation)
-                else:
-                    self._admit(stepper, generation)
-
-        self.call(add_all)
-
-    def stats(self) -> EngineStats:
-        with self._lock:
-            stats = self.call(lambda stepper: stepper.stats())
-            held = sum(isinstance(each, Generation) and not each.done for each in self._held)
-        return stats.model_copy(update={"steps": self.steps, "waiting": stats.waiting + held})
-
-    def change(self, run: Callable[[], Any], finish: Callable[[Any], Result], drains: bool) -> Result:
-        outcome: futures.Future[Result] = futures.Future()
-        try:
-            self.call(lambda _: self._held.append(_Change(run, finish, drains, outcome)))
-            self._news.put(None)
-            return outcome.result()
-        except BaseException:
-            if not outcome.cancel():  # on Ctrl-C it must not be left reading the caller's tensors
-                futures.wait([outcome])
-            self._news.put(None)
-            raise
-
-    def close(self) -> None:
-        if os.getpid() != self._process:  # a forked child has no thread, and may have inherited a held lock
-            return
-        interrupt = getattr(self._stepper, "interrupt", lambda: None)
-        self._shut(EngineError("the engine is closed"))
-        interrupt()
-        if threading.current_thread() is not self._thread:
-            # Once Ctrl-C has interrupted a join, Python takes the thread for ended, and would exit in mid-step.
-            self._stopped.wait()
-            self._thread.join()
-
-    def _serve(self, stepper: Stepper) -> None:
-        try:
-            while self._stepper is not None:
-                self._step(stepper)
-        except BaseException as error:
-            self._shut(engine_error("the engine stopped", error))
-        finally:
-            try:
-                getattr(stepper, "close", lambda: None)()
-            finally:
-                self._stopped.set()
-
-    def _step(self, stepper: Stepper) -> None:
-        with self._lock:
-            while not self._news.empty():
-                self._forget(stepper, self._news.get())
-            if self._stepper is None:
-                return
-            change = self._next_change(stepper)
-            plan = None if change else stepper.schedule()
-        if change:
-            return self._apply(stepper, change)
-        if plan is None:
-            news = self._news.get()
-            with self._lock:
-                self._forget(stepper, news)
-            return
-        results = stepper.run(plan)
-        with self._lock:
-            stepper.finish(plan, results)
-            self.steps += 1
-
-    def _admit(self, stepper: Stepper, generation: Generation) -> None:
-        if self.is_asleep:
-            generation.fail(EngineError("the engine is asleep; call wake() first"))
-            return
-        generation.weight_version = self.weight_version
-        self._live.add(generation)
-        stepper.add(generation)
-        generation.watch(functools.partial(self._news.put, generation))
-
-    def _next_change(self, stepper: Stepper) -> _Change | None:
-        """It stays first among the held while it runs."""
-        while self._held:
-            first = self._held[0]
-            if isinstance(first, _Change) and not first.outcome.cancelled() and first.drains and self._live:
-                return None
-            if isinstance(first, _Change) and not first.outcome.done() and first.outcome.set_running_or_notify_cancel():
-                return first
-            self._held.popleft()
-            if isinstance(first, Generation):
-                self._admit(stepper, first)
-        return None
-
-    def _apply(self, stepper: Stepper, change: _Change) -> None:
-        try:
-            with self._lock:
-                getattr(stepper, "settle", lambda: None)()
-            result = change.run()
-            with self._lock:
-                result = change.finish(result)
-        except InferError as error:
-            change.outcome.set_exception(error)
-        except BaseException as error:
-            self._shut(engine_error("the engine stopped", error))
-            change.outcome.set_exception(self._end_error())
-        else:
-            change.outcome.set_result(result)
-
-    def _forget(self, stepper: Stepper, generation: Generation | None) -> None:
-        if generation is not None:
-            self._live.discard(generation)
-            stepper.remove(generation)
-
-    def _shut(self, end: EngineError) -> None:
-        with self._lock:
-            self._stepper = None
-            self._end = self._end or end
-            waiting, self._live, self._held = [*self._live, *self._held], set(), deque()
-        for each in waiting:
-            if isinstance(each, Generation):
-                each.fail(self._end_error())
-            elif not (each.outcome.running() or each.outcome.done()) and each.outcome.set_running_or_notify_cancel():
-                each.outcome.set_exception(self._end_error())
-        self._news.put(None)
-
-    def _end_error(self) -> EngineError:
-        """A new one for each caller, since raising an error adds to its traceback."""
-        error = EngineError(str(self._end))
-        error.__cause__ = self._end and self._end.__cause__
-        return error
 
 
 class SteppingEngine(InferEngine):
@@ -224,7 +24,8 @@ class SteppingEngine(InferEngine):
         self, stepper: Stepper, info: EngineInfo, capabilities: Capabilities, text: ModelText, options: EngineOptions
     ) -> None:
         super().__init__(info, capabilities, text, options)
-        self._loop = _StepLoop(stepper, f"framework-{info.backend}")
+        self._state = ModelState()
+        self._loop = StepLoop(stepper, f"framework-{info.backend}", self._state.admits)
         # The thread does not refer to the engine, so this also runs when the engine is dropped, and at exit.
         weakref.finalize(self, self._loop.close)
 
@@ -232,16 +33,16 @@ class SteppingEngine(InferEngine):
         self._loop.add(generations)
 
     def stats(self) -> EngineStats:
-        self._require_usable()
+        self.require_usable()
         return self._loop.stats()
 
     def flush_cache(self) -> None:
-        self._require_usable()
+        self.require_usable()
         self._loop.call(lambda stepper: stepper.flush_cache())
 
     @property
     def weight_version(self) -> int:
-        return self._loop.weight_version
+        return self._state.weight_version
 
     def between_steps(self, run: Callable[[], Result], finish: Callable[[Result], object]) -> None:
         """For backends: calls `run` on the engine's thread, then `finish` under its lock. Later requests wait."""
@@ -252,21 +53,28 @@ class SteppingEngine(InferEngine):
 
         def finish(_: object) -> int:
             self._loop.call(lambda stepper: stepper.flush_cache())
-            self._loop.weight_version += 1
-            return self._loop.weight_version
+            self._state.weight_version += 1
+            return self._state.weight_version
 
         return self._change(write, finish, drains=True)
 
-    def set_asleep(self, is_asleep: bool, move_memory: Callable[[], object]) -> None:
-        """For backends: `sleep` or `wake`, given what gives the memory back or takes it again."""
-        self._change(move_memory, lambda _: setattr(self._loop, "is_asleep", is_asleep), drains=is_asleep)
+    def set_asleep(
+        self, is_asleep: bool, move_memory: Callable[[], object], finish: Callable[[], object] = lambda: None
+    ) -> None:
+        """For backends: `sleep` or `wake`, given what moves the memory. `finish` follows, under the engine's lock."""
+
+        def settle(_: object) -> None:
+            finish()
+            self._state.is_asleep = is_asleep
+
+        self._change(move_memory, settle, drains=is_asleep)
 
     def close(self) -> None:
         super().close()
         self._loop.close()
 
     def _change(self, run: Callable[[], Any], finish: Callable[[Any], Result], drains: bool) -> Result:
-        self._require_usable()
+        self.require_usable()
         self._loop.refuse_own_thread()
         self._searches.wait()
         return self._loop.change(run, finish, drains)

@@ -100,7 +100,6 @@ def _next_token_request(request: PreparedRequest, beam: _Beam) -> PreparedReques
         prompt_token_ids=[*request.prompt_token_ids, *(token.id for token in beam.tokens)],
         prompt_text=None,
         continues_prompt=request.continues_prompt or bool(beam.tokens),
-        max_tokens=1,
     )
 
 

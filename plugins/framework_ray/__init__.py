@@ -5,12 +5,10 @@ from typing import Any
 
 from framework import Backend, Capabilities, hookimpl
 
-# It can pass on all of these. A loaded engine has just what its replicas have.
-_PASSED_ON = {
-    *("prompt_logprobs", "images", "extra_body", "json_schema", "regex", "choices", "grammar", "logits_processors"),
-    *("tools", "tool_choice", "thinking_token_budget", "adapter", "return_hidden_states", "num_beams", "best_of"),
-}
-CAPABILITIES = Capabilities(exact=Capabilities.everything().exact | _PASSED_ON)
+__all__: list[str] = []
+
+# It can pass on every option. A loaded engine has just what its replicas have.
+CAPABILITIES = Capabilities.steered("images", "extra_body", "adapter", "return_hidden_states")
 
 
 def _engine(model: Any, /, **given: Any) -> Any:

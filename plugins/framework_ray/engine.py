@@ -15,7 +15,6 @@ from framework import (
     EngineInfo,
     EngineStats,
     InferEngine,
-    InferHandle,
     InvalidRequestError,
     LoadError,
     list_backends,
@@ -35,6 +34,8 @@ _ASLEEP = frozenset(["sleep"])
 
 
 class RayEngine(InferEngine):
+    takes_searches = True  # a replica runs the rounds
+
     def __init__(self, model: Any, /, **given: Any) -> None:
         options = RayOptions.split(given)
         shared = EngineOptions(**{k: v for k, v in options.inner_options.items() if k in EngineOptions.model_fields})
@@ -59,7 +60,7 @@ class RayEngine(InferEngine):
             if isinstance(model, str | os.PathLike):
                 own["model"] = os.fspath(model)
             self._counts_updates = inner.weight_version is not None
-            self.steered = inner.steered  # type: ignore[misc]
+            self.steered = inner.steered
             super().__init__(EngineInfo.model_validate(dict(inner.info) | own), inner.capabilities, text, shared)
             self._loop.call(functools.partial(self._pool.open, replicas, inner.adapters))
             self._release = weakref.finalize(self, _release, stack.pop_all(), os.getpid())
@@ -82,22 +83,30 @@ class RayEngine(InferEngine):
     def start(self, generations: Sequence[Generation]) -> None:
         self._loop.soon(functools.partial(self._pool.add, cast("Sequence[Relayed]", generations)))
 
+    def new_generation(self, request: PreparedRequest) -> Relayed:
+        return Relayed(request, self.info.model)
+
+    def require_usable(self) -> None:
+        super().require_usable()
+        if self._pool.end is not None:
+            raise EngineError(str(self._pool.end))
+
     def stats(self) -> EngineStats:
         """The sum over the live replicas, which `replicas` lists."""
-        self._require_usable()
+        self.require_usable()
         return self._loop.call(self._pool.stats)
 
     def flush_cache(self) -> None:
-        self._require_usable()
+        self.require_usable()
         self._loop.call(self._pool.flush_cache)
 
     def update_weights(self, weights: Any) -> int:
-        self._require_usable()
+        self.require_usable()
         self._change(weights_change(weights))
         return self._pool.history.updates
 
     def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
-        self._require_usable()
+        self.require_usable()
         self._change(adapter_change(name, source))
 
     def unload_adapter(self, name: str) -> None:
@@ -115,19 +124,8 @@ class RayEngine(InferEngine):
         atexit.unregister(self._release)
 
     def _change(self, change: Change) -> None:
-        self._require_usable()
+        self.require_usable()
         self._loop.call(functools.partial(self._pool.change, change))
-
-    def _launch(self, requests: Sequence[PreparedRequest]) -> list[InferHandle]:
-        generations = [Relayed(request, self.info.model) for request in requests]
-        handles = [self._handle(generation) for generation in generations]
-        self.start(generations)
-        return handles
-
-    def _require_usable(self) -> None:
-        super()._require_usable()
-        if self._pool.end is not None:
-            raise EngineError(str(self._pool.end))
 
 
 def _release(held: contextlib.ExitStack, process: int) -> None:

@@ -41,14 +41,14 @@ class Relayed(Generation):
         self._response: ChatCompletionResponse | None = None
 
     def has_chunk(self, number: int) -> bool:
-        with self._lock:
+        with self.lock:
             if number >= len(self._chunks):
                 return False
             self._offered = max(self._offered, number + 1)
             return True
 
     def chunk(self, number: int) -> ChatCompletionStreamResponse:
-        return self._chunks[number].model_copy(update=self._header)
+        return self._chunks[number].model_copy(update=self.header)
 
     def response(self) -> ChatCompletionResponse:
         if self.error is not None:
@@ -58,7 +58,7 @@ class Relayed(Generation):
 
     def start_again(self) -> None:
         """The next replica writes it from the start. What the caller has seen is checked, and not given twice."""
-        with self._lock:
+        with self.lock:
             self.replicas_lost += 1
             del self._chunks[self._offered :]
             self._last, self._to_repeat = None, {}
@@ -72,16 +72,16 @@ class Relayed(Generation):
                 self.fail(EngineError("a replica died in mid-stream, and the next did not repeat what had been sent"))
             return
         chunk = chunk.model_copy(update=dict.fromkeys(_TOLD_LAST))  # choices may end in another order the second time
-        with self._lock:
+        with self.lock:
             self._open_choices -= _ends_choice(chunk)
             if not self._open_choices:
                 self._last = chunk
             elif not self.done:
                 self._chunks.append(chunk)
-        self._notify()
+        self.notify()
 
     def take_response(self, response: ChatCompletionResponse, updates: int) -> None:
-        own = {**self._header, "config": self.request.config}
+        own = {**self.header, "config": self.request.config}
         if updates:  # a replica that was restarted took them in fewer steps
             own["weight_version"] = updates
         if isinstance(schema := self.request.config.json_schema, type):
@@ -89,7 +89,7 @@ class Relayed(Generation):
                 if choice.finish_reason == "stop":
                     message = choice.message
                     message.parsed, message.parse_error = parse_answer(schema, message.content, choice.stop_reason)
-        with self._lock:
+        with self.lock:
             if self.done:
                 return
             self._response = response = response.model_copy(update=own)
@@ -98,7 +98,7 @@ class Relayed(Generation):
                     self._last.model_copy(update={name: getattr(response, name) for name in _TOLD_LAST})
                 )
             self.done = True
-        self._notify()
+        self.notify()
 
 
 def _ends_choice(chunk: ChatCompletionStreamResponse) -> bool:

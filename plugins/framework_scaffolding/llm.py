@@ -1,7 +1,8 @@
 """A controller with its workers. It is an engine too."""
 
+import asyncio
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import version
 from typing import Any, overload
 
@@ -24,7 +25,6 @@ from framework.backend import (
     LoopThread,
     PreparedRequest,
     StrictModel,
-    Vocabulary,
 )
 from framework_scaffolding.controller import Controller, ControllerLike, Result
 from framework_scaffolding.result import ControllerHandle, ScaffoldingResponse, ScaffoldingResult
@@ -45,6 +45,8 @@ class ScaffoldingLlm(AsyncEngine):
 
     At most `max_parallel_requests` problems run at once. One that has run for `timeout` seconds is stopped.
     """
+
+    takes_searches = True  # num_beams and best_of go on to each of the controller's tasks
 
     def __init__(
         self,
@@ -74,7 +76,7 @@ class ScaffoldingLlm(AsyncEngine):
             loop.at_close(pool.close)
             super().__init__(loop, self._solver, _info(controller, by_role), capabilities, None, EngineOptions())
         if isinstance(inner, InferEngine):  # a prompt means here exactly what it means there
-            self.model_text, self._preparer = inner.model_text, inner._preparer
+            self.preparer = inner.preparer
 
     @overload
     def generate(self, prompts: str | InferRequest, request_config: Any = None) -> ScaffoldingResponse: ...
@@ -99,6 +101,9 @@ class ScaffoldingLlm(AsyncEngine):
             raise UnsupportedError("a controller runs once for each choice, so num_beams and best_of need n=1")
         if isinstance(self._inner, InferEngine):
             self._inner.check_request(request)
+
+    def new_handle(self, generation: Generation) -> ControllerHandle:
+        return ControllerHandle(generation, self, self._solver.expect(generation))
 
     def stats(self) -> EngineStats:
         """The generation engine's, with the problems that have no turn yet counted as waiting."""
@@ -148,19 +153,13 @@ class ScaffoldingLlm(AsyncEngine):
             _close(self._given)
 
     def _change(self, method: Callable[..., Result], *arguments: Any) -> Result:
-        return self._loop.call(lambda: self._solver.between_problems(lambda: method(*arguments)))
+        return self.between_requests(lambda: asyncio.to_thread(method, *arguments))
 
     def _full_inner(self) -> InferEngine:
-        self._require_usable()
+        self.require_usable()
         if not isinstance(self._inner, InferEngine):
             raise UnsupportedError("the generation engine can only generate")
         return self._inner
-
-    def _handle(self, generation: Generation) -> ControllerHandle:
-        return ControllerHandle(generation, self, self._solver.expect(generation))
-
-    def _dispatch(self, generations: Sequence[Generation], vocabulary: Vocabulary | None) -> None:
-        self.start(generations)  # num_beams and best_of go on to each of the controller's tasks
 
 
 def _close(workers: Iterable[Any]) -> None:

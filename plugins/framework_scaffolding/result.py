@@ -25,7 +25,9 @@ class ControllerHandle(InferHandle):
 
     def __init__(self, generation: Generation, engine: InferEngine, record: Record) -> None:
         super().__init__(generation, engine)
+        self.parts = generation, engine, record
         self._record = record
+        self._accounted: ScaffoldingResponse | None = None
 
     @property
     def outputs(self) -> list[Output]:
@@ -47,19 +49,19 @@ class ControllerHandle(InferHandle):
         return self.aresult().__await__()
 
     def _with_account(self, response: ChatCompletionResponse) -> ScaffoldingResponse:
-        if not isinstance(response, ScaffoldingResponse):
+        if self._accounted is None:
             outputs = [self._record.outputs[choice.index] for choice in response.choices]
-            response = self._response = ScaffoldingResponse(
+            self._accounted = ScaffoldingResponse(
                 **dict(response), outputs=outputs, task_collections=self.task_collections
             )
-        return response
+        return self._accounted
 
 
 class ScaffoldingResult(ControllerHandle):
     """Iterating it gives each step as it ends, where the handle of `submit` gives chunks."""
 
     def __init__(self, handle: ControllerHandle) -> None:
-        super().__init__(handle._generation, handle._engine, handle._record)
+        super().__init__(*handle.parts)
         self._original = handle  # dropping it would cancel the work
 
     def __iter__(self) -> Iterator[Step]:  # type: ignore[override]
@@ -84,6 +86,9 @@ class ScaffoldingResult(ControllerHandle):
     def _following(self, put: Callable[[Step | None], object]) -> Iterator[None]:
         """As with any stream, leaving early cancels the work, and a failure is raised at the end."""
         self._record.listen(put)
-        with self._watching(functools.partial(put, None), None):
+        self.when_finished(functools.partial(put, None))
+        try:
             yield
+        finally:
+            self.cancel()
         self.result()

@@ -2,12 +2,11 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Generator
-from typing import cast
+from collections.abc import Generator
 
 from framework import ChatCompletionResponseChoice, InferError, InvalidRequestError, RequestConfig, ResultTimeoutError
 from framework.backend import Generation, PreparedRequest, Token, engine_error
-from framework_scaffolding.controller import ControllerLike, Plain, Process, Result
+from framework_scaffolding.controller import ControllerLike, Plain, Process
 from framework_scaffolding.record import Record
 from framework_scaffolding.run import Run
 from framework_scaffolding.specs import name_of
@@ -25,8 +24,6 @@ class Solver:
         self._workers = workers
         self._slots = asyncio.Semaphore(limit)
         self._timeout = timeout
-        self._door = asyncio.Lock()  # held while the model changes
-        self._admitted: set[asyncio.Task[None]] = set()
 
     def expect(self, generation: Generation) -> Record:
         record = self._records[generation] = Record()
@@ -36,9 +33,6 @@ class Solver:
     async def generate(self, generation: Generation, index: int) -> None:
         if (record := self._records.get(generation)) is None:  # it was cancelled
             return
-        async with self._door:
-            self._admitted.add(task := cast("asyncio.Task[None]", asyncio.current_task()))
-            task.add_done_callback(self._admitted.discard)
         async with self._slots:
             self.running += 1
             try:
@@ -46,13 +40,6 @@ class Solver:
             finally:
                 self.running -= 1
         _deliver(generation, index, output, record)
-
-    async def between_problems(self, change: Callable[[], Result]) -> Result:
-        """Problems begun before `change` finish first, and later ones wait for it."""
-        async with self._door:
-            if self._admitted:
-                await asyncio.wait(self._admitted)
-            return await asyncio.to_thread(change)
 
     async def flush_cache(self) -> None:
         """It has none of its own."""

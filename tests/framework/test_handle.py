@@ -134,7 +134,7 @@ def test_a_wake_up_with_no_chunk_does_not_end_a_stream(is_async):
 
     def write():
         wait_until(lambda: generation._token_watchers)
-        generation._notify()
+        generation.notify()
         wait_until(lambda: generation._token_watchers or generation.done)
         generation.emit(0, Token(5))
 

@@ -99,7 +99,7 @@ def _forcing_eos(subject: Subject) -> list[dict[str, Any]]:
     """For each EOS id, the fields that make it the first token."""
     if not isinstance(subject.engine, InferEngine) or subject.tokenizer is None:
         return []
-    eos_ids = subject.engine._prepare(subject.prompts[0], subject.config()).stop_ids
+    eos_ids = subject.engine.preparer.prepare(subject.prompts[0], subject.config()).stop_ids
     forcing: list[dict[str, Any]] = [{"logit_bias": {token_id: 100}} for token_id in sorted(eos_ids)]
     return [fields for fields in forcing if subject.accepts(**fields)]
 
