@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "AccessError",
     "Backend",
     "BaseInferEngine",
     "BatchError",
@@ -63,6 +64,7 @@ if TYPE_CHECKING:
     from framework.comparison import Comparison, compare
     from framework.engine import InferEngine
     from framework.errors import (
+        AccessError,
         BatchError,
         EngineError,
         InferError,

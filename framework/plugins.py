@@ -62,6 +62,10 @@ def installed_plugins() -> Plugins:
 
 def registered(hook_name: str, kind: type[Collected]) -> list[Collected]:
     """What the installed plugins register through a hook, bundled ones first. A plugin that fails is reported."""
+    return [each for _, each in registered_by_plugin(hook_name, kind)]
+
+
+def registered_by_plugin(hook_name: str, kind: type[Collected]) -> list[tuple[str, Collected]]:
 
     def gather(hook: Any) -> list[Collected]:
         found: list[Collected] = []
@@ -71,4 +75,4 @@ def registered(hook_name: str, kind: type[Collected]) -> list[Collected]:
                 raise TypeError(f"register takes a {kind.__name__}, not {each!r:.60}")
         return found
 
-    return [each for _, found in installed_plugins().collect(gather) for each in found]
+    return [(plugin, each) for plugin, found in installed_plugins().collect(gather) for each in found]

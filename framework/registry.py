@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from framework.errors import InvalidRequestError, LoadError, UnsupportedError, one_line, unknown_name
 from framework.hooks import Backend
-from framework.plugins import installed_plugins
+from framework.plugins import installed_plugins, registered_by_plugin
 
 if TYPE_CHECKING:
     from framework.engine import InferEngine
@@ -17,24 +17,13 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def _registered_by(hook: Any) -> list[Backend]:
-    found: list[Backend] = []
-    hook.register_backends(register=found.append)
-    for backend in found:
-        if not isinstance(backend, Backend):
-            raise TypeError(f"register takes a Backend, not {backend!r:.60}")
-    return found
-
-
 def installed_backends() -> dict[str, Backend]:
-    plugins = installed_plugins()
     backends: dict[str, Backend] = {}
-    for plugin, found in plugins.collect(_registered_by):
-        for backend in found:
-            if backend.name in backends or backend.name == "auto":
-                plugins.report(plugin, f"the backend name {backend.name!r} is taken")
-            else:
-                backends[backend.name] = backend
+    for plugin, backend in registered_by_plugin("register_backends", Backend):
+        if backend.name in backends or backend.name == "auto":
+            installed_plugins().report(plugin, f"the backend name {backend.name!r} is taken")
+        else:
+            backends[backend.name] = backend
     return backends
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from framework import Backend, Capabilities, hookimpl
 from framework_native.family import Family
 
+__all__: list[str] = []
+
 CAPABILITIES = Capabilities.steered("images", "adapter", "return_hidden_states")
 
 

@@ -11,17 +11,9 @@ from typing import Any
 import torch
 
 from framework import Capabilities, EngineInfo, InvalidRequestError
-from framework.backend import (
-    ImagePrompts,
-    ModelText,
-    PreparedRequest,
-    SteppingEngine,
-    context_length,
-    explain_failures,
-    load_companions,
-    torch_dtype,
-)
+from framework.backend import ModelText, PreparedRequest, SteppingEngine, context_length, explain_failures
 from framework.decoding import Writer
+from framework.internal import ImagePrompts, load_companions, torch_dtype
 from framework_native import CAPABILITIES
 from framework_native.blueprint import Blueprint, Loaded
 from framework_native.intake import Intake

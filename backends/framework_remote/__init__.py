@@ -5,6 +5,8 @@ from collections.abc import Callable
 from framework import Backend, hookimpl
 from framework_remote import capabilities
 
+__all__: list[str] = []
+
 
 @hookimpl
 def register_backends(register: Callable[[Backend], None]) -> None:

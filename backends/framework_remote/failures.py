@@ -6,8 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from framework import EngineError, InferError, InvalidRequestError, UnsupportedError
-from framework.backend import AccessError
+from framework import AccessError, EngineError, InferError, InvalidRequestError, UnsupportedError
 
 _TGI_STATUSES = {"validation": 422, "generation": 424, "overloaded": 429}
 

@@ -9,8 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
-from framework import EngineError, InferError, InvalidRequestError, LoadError, UnsupportedError
-from framework.backend import AccessError
+from framework import AccessError, EngineError, InferError, InvalidRequestError, LoadError, UnsupportedError
 from framework_remote.endpoint import Endpoint
 from framework_remote.failures import TransientError, UnreachableError
 from framework_remote.options import RemoteOptions

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from framework import Backend, Capabilities, hookimpl
 
+__all__: list[str] = []
+
 CAPABILITIES = Capabilities.steered("images", "return_hidden_states")
 
 

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import torch
 
 from framework import EngineError, EngineStats
-from framework.backend import Generation, ImagePrompts, Token, engine_error
+from framework.backend import Generation, Token, engine_error
 from framework.decoding import Writer, wait_for_any
+from framework.internal import ImagePrompts
 from framework.sampling import sample
 from framework_transformers.causal_model import CausalModel, Wanted
 from framework_transformers.seq2seq_model import Seq2SeqModel
@@ -106,7 +107,11 @@ class TransformersStepper:
             wait_for_any(row.writer for batch in self._batches for row in batch.rows)
         results: list[_Result] = []
         with torch.no_grad():
-            for batch in self._regroup(batches):
+            try:
+                groups = self._regroup(batches)
+            except Exception as cause:  # their caches may be half merged, so none of these can go on
+                return [(batch, engine_error("regrouping the model's caches failed", cause)) for batch in batches]
+            for batch in groups:
                 try:
                     results.append((batch, self._run_batch(batch)))
                 except Exception as cause:  # out of memory, say: the other batches and the engine go on

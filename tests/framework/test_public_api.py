@@ -1,11 +1,13 @@
+import importlib
 import inspect
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import framework
-from framework import testing
 
 
 def modules_after(code):
@@ -15,18 +17,50 @@ def modules_after(code):
     )
 
 
-def test_the_public_names():
-    assert set(framework.__all__) == {
-        *("load_engine", "list_backends", "BaseInferEngine", "InferEngine", "InferHandle", "EngineInfo", "EngineStats"),
-        *("InferRequest", "RequestConfig", "ChatCompletionResponse", "ChatCompletionStreamResponse", "UsageInfo"),
-        *("ChatCompletionResponseChoice", "ChatCompletionResponseStreamChoice", "ChatMessage", "DeltaMessage"),
-        *("InferError", "InvalidRequestError", "UnsupportedError", "EngineError", "LoadError", "BatchError"),
-        *("RequestCancelledError", "ResultTimeoutError", "Metric", "InferStats", "Backend", "Capabilities", "hookimpl"),
-        *("Score", "ToolCall"),
-        *("compare", "Comparison", "run_batch"),
-    }
-    assert all(hasattr(framework, name) for name in framework.__all__)
-    assert not hasattr(framework, "load_model")
+PUBLIC = {
+    "framework": """
+        load_engine list_backends compare Comparison run_batch Backend Capabilities hookimpl
+        BaseInferEngine InferEngine InferHandle EngineInfo EngineStats Metric InferStats InferRequest RequestConfig
+        ChatCompletionResponse ChatCompletionResponseChoice ChatMessage ToolCall UsageInfo Score
+        ChatCompletionStreamResponse ChatCompletionResponseStreamChoice DeltaMessage
+        InferError InvalidRequestError UnsupportedError EngineError LoadError AccessError BatchError
+        RequestCancelledError ResultTimeoutError""",
+    "framework.backend": """
+        SteppingEngine Stepper AsyncEngine Worker LoopThread EngineOptions LocalOptions NEUTRAL_VALUES
+        ModelText Vocabulary PreparedRequest Generation Token TokenLogprob TopLogprob FinishReason with_image_parts
+        Checkpoint context_length given_tokenizer available_cores available_memory require_memory
+        engine_error explain_failures one_line unknown_name ToolFormat WrittenCall""",
+    "framework.sampling": "Draw SamplingRules no_token_error ruled_out sample",
+    "framework.decoding": "Sequel Writer wait_for_any",
+    "framework.commands": "Setup with_controller_flags with_engine_flags with_shared_flags",
+    "framework.testing": "check_engine list_checks ConformanceSuite CheckReport CheckResult",
+    "framework_native.describing": "Architecture Experts Settings rotary_decoder",
+    "framework_server": "create_app",
+    "framework_graphgen": "FrameworkWrapper Token",
+    "framework_lm_eval": "FrameworkLM",
+    "framework_scaffolding": """
+        ScaffoldingLlm ScaffoldingResult RewardModel Controller Generate Likelihood Reward Call Output
+        Plain MajorityVote BestOfN StepBeamSearch ConfidenceVote ToolLoop""",
+    **dict.fromkeys(
+        ["framework_native", "framework_transformers", "framework_remote", "framework_vllm", "framework_ray"], ""
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_public_names(name):
+    if name == "framework_lm_eval":
+        pytest.importorskip("lm_eval")
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
+    assert all(hasattr(module, each) for each in module.__all__)
+    assert not hasattr(module, "load_model")
+
+
+def test_the_manual_lists_the_public_modules():
+    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    listed = re.findall(r"^\| `([\w.]+)` \|", page.split("## Public modules")[1].split("\n## ")[0], re.MULTILINE)
+    assert sorted(listed) == sorted(name for name, names in PUBLIC.items() if names)
 
 
 def test_the_base_has_two_abstract_methods_with_ms_swifts_arguments():
@@ -36,13 +70,12 @@ def test_the_base_has_two_abstract_methods_with_ms_swifts_arguments():
 
 
 def test_no_public_name_imports_torch():
-    modules = modules_after("from framework import *\nimport framework.backend\nlist_backends()")
+    modules = modules_after("from framework import *\nimport framework.backend, framework.internal\nlist_backends()")
     assert "framework.engine" in modules
     assert not modules & {"torch", "transformers", "numpy"}
 
 
-def test_the_kit_has_five_names_and_needs_neither_pytest_nor_torch():
-    assert set(testing.__all__) == {"check_engine", "list_checks", "ConformanceSuite", "CheckReport", "CheckResult"}
+def test_the_kit_needs_neither_pytest_nor_torch():
     assert not modules_after("from framework.testing import *") & {"pytest", "torch", "transformers", "numpy"}
 
 

@@ -20,8 +20,7 @@ from mock_openai import MockOpenAI
 from mock_server import Reply
 from toy import ToyEngine, with_logits
 
-from framework import EngineError, InferError, InvalidRequestError, load_engine, run_batch
-from framework.backend import AccessError
+from framework import AccessError, EngineError, InferError, InvalidRequestError, load_engine, run_batch
 from framework.cli import flags
 from framework.jobs.flight import Streaks
 

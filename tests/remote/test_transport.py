@@ -13,8 +13,7 @@ from mock_openai import CHAT, MockOpenAI, chunk, whole
 from mock_server import Reply, Reset
 from server_process import free_port
 
-from framework import BatchError, EngineError, InvalidRequestError, LoadError, load_engine
-from framework.backend import AccessError
+from framework import AccessError, BatchError, EngineError, InvalidRequestError, LoadError, load_engine
 from framework_remote import endpoint, transport
 from framework_remote.failures import retry_after_in
 
