@@ -1,6 +1,5 @@
 """Puts the native engine together from a checkpoint."""
 
-import dataclasses
 import logging
 import os
 import weakref
@@ -15,6 +14,7 @@ from framework.backend import ModelText, PreparedRequest, SteppingEngine, contex
 from framework.decoding import Writer
 from framework.internal import ImagePrompts, load_companions, torch_dtype
 from framework_native import CAPABILITIES
+from framework_native.adapters import Adapters
 from framework_native.blueprint import Blueprint, Loaded
 from framework_native.intake import Intake
 from framework_native.kernels import choose_kernels
@@ -84,9 +84,10 @@ class NativeEngine(SteppingEngine):
             info = _info(blueprint, loaded, checkpoint.revision if checkpoint else None, context)
             self._architecture, self._options = architecture, blueprint.options
             guesser = choose_guesser(blueprint, loaded, kernels, companions.tokenizer)
-            stepper = _stepper(blueprint, loaded, runner, Intake(encoder, options.enable_jump_forward), guesser)
-            self._adapters = stepper.intake.adapters
-            self._stepper = weakref.proxy(stepper)  # the engine's thread owns it, and frees it on closing
+            self._adapters = Adapters()
+            intake = Intake(self._adapters, encoder, options.enable_jump_forward)
+            stepper = _stepper(blueprint, loaded, runner, intake, guesser)
+            self._stepper: NativeStepper = weakref.proxy(stepper)  # the engine's thread owns it, and frees it
             super().__init__(stepper, info, _capabilities(ranks), text, options)
         except BaseException:
             runner.close()
@@ -97,35 +98,13 @@ class NativeEngine(SteppingEngine):
         if request.source.adapter is not None:
             self._adapters.digest(request.source.adapter)
 
-    def adapt_request(self, request: PreparedRequest) -> PreparedRequest:
-        if request.source.adapter is None or request.config.num_beams == 1:
-            return request
-        # Each round of a search names the adapter anew, and must not get one that has since taken the name.
-        source = request.source.model_copy(update={"adapter": self._adapters.digest(request.source.adapter)})
-        return dataclasses.replace(request, source=source)
-
     def update_weights(self, weights: Any) -> int:
         checked = new_weights(weights, self._architecture, self._options)
         vision = checked.vision_tensors() if self._architecture.takes_images else {}
-
-        def write() -> None:
-            stepper = self._stepper
-            if vision:
-                stepper.intake.encoder.tower.check(vision)
-            if checked.unread or not vision:
-                stepper.weight_bytes += stepper.runner.update_weights(checked)
-            if vision:
-                stepper.intake.encoder.update(vision)
-
-        return self.replace_weights(write)
+        return self.replace_weights(lambda: self._stepper.update_weights(checked, vision))
 
     def sleep(self) -> None:
-        def give_back() -> None:
-            self._stepper.runner.sleep()
-            if self._stepper.speculator is not None:
-                self._stepper.speculator.guesser.sleep()
-
-        self.set_asleep(True, give_back, lambda: self._stepper.scheduler.pool.empty())
+        self.set_asleep(True, lambda: self._stepper.sleep(), lambda: self._stepper.scheduler.pool.empty())
 
     def wake(self) -> None:
         self.set_asleep(False, lambda: self._stepper.runner.wake())
@@ -143,7 +122,7 @@ class NativeEngine(SteppingEngine):
         )
 
     def unload_adapter(self, name: str) -> None:
-        self.between_steps(lambda: self._adapters.digest(name), lambda _: self._adapters.named.pop(name, None))
+        self.between_steps(lambda: self._adapters.digest(name), lambda _: self._adapters.unname(name))
 
 
 def _load(blueprint: Blueprint, kernels: HostKernels | None) -> tuple[Runner, Loaded]:

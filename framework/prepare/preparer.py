@@ -185,7 +185,7 @@ class TokenPreparer:
         if config.max_tokens == 0 and not self.text.answers_in_ids:
             raise UnsupportedError("max_tokens=0 needs a server that tells token ids")
 
-        prompt, prompt_text, images = self.encoder.encode(request, self.text.context)
+        prompt, prompt_text, images = encoded = self.encoder.encode(request, self.text.context)
         room = self._room_after(prompt, needed=0 if config.max_tokens == 0 else 1)
         self.check_ids("the prompt", prompt)
         if self.text.images is not None and not images and self.text.images.image_token_id in prompt:
@@ -206,10 +206,9 @@ class TokenPreparer:
             seed = repeats.next(seed, prompt)
         settled = {"seed": seed, "max_tokens": max_tokens, "min_tokens": min(config.min_tokens, max_tokens)}
         config = config.model_copy(update=settled)
-        continues_prompt = (
-            request.messages is None or request.continue_final_message
-        ) and not self.text.encoder_decoder
-        reply, near = self._replies.reply(request, config, prompt)
+        is_open = request.messages is None or request.continue_final_message
+        continues_prompt = is_open and not self.text.encoder_decoder
+        reply, near = self._replies.reply(request, config, encoded)
         return PreparedRequest(
             id=request.id,
             prompt_token_ids=prompt,

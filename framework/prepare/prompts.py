@@ -92,7 +92,19 @@ class PromptEncoder:
         # An image-text model's template may leave the BOS to the tokenizer, since its processor adds one.
         if request.prompt is not None or self._images is not None:
             return Encoded(self._encode_whole(text), text)
-        return Encoded(list(self._apply_template(request, tokenize=True, tokenizer_kwargs={"verbose": False})), text)
+        if self._frames_chats_itself:
+            ids = self._apply_template(request, tokenize=True, tokenizer_kwargs={"verbose": False})
+        else:
+            ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return Encoded(list(ids), text)
+
+    @functools.cached_property
+    def _frames_chats_itself(self) -> bool:
+        """The ids of a tokenizer with an `apply_chat_template` of its own need not be those of the rendered text."""
+        from transformers import PreTrainedTokenizerBase
+
+        method = getattr(self._tokenizer.apply_chat_template, "__func__", None)
+        return method is not PreTrainedTokenizerBase.apply_chat_template
 
     def _render(self, request: InferRequest) -> str:
         text: str = self._apply_template(request, tokenize=False)

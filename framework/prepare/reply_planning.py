@@ -1,6 +1,6 @@
 """Settles how a request's output is read and constrained: its thinking, its tool calls and its grammar."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from framework.constraints.compiler import GrammarCompiler
 from framework.constraints.grammars import constraint_name, must_call, whole_grammar
@@ -10,15 +10,13 @@ from framework.constraints.thought_tokens import ThoughtTokens
 from framework.errors import InvalidRequestError
 from framework.output.message_reader import Reply
 from framework.output.thinking import KNOWN_TAGS, Thinking
-from framework.prepare.prompts import PromptEncoder
+from framework.prepare.prompts import Encoded, PromptEncoder
 from framework.prepare.support import Support
 from framework.requests import InferRequest, RequestConfig
 from framework.seeds import request_key
 from framework.tools.formats import Hermes, find_format
 from framework.tools.reader import Calling
 from framework.vocabulary import Vocabulary
-
-_TAIL_TOKENS = 16  # enough of a prompt's end to hold a tag and the blanks after it
 
 
 def check_constraint(request: InferRequest, config: RequestConfig) -> str | None:
@@ -71,7 +69,7 @@ class ReplyPlanner:
         )
         self._thought_tokens = ThoughtTokens(self._tags or KNOWN_TAGS[0], vocabulary, eos_ids)
 
-    def reply(self, request: InferRequest, config: RequestConfig, prompt: Sequence[int]) -> tuple[Reply, list[str]]:
+    def reply(self, request: InferRequest, config: RequestConfig, prompt: Encoded) -> tuple[Reply, list[str]]:
         """Also returns the options that it only comes near."""
         constrained = check_constraint(request, config) is not None
         thinking = self._thinking(request, config, prompt, constrained) if splits_reasoning(request, config) else None
@@ -86,7 +84,7 @@ class ReplyPlanner:
                 format=self._format or Hermes(),
                 names=frozenset(tool["function"]["name"] for tool in named or request.tools),
                 parallel=request.parallel_tool_calls and not named,
-                key=request_key(config.seed or 0, prompt),
+                key=request_key(config.seed or 0, prompt.ids),
             )
             marks += [*calling.format.openers, *calling.format.marks]
         ids = frozenset(token for mark in marks if (token := self._vocabulary.special_id(mark)) is not None)
@@ -97,7 +95,10 @@ class ReplyPlanner:
     ) -> Guidance | None:
         grammar, spaced = None, False
         if reply.constrained:
-            is_object = (schema_of(config) or {}).get("type") == "object"
+            schema = schema_of(config)
+            if isinstance(config.json_schema, type):  # so that pydantic builds it only once
+                config = config.model_copy(update={"json_schema": schema})
+            is_object = (schema or {}).get("type") == "object"
             self._require_tokens_for("".join(config.choices or ()) + "{}" * is_object)
             name, special_id = constraint_name(config) or "tool_choice", self._vocabulary.special_id
             grammar = self._compiler.check(name, whole_grammar(request, config, reply, special_id))
@@ -126,14 +127,13 @@ class ReplyPlanner:
                 raise InvalidRequestError(f"the constraint needs {character!r}, for which this model has no token")
 
     def _thinking(
-        self, request: InferRequest, config: RequestConfig, prompt: Sequence[int], constrained: bool
+        self, request: InferRequest, config: RequestConfig, prompt: Encoded, constrained: bool
     ) -> Thinking | None:
         tags = self._tags or KNOWN_TAGS[0]
-        # A chat's other messages may only mention a tag.
-        searched = prompt if request.messages is None else prompt[-_TAIL_TOKENS:]
-        text = self._vocabulary.decode(list(searched), skip_special_tokens=False).rstrip()
+        rendered = prompt.text if request.messages is not None else None
+        text = (rendered or self._vocabulary.decode(prompt.ids, skip_special_tokens=False)).rstrip()
         begun = request.messages[-1]["content"] if request.messages and request.continue_final_message else ""
-        own = text if request.messages is None else str(begun)
+        own = text if request.messages is None else str(begun)  # a chat's other messages may only mention a tag
         opened = text.endswith(tags.open) or own.rfind(tags.open) > own.rfind(tags.close)
         asked = bool(config.split_reasoning) or config.thinking_token_budget is not None
         expected = (self._tags is not None or asked) and not (text.endswith(tags.close) or begun)

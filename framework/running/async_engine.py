@@ -197,7 +197,8 @@ class AsyncEngine(InferEngine):
     def between_requests(self, work: Callable[[], Awaitable[Result]], *, drains: bool = True) -> Result:
         """For backends: runs `work()` on the loop while later requests wait. With `drains`, earlier ones end first."""
         self.require_usable()
-        return self._loop.call(functools.partial(self._dispatcher.change, work, drains))
+        with self._searches.paused():
+            return self._loop.call(functools.partial(self._dispatcher.change, work, drains))
 
     def close(self) -> None:
         super().close()

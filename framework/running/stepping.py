@@ -76,8 +76,8 @@ class SteppingEngine(InferEngine):
     def _change(self, run: Callable[[], Any], finish: Callable[[Any], Result], drains: bool) -> Result:
         self.require_usable()
         self._loop.refuse_own_thread()
-        self._searches.wait()
-        return self._loop.change(run, finish, drains)
+        with self._searches.paused():
+            return self._loop.change(run, finish, drains)
 
     def _launch(self, requests: Sequence[PreparedRequest]) -> list[InferHandle]:
         self._loop.refuse_own_thread()

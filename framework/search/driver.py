@@ -1,9 +1,10 @@
 """Runs searches on a thread of their own, which lives only while there are some. The backend sees only their parts."""
 
+import contextlib
 import functools
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from framework.errors import InferError, RequestCancelledError, engine_error
@@ -72,6 +73,8 @@ class Searches:
         self._live: set[_Search] = set()
         self._news: queue.SimpleQueue[_Search] = queue.SimpleQueue()  # safe to use from a finaliser
         self._lock = threading.RLock()
+        self._held: list[_Search] | None = None  # those that have come during a pause
+        self._pausing = threading.Lock()
 
     def start(self, generations: Sequence[Generation], start: Start, vocabulary: Vocabulary | None, model: str) -> None:
         """Passes the plain generations to `start`, and drives the others."""
@@ -82,16 +85,27 @@ class Searches:
                 assert vocabulary is not None, "only a backend that answers in ids may offer a search"
                 self._add(_Search(generation, start, vocabulary, model))
 
-    def wait(self) -> None:
-        """Until those under way have ended. A change to the engine could otherwise come between their rounds."""
-        with self._lock:
-            parents = [search.parent for search in self._live]
-        for parent in parents:
-            parent.watch((ended := threading.Event()).set)
-            ended.wait()
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a change to the model, which must not fall between rounds: searches end before it or begin after it."""
+        with self._pausing:
+            try:
+                with self._lock:
+                    self._held, parents = [], [search.parent for search in self._live]
+                for parent in parents:
+                    parent.watch((ended := threading.Event()).set)
+                    ended.wait()
+                yield
+            finally:
+                with self._lock:
+                    held, self._held = self._held or [], None
+                for search in held:
+                    self._add(search)
 
     def _add(self, search: _Search) -> None:
         with self._lock:
+            if self._held is not None:
+                return self._held.append(search)
             if not self._live:
                 self._news = queue.SimpleQueue()
                 threading.Thread(target=self._serve, args=(self._news,), name="framework-search", daemon=True).start()

@@ -160,6 +160,7 @@ def test_deep_pixels_keep_their_shade(mode):
 
 
 def test_a_text_model_refuses_an_image(engine):
+    assert not engine.capabilities.honours("images")
     with pytest.raises(UnsupportedError, match="takes images only for"):
         engine.submit(request(RED, "What?"))
 

@@ -50,3 +50,4 @@ def test_a_continuation_is_the_decoders_text(pair):
         one(engine, "Hi", prompt_logprobs=0)
     with pytest.raises(UnsupportedError, match="decoder-only"):
         one(engine, "Hi", num_beams=2)
+    assert not engine.capabilities.honours("num_beams")
