@@ -2,13 +2,12 @@
 
 import pytest
 import tiny
+from ahead import running_ahead
 from checks import bits, ids, is_idle, one
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from framework import load_engine
-from framework_native import engine as native_engine
-from framework_native.scheduling.plan import Plan, placeholder
 
 PREFIX = tiny.random_ids(40)
 REQUESTS = [ids(PREFIX[:shared] + tiny.random_ids(own, own)) for shared in (0, 16, 40) for own in (1, 7, 16)]
@@ -26,30 +25,8 @@ for index, steered in [
     CONFIGS[index] |= steered
 
 
-class Ahead:
-    runs_ahead = True
-
-    def __init__(self, runner):
-        self.runner, self.interrupt, self.close, self.drawn = runner, runner.interrupt, runner.close, []
-
-    def filled(self, tokens):
-        return [token if token >= 0 else self.drawn[placeholder(token)].id for token in tokens]
-
-    def start(self, plan, draws):
-        chunks = [chunk._replace(tokens=self.filled(chunk.tokens)) for chunk in plan.chunks]
-        draws = [draw._replace(history=self.filled(draw.history)) for draw in draws]
-        read = self.runner.start(Plan(chunks, plan.logit_rows, plan.copies), draws)
-        self.drawn = read()
-        return read
-
-
 def load_ahead(folder, **options):
-    def load_rank(blueprint, load=native_engine.load_rank):
-        runner, loaded = load(blueprint)
-        return Ahead(runner), loaded
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native_engine, "load_rank", load_rank)
+    with running_ahead():
         return load_engine(folder, "native", threads=1, speculative="off", **options)
 
 

@@ -1,0 +1,41 @@
+"""Makes the CPU's runner run ahead, as a GPU's does: it gets each step before the last one's tokens are read."""
+
+import contextlib
+
+import pytest
+
+from framework_native import engine as native_engine
+from framework_native.scheduling.plan import Plan, placeholder
+
+
+class Ahead:
+    runs_ahead = True
+
+    def __init__(self, runner):
+        self.runner, self.drawn = runner, []
+
+    def __getattr__(self, name):
+        return getattr(self.runner, name)
+
+    def filled(self, tokens):
+        return [token if token >= 0 else self.drawn[placeholder(token)].id for token in tokens]
+
+    def start(self, plan, draws):
+        chunks = [chunk._replace(tokens=self.filled(chunk.tokens)) for chunk in plan.chunks]
+        draws = [draw._replace(history=self.filled(draw.history)) for draw in draws]
+        read = self.runner.start(Plan(chunks, plan.logit_rows, plan.copies), draws)
+        self.drawn = read()
+        return read
+
+
+@contextlib.contextmanager
+def running_ahead():
+    """For the engines that are loaded inside it, with `speculative="off"`."""
+
+    def load_rank(blueprint, load=native_engine.load_rank):
+        runner, loaded = load(blueprint)
+        return Ahead(runner), loaded
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native_engine, "load_rank", load_rank)
+        yield
