@@ -2,14 +2,13 @@
 
 import itertools
 from array import array
-from collections import Counter
 from collections.abc import Container, Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeAlias
 
-from framework import InvalidRequestError
-from framework.backend import Generation, unknown_name
+from framework.backend import Generation
 from framework.decoding import Writer
+from framework_native.adapters import Adapters
 from framework_native.scheduling.plan import Embedded
 from framework_native.scheduling.sequence import TokenSequence
 
@@ -21,42 +20,9 @@ Sequence: TypeAlias = TokenSequence[Writer]
 _ENCODED_AHEAD = 4  # requests; the rest of the queue holds no features
 
 
-class Adapters:
-    """Names lead to digests. An adapter stays loaded while it has a name or a request."""
-
-    def __init__(self) -> None:
-        self.named: dict[str, str] = {}
-        self._loaded: set[str] = set()
-        self._users: dict[Generation, str] = {}
-        self._uses: Counter[str] = Counter()
-
-    def name(self, name: str, digest: str) -> None:
-        self.named[name] = digest
-        self._loaded.add(digest)
-
-    def digest(self, name: str) -> str:
-        if (digest := self.named.get(name, name if name in self._loaded else None)) is None:
-            raise InvalidRequestError(unknown_name("adapter", name, [*self.named]) + "; load_adapter adds one")
-        return digest
-
-    def pin(self, generation: Generation, name: str) -> str:
-        self._users[generation] = digest = self.digest(name)
-        self._uses[digest] += 1
-        return digest
-
-    def release(self, generation: Generation) -> None:
-        if (digest := self._users.pop(generation, None)) is not None:
-            self._uses -= Counter([digest])
-
-    def take_unused(self) -> set[str]:
-        unused = self._loaded - {*self.named.values(), *self._uses}
-        self._loaded -= unused
-        return unused
-
-
 class Intake:
-    def __init__(self, encoder: "ImageEncoder | None", jump_forward: bool) -> None:
-        self.adapters = Adapters()
+    def __init__(self, adapters: Adapters, encoder: "ImageEncoder | None", jump_forward: bool) -> None:
+        self.adapters = adapters
         self.encoder = encoder
         self.unseen: dict[Sequence, Future[list[Embedded]] | None] = {}  # those whose images are not encoded yet
         self._seen: list[Sequence] = []  # encoded, and perhaps still queued

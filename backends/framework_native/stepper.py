@@ -5,13 +5,17 @@ Meanwhile each sequence ends in a placeholder for its unread token, which the ru
 sequence, whose next step depends on that token, waits for it instead.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
+
+import torch
 
 from framework import EngineError, EngineStats, InvalidRequestError
 from framework.backend import Generation, Token
 from framework.decoding import Writer, wait_for_any
 from framework_native.intake import Intake, Sequence
 from framework_native.kernels.interface import ReadTokens, Runner, StepError
+from framework_native.models.weights import Weights
 from framework_native.scheduling.plan import placeholder
 from framework_native.scheduling.scheduler import Scheduler, Step
 from framework_native.speculation.speculator import Speculator
@@ -51,7 +55,7 @@ class NativeStepper:
         self.runner = runner
         self.intake = intake
         self.speculator = speculator
-        self.weight_bytes = weight_bytes
+        self._weight_bytes = weight_bytes
         self._block_bytes = block_bytes
         self._sequences: dict[Generation, list[Sequence]] = {}
         self._unread: ReadTokens = list
@@ -71,7 +75,9 @@ class NativeStepper:
     def remove(self, generation: Generation) -> None:
         self.intake.adapters.release(generation)
         for sequence in self._sequences.pop(generation, ()):
-            if self.intake.unseen.pop(sequence, False) is False:
+            if sequence in self.intake.unseen:
+                del self.intake.unseen[sequence]
+            else:
                 self._retire(sequence)
 
     def schedule(self) -> Step[Writer] | None:
@@ -133,7 +139,7 @@ class NativeStepper:
             cached_blocks=pool.cached,
             total_blocks=pool.total,
             preemptions=self.scheduler.preemptions,
-            weight_bytes=self.weight_bytes,
+            weight_bytes=self._weight_bytes,
             kv_bytes=pool.touched * self._block_bytes,
             guessed_tokens=self.speculator.guessed if self.speculator else 0,
             accepted_tokens=self.speculator.accepted if self.speculator else 0,
@@ -143,6 +149,21 @@ class NativeStepper:
         self.scheduler.pool.forget_all()
         if self.intake.encoder is not None:
             self.intake.encoder.forget()
+
+    def update_weights(self, decoder: Weights, vision: Mapping[str, torch.Tensor]) -> None:
+        """Writes nothing unless both parts pass their checks."""
+        encoder = self.intake.encoder if vision else None
+        if encoder is not None:
+            encoder.tower.check(vision)
+        if decoder.unread or encoder is None:
+            self._weight_bytes += self.runner.update_weights(decoder)
+        if encoder is not None:
+            encoder.update(vision)
+
+    def sleep(self) -> None:
+        self.runner.sleep()
+        if self.speculator is not None:
+            self.speculator.guesser.sleep()
 
     def settle(self) -> None:
         read, self._unread = self._unread, list
