@@ -17,6 +17,7 @@ class WrittenCall(NamedTuple):
     end: int
     name: Any = None
     arguments: Any = None
+    is_sure: bool = True  # if not, it is plain content unless it names an offered tool
 
 
 class ToolFormat(ABC):
@@ -112,6 +113,7 @@ class Llama3(ToolFormat):
     first_openers = ("{",)
     _SEPARATOR = re.compile(r"\s*;?\s*(?=\{)")
     _LIKE_A_CALL = re.compile(r'\{\s*("type":\s*"function"|"name":\s*"[^"]*",\s*"(parameters|arguments)")')
+    _CUT_AFTER_NAME = re.compile(r'\{\s*"name":\s*"([^"]*)"(,\s*("\w*)?)?')
 
     def suits(self, chat_template: str) -> bool:
         return "<|start_header_id|>" in chat_template and "ipython" in chat_template
@@ -119,6 +121,9 @@ class Llama3(ToolFormat):
     def find_calls(self, text: str) -> Iterator[WrittenCall]:
         (tag,) = self.openers
         # Without the tag, a JSON object may simply be the answer.
+        if cut := self._CUT_AFTER_NAME.fullmatch(text):
+            yield WrittenCall(0, len(text), cut[1], is_sure=False)
+            return
         start = 0 if self._LIKE_A_CALL.match(text) else _next(text, tag, 0)
         while start < len(text):
             value, end = _json_at(text, start + len(tag) * text.startswith(tag, start))
@@ -167,7 +172,10 @@ class MistralNamed(Mistral):
         return "[TOOL_CALLS]" in chat_template and "[ARGS]" in chat_template
 
     def grammar(self, tools: Mapping[str, Any], parallel: bool, embed: Embed) -> str:
-        calls = " | ".join(f"{embed(name)} {embed('[ARGS]')} {embed(schema)}" for name, schema in tools.items())
+        between = (
+            f"({embed('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)? {embed('[ARGS]')}"  # version 11 writes an id, and 13 none
+        )
+        calls = " | ".join(f"{embed(name)} {between} {embed(schema)}" for name, schema in tools.items())
         return f"({embed(*self.openers)} ({calls})){'+' * parallel}"
 
 

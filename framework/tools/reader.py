@@ -63,8 +63,9 @@ class CallReader:
         parts, after = [held[: len(held) - len(text)]], 0
         calls: list[Any] = []
         fields: dict[str, Any] = {}
+        found = (call for call in self._calling.format.find_calls(text) if call.is_sure or self._is_offered(call))
         # Calls that share one stretch of text stand or fall together.
-        for (start, end), group in itertools.groupby(self._calling.format.find_calls(text), lambda call: call[:2]):
+        for (start, end), group in itertools.groupby(found, lambda call: call[:2]):
             functions = [self._function(call) for call in group]
             if None in functions:
                 fields["malformed_tool_call"] = True
@@ -79,8 +80,11 @@ class CallReader:
             fields["tool_calls"] = [{"id": self._id(index), "function": each} for index, each in enumerate(kept)]
         return "".join(parts), fields
 
+    def _is_offered(self, call: WrittenCall) -> bool:
+        return isinstance(call.name, str) and call.name in self._calling.names
+
     def _function(self, call: WrittenCall) -> dict[str, str] | None:
-        if not isinstance(call.name, str) or call.name not in self._calling.names:
+        if not self._is_offered(call):
             return None
         try:
             arguments = json.loads(call.arguments) if isinstance(call.arguments, str) else call.arguments

@@ -112,7 +112,7 @@ def test_bad_tools(fields, cause):
 def marked(request, tmp_path_factory):
     tokenizer = tiny.byte_tokenizer(template=TEMPLATE)
     if request.param != "plain marks":
-        marks = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<think>", "</think>"]
+        marks = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<think>", "</think>"]
         tokenizer.add_tokens(marks, special_tokens=request.param == "special marks")
     return tiny.save(tmp_path_factory.mktemp("marked"), tiny.random_model(vocab_size=len(tokenizer)), tokenizer)
 
@@ -136,6 +136,19 @@ def test_a_required_call_is_enforced(marked, tool_format):
     for choice in named.choices:
         (call,) = choice.message.tool_calls
         jsonschema.validate(json.loads(call.function.arguments), TIMER["parameters"])
+
+
+@pytest.mark.parametrize("call_id", ["", "[CALL_ID]a1B2c3D4e"])
+def test_a_forced_mistral_call_may_have_an_id(marked, call_id):
+    with load_engine(marked, tool_format="mistral-v11") as engine:
+        wish = [*engine.tokenize(f"[TOOL_CALLS]ping{call_id}[ARGS]{{}}"), tiny.EOS]
+
+        def wishing(output, logits):
+            logits[wish[min(len(output), len(wish) - 1)]] = 50
+
+        request = asking(tools=TOOLS, tool_choice="required")
+        (choice,) = one(engine, request, logits_processors=[wishing], temperature=0).choices
+    assert choice.token_ids == wish and [call.function.name for call in choice.message.tool_calls] == ["ping"]
 
 
 def test_with_a_schema_it_calls_or_answers(marked):

@@ -66,6 +66,7 @@ PINGED, NOTED = ("ping", {}), ("note", {"t": "a } é</tool_call>; ["})
         ("llama3", f" <|python_tag|>{NOTE}; {PING}", "", [NOTED, PINGED]),
         ("llama3", f"Sure. <|python_tag|>{PING}", "Sure.", [PINGED]),
         ("llama3", ' {"name": "Ada", "age": 3}\n', ' {"name": "Ada", "age": 3}\n', []),
+        ("llama3", '{"name": "Ada", "p', '{"name": "Ada", "p', []),
         ("llama3", f"Such as {PING}", f"Such as {PING}", []),
         ("mistral", f"[TOOL_CALLS] [{NOTE}, {PING}]", "", [NOTED, PINGED]),
         (
@@ -91,6 +92,8 @@ def test_calls(format, text, content, calls):
         ("hermes", hermes(PING + " and more")),
         ("hermes", "<tool_call>"),
         ("llama3", '{"name": "ping", "parameters": {"a": '),
+        ("llama3", '{"name": "ping", "param'),
+        ("llama3", '{"name": "ping"'),
         ("llama3", "<|python_tag|>print(1)"),
         ("mistral", f'[TOOL_CALLS][{PING}, {{"name": 3}}]'),
         ("mistral", "[TOOL_CALLS][]"),
