@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
-from framework.errors import InvalidRequestError, UnsupportedError
+from framework.errors import EngineError, InvalidRequestError, UnsupportedError
 from framework.running.background import on_deep_stack
 from framework.vocabulary import Vocabulary
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _KEPT_GRAMMARS = 64
 _QUICK_SECONDS = 0.01
 _MOST_SECONDS = 20
+_MOST_OVERDUE = 2
 # llguidance recurses along chains of rules or references, and a few thousand overflow an ordinary stack.
 _SHORT_GRAMMAR = 4096
 _DEEP_STACK_BYTES = 1 << 30
@@ -43,17 +44,30 @@ def explain(matcher: "LLMatcher") -> str:
 
 class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary, eos_ids: Collection[int]) -> None:
-        self._compile = functools.lru_cache(_KEPT_GRAMMARS)(functools.partial(_compile, _Tokens(vocabulary, eos_ids)))
+        # llguidance cannot be interrupted. These took too long, and each has a thread until its event is set.
+        self._overdue: dict[str, threading.Event] = {}
+        compile_anew = functools.partial(_compile, _Tokens(vocabulary, eos_ids), self._overdue)
+        self._compile = functools.lru_cache(_KEPT_GRAMMARS)(compile_anew)
 
     def check(self, name: str, grammar: str) -> Callable[[], Compiled]:
         """Compiles on the caller's thread, and returns how to get the result on the engine's without holding it up.
 
         A queued request so keeps only a grammar that would be slow to compile again.
         """
+        self._refuse_to_pile_up(grammar)
         compiled = self._compile(grammar)
         if compiled.matcher.is_error():
             raise InvalidRequestError(f"{name} cannot be enforced: {explain(compiled.matcher)}")
         return (lambda: compiled) if compiled.is_slow else functools.partial(self._compile, grammar)
+
+    def _refuse_to_pile_up(self, grammar: str) -> None:
+        for each, ended in self._overdue.copy().items():
+            if ended.is_set():
+                self._overdue.pop(each, None)
+        if grammar in self._overdue:
+            raise _too_slow()
+        if len(self._overdue) >= _MOST_OVERDUE and len(grammar) >= _SHORT_GRAMMAR:
+            raise EngineError("earlier constraints that took too long are still compiling; try this long one later")
 
 
 class _Tokens:
@@ -90,12 +104,24 @@ class _Wrapper(SimpleNamespace):
         return list(self.spell(text))
 
 
-def _compile(tokens: _Tokens, grammar: str) -> Compiled:
-    work = functools.partial(_compile_here, tokens.get(), grammar)
+def _too_slow() -> InvalidRequestError:
+    return InvalidRequestError(f"the constraint took over {_MOST_SECONDS} s to compile; make it simpler")
+
+
+def _compile(tokens: _Tokens, overdue: dict[str, threading.Event], grammar: str) -> Compiled:
+    tokenizer, ended = tokens.get(), threading.Event()
+
+    def work() -> Compiled:
+        try:
+            return _compile_here(tokenizer, grammar)
+        finally:
+            ended.set()
+
     try:
         return work() if len(grammar) < _SHORT_GRAMMAR else on_deep_stack(work, _DEEP_STACK_BYTES, _MOST_SECONDS)
     except TimeoutError:
-        raise InvalidRequestError(f"the constraint took over {_MOST_SECONDS} s to compile; make it simpler") from None
+        overdue[grammar] = ended
+        raise _too_slow() from None
 
 
 def _compile_here(tokenizer: "LLTokenizer", grammar: str) -> Compiled:

@@ -18,7 +18,7 @@ def process_logits(generation: Generation, tokens: Sequence[int], logits: torch.
         for processor in request.config.logits_processors:
             result = _call(processor, list(tokens), len(request.prompt_token_ids), scores)
             scores = torch.as_tensor(scores if result is None else result).detach().to(logits).reshape(logits.shape)
-    except (Exception, SystemExit) as error:
+    except BaseException as error:  # no signal reaches this thread, so even a KeyboardInterrupt is the processor's
         generation.fail(engine_error("a logits processor failed", error))
         return torch.full_like(logits, torch.nan)
     return scores.contiguous()

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import re
 import threading
@@ -13,6 +14,7 @@ from checks import bits, is_idle, one, token_ids
 from schemas import DIGIT, RECURSIVE, SCHEMAS, record
 
 from framework import EngineError, InferRequest, InvalidRequestError, decoding, load_engine
+from framework.constraints import compiler
 from framework.constraints.guide import Guide
 
 FORM = record(
@@ -142,6 +144,26 @@ def test_long_chains_of_references_and_rules_do_not_end_the_process(folder):
         ]
 
 
+def test_grammars_that_take_too_long_do_not_pile_up(folder, monkeypatch):
+    release, compile_here = threading.Event(), compiler._compile_here
+    first, second, third = ({"choices": [letter * 5000], "max_tokens": 1} for letter in "abc")
+    with load_engine(folder) as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr(compiler, "_MOST_SECONDS", 0)
+            patch.setattr(compiler, "_compile_here", lambda *given: release.wait(30) and compile_here(*given))
+            for config in (first, first, second, second):
+                with pytest.raises(InvalidRequestError, match="took over 0 s"):
+                    engine.submit("Hi", config)
+        with pytest.raises(EngineError, match="still compiling"):
+            engine.submit("Hi", third)
+        assert one(engine, "Hi", choices=["short"]).text == "short"
+        overdue = [thread for thread in threading.enumerate() if thread.name == "framework-deep"]
+        release.set()
+        for thread in overdue:
+            thread.join()
+        assert len(overdue) == 2 and one(engine, "Hi", **third).text == "c"
+
+
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 
@@ -229,10 +251,15 @@ def test_vllms_and_transformers_processors_work(engine):
     assert token_ids(theirs) == token_ids(one(engine, "Hi", repetition_penalty=3, **greedy))
 
 
+def cancelled(output, logits):
+    raise asyncio.CancelledError  # which is no Exception
+
+
 @pytest.mark.parametrize(
     ("processor", "cause"),
     [
         (lambda _, logits: 1 / 0, "ZeroDivision"),
+        (cancelled, "processor failed: CancelledError"),
         (lambda _, logits: logits[:5], "shape"),
         (lambda _, logits: logits * torch.nan, "NaN"),
     ],
