@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from framework import InvalidRequestError, UnsupportedError, load_engine
+from framework_native import placement
 from framework_native.kernels.cuda import loading
 
 QUICK = {"num_blocks": 4, "enforce_eager": True}
@@ -15,6 +16,13 @@ MODULE = "framework_native.kernels.cuda.xformers_attention"
 def info(folder, **options):
     with load_engine(folder, "native", **QUICK | options) as engine:
         return engine.info
+
+
+def test_the_first_load_says_that_no_real_gpu_has_run_it(qwen, caplog):
+    placement._say_untried.cache_clear()
+    for _ in range(2):
+        info(qwen)
+    assert caplog.text.count("have not yet run on a real GPU") == 1
 
 
 @pytest.mark.parametrize(

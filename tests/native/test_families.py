@@ -68,6 +68,10 @@ def test_gemma_3_with_a_vision_tower_runs_as_text(tmp_path):
 def test_phi_3_with_a_long_context_in_its_older_spelling(tmp_path):
     folder = tiny.save(tmp_path, tiny.random_model("phi3"))
     tiny.edit_config(folder, rope_parameters=None, rope_theta=500.0, rope_scaling={"type": "su", **FACTORS}, **TRAINED)
+    try:
+        transformers.AutoConfig.from_pretrained(folder)
+    except KeyError:
+        pytest.skip("this release of transformers cannot read that spelling")
     assert_like_transformers(folder, PROMPTS[:2])
     assert_like_transformers(folder, PROMPTS[2:], max_model_len=512)
 

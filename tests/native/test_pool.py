@@ -47,6 +47,8 @@ def test_requests_at_the_limits_of_a_tiny_pool(folder):
 
 
 def test_the_default_pool_is_committed_only_as_it_is_used(folder):
+    with load_engine(folder, "native", num_blocks=16) as engine:  # so that imports are not counted
+        one(engine, "Hi", **CONFIG)
     before = psutil.Process().memory_info().rss
     with load_engine(folder, "native", enable_prefix_caching=False) as engine:
         for seed in range(20):

@@ -7,6 +7,7 @@ import torch
 from checks import assert_greedy_like, ids, is_idle, logprobs_of, one, oracle_logprobs
 
 from framework import BatchError, InvalidRequestError, load_engine
+from framework_transformers.causal_model import CausalModel
 
 GREEDY = {"temperature": 0, "max_tokens": 10, "logprobs": True, "ignore_eos": True}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
@@ -85,6 +86,18 @@ def test_a_failed_pass_fails_its_requests_and_the_error_does_not_hold_the_model(
     del model
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize("operation", ["select", "merge"])
+def test_running_out_of_memory_between_passes_does_not_stop_the_engine(model, operation):
+    def fail(*_):
+        raise torch.OutOfMemoryError("too big")
+
+    with load_engine(model, tokenizer=tiny.byte_tokenizer()) as engine:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(BatchError, match="too big"):
+            patch.setattr(CausalModel, operation, fail)
+            engine.infer([ids(tiny.random_ids(length)) for length in (100, 3, 3)], GREEDY | {"n": 2})
+        assert_greedy_like(model, one(engine, "Hi", **GREEDY))
 
 
 @pytest.mark.parametrize(("options", "message"), [({}, "needs its tokenizer"), ({"dtype": torch.bfloat16}, "convert")])
