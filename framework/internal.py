@@ -5,7 +5,7 @@ from framework.constraints.schemas import schema_of
 from framework.errors import missing_extra
 from framework.loading.companions import load_companions
 from framework.loading.machine import torch_dtype
-from framework.loading.named_tensors import named_tensors
+from framework.loading.named_tensors import named_tensors, unwrapped
 from framework.output.choice import parse_answer
 from framework.output.deltas import merge_delta
 from framework.output.thinking import ThoughtSplitter
@@ -33,6 +33,7 @@ __all__ = [
     "registered",
     "schema_of",
     "torch_dtype",
+    "unwrapped",
     "whole_grammar",
     "with_arguments_as",
 ]

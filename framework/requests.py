@@ -163,14 +163,8 @@ class RequestConfig(StrictModel):
 
     @model_validator(mode="after")
     def _one_constraint(self) -> Self:
-        if (
-            len(
-                given := [
-                    name for name in (*CONSTRAINTS, "structured_outputs_regex") if getattr(self, name) is not None
-                ]
-            )
-            > 1
-        ):
+        given = [name for name in (*CONSTRAINTS, "structured_outputs_regex") if getattr(self, name) is not None]
+        if len(given) > 1:
             raise ValueError(f"give at most one of {' and '.join(given)}")
         return self
 

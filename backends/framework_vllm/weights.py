@@ -6,7 +6,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from framework import InvalidRequestError
-from framework.backend import Checkpoint, LocalOptions, explain_failures, one_line
+from framework.backend import Checkpoint, LocalOptions, explain_failures
+from framework.internal import named_tensors
 
 
 def stage_weights(given: Any, original: Checkpoint, options: LocalOptions) -> TemporaryDirectory[str]:
@@ -24,7 +25,7 @@ def stage_weights(given: Any, original: Checkpoint, options: LocalOptions) -> Te
     for name, tensor in tensors.items():
         if name not in shapes:
             raise InvalidRequestError(f"the model has no weight named {name!r:.120}")
-        if not isinstance(tensor, torch.Tensor) or tensor.shape != shapes[name]:
+        if tensor.shape != shapes[name]:
             raise InvalidRequestError(f"{name} must be a tensor of shape {list(shapes[name])}")
     tied = dict(model.named_parameters(remove_duplicate=False)).keys() - needed.keys()
     kept = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items() if name not in tied}
@@ -44,9 +45,4 @@ def _tensors(given: Any, options: LocalOptions) -> Mapping[str, Any]:
         with explain_failures(os.fspath(given)):
             model, report = transformers.AutoModelForCausalLM.from_pretrained(**source, output_loading_info=True)
         return {name: tensor for name, tensor in model.state_dict().items() if name not in report["missing_keys"]}
-    try:
-        return dict(given.state_dict() if hasattr(given, "state_dict") else given)
-    except (TypeError, ValueError) as error:
-        raise InvalidRequestError(
-            f"expected a state dict, named tensors, a model or a folder ({one_line(error)})"
-        ) from None
+    return dict(named_tensors(given))

@@ -22,9 +22,19 @@ from framework_lm_eval.prompts import Prompts
 logger = logging.getLogger("framework.lm_eval")
 
 _PAIRS_AT_ONCE = 1024  # after which lm-eval's cache has them
-_SERVER_MARGIN = 6  # a server scores a pair as a prompt, and keeps the last few places of its context for an answer
+_SERVER_MARGIN = 6  # other backends score a pair as a prompt, and may keep the last few places for an answer
 _OWNER_KEY = "framework-infer model, version 1"  # in lm-eval's cache, whose own keys are hex digests
-_DECIDING = {"backend", "model", "revision", "dtype", "quantization", "controller"}  # of `engine.info`
+# Of `engine.info`.
+_DECIDING = {
+    "backend",
+    "inner_backend",
+    "model",
+    "revision",
+    "dtype",
+    "quantization",
+    "controller",
+    "controller_arguments",
+}
 
 _Pair = tuple[list[int], list[int]]
 
@@ -54,10 +64,8 @@ class FrameworkLM(LM):  # type: ignore[misc]
             raise InvalidRequestError("name the model, as in --model_args pretrained=HuggingFaceTB/SmolLM2-360M")
         if settings.peft and settings.adapter:
             raise InvalidRequestError("give at most one of peft and adapter")
-        for name in (
-            "batch_size",
-            "max_batch_size",
-        ):  # lm-eval always passes these; engines batch by themselves
+        # lm-eval always passes these; engines batch by themselves.
+        for name in ("batch_size", "max_batch_size"):
             given.pop(name, None)
         if given.get("device") in (None, "auto"):
             given.pop("device", None)
@@ -68,6 +76,7 @@ class FrameworkLM(LM):  # type: ignore[misc]
         if not isinstance(engine, InferEngine):
             raise InvalidRequestError("lm-eval needs a backend that is built on InferEngine")
         self.engine = engine
+        self._generation_config = given.get("generation_config", "auto")
         self._adapter = settings.peft or settings.adapter
         if settings.peft:
             engine.load_adapter(settings.peft, settings.peft)
@@ -167,18 +176,19 @@ class FrameworkLM(LM):  # type: ignore[misc]
             **info,
             **self._settings.model_dump(),
             "max_length": self.max_length,
+            "generation_config": self._generation_config,
             "weights": [(file.name, file.stat().st_mtime_ns) for file in files],
-            "weight_version": getattr(self.engine, "weight_version", None),
-            "adapter_digest": getattr(self.engine, "adapters", {}).get(self._adapter),
+            "weight_version": self.engine.weight_version,
+            "adapter_digest": self.engine.adapters.get(self._adapter or ""),
         }
         return json.dumps(facts, sort_keys=True, default=str)
 
     @property
     def _window(self) -> int:
         """The most tokens of a pair, not counting its last."""
-        info = self.engine.info
-        scores_as_prompt = hasattr(info, "server") or info.backend == "vllm"
-        return min(self.max_length, info.max_model_len - _SERVER_MARGIN) if scores_as_prompt else self.max_length
+        if self.engine.steered:
+            return self.max_length
+        return min(self.max_length, self.engine.info.max_model_len - _SERVER_MARGIN)
 
     def _fitted(self, context: list[int], continuation: list[int]) -> _Pair:
         if len(continuation) > self._window:

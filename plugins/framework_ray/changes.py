@@ -1,7 +1,6 @@
 """Changes to the replicas' weights and adapters, kept so that a restarted replica can take them too."""
 
 import os
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import ray
 
 from framework import InvalidRequestError
-from framework.backend import one_line
+from framework.internal import named_tensors
 from framework_ray.actor import Folder
 from framework_ray.replica import require_ray
 
@@ -43,21 +42,9 @@ def weights_change(weights: Any) -> Change:
     """They are copied now, since a trainer goes on to change its tensors, and to overwrite its folder."""
     if isinstance(weights, str | os.PathLike):
         return Change("update_weights", (_sent_along(weights, "config.json", "model*.safetensors*"),), _WHOLE_MODEL)
-    try:
-        tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in _named_tensors(weights)}
-    except (TypeError, ValueError, AttributeError) as error:
-        expected = "a state dict, pairs of a name and a tensor, a model or a folder"
-        raise InvalidRequestError(f"weights are {expected} ({one_line(error)})") from None
+    tensors = dict(named_tensors(weights, copy_to_cpu=True))
     require_ray()
     return Change("update_weights", (ray.put(tensors),), frozenset(f"weight {name}" for name in tensors))
-
-
-def _named_tensors(weights: Any) -> Iterable[tuple[str, Any]]:
-    if hasattr(weights, "state_dict"):
-        while (wrapped := weights._modules.get("_orig_mod", weights._modules.get("module"))) is not None:
-            weights = wrapped  # from torch.compile, or DistributedDataParallel
-        weights = weights.state_dict()
-    return weights.items() if isinstance(weights, Mapping) else iter(weights)
 
 
 def adapter_change(name: str, source: Any) -> Change:

@@ -70,7 +70,7 @@ class ScaffoldingLlm(AsyncEngine):
             loop.at_close(pool.close)
             super().__init__(loop, self._solver, _info(controller, by_role), capabilities, None, EngineOptions())
         if isinstance(inner, InferEngine):  # a prompt means here exactly what it means there
-            self.preparer = inner.preparer
+            self.preparer, self.steered = inner.preparer, inner.steered
 
     @overload
     def generate(self, prompts: str | InferRequest, request_config: Any = None) -> ScaffoldingResponse: ...

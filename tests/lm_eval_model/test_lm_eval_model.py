@@ -21,6 +21,7 @@ from lm_eval.api.registry import get_model
 from lm_eval.models.huggingface import HFLM
 
 from framework_lm_eval import FrameworkLM, register_commands
+from framework_scaffolding import ScaffoldingLlm
 
 LENGTH = 48
 LONG = "The river runs blue and green at night. " * 4
@@ -137,6 +138,19 @@ def test_a_cache_serves_only_the_model_that_filled_it(engine, tmp_path, monkeypa
     monkeypatch.setattr(engine, "info", engine.info.model_copy(update={"model": "other"}))
     with pytest.raises(InvalidRequestError, match="another model"):
         CachingLM(FrameworkLM(engine), path)
+
+
+def test_a_cache_tells_controllers_and_defaults_apart(engine, folder, tmp_path):
+    with ScaffoldingLlm("majority-vote:n=2", engine) as few, ScaffoldingLlm("majority-vote:n=3", engine) as more:
+        CachingLM(FrameworkLM(few), str(tmp_path / "votes.db"))
+        with pytest.raises(InvalidRequestError, match="another model"):
+            CachingLM(FrameworkLM(more), str(tmp_path / "votes.db"))
+        asked = instances((LONG * 8,))
+        assert FrameworkLM(few).loglikelihood_rolling(asked) == FrameworkLM(engine).loglikelihood_rolling(asked)
+    inheriting, neutral = (FrameworkLM(folder, generation_config=each) for each in ("auto", "neutral"))
+    CachingLM(inheriting, str(tmp_path / "defaults.db"))
+    with pytest.raises(InvalidRequestError, match="another model"):
+        CachingLM(neutral, str(tmp_path / "defaults.db"))
 
 
 def test_a_server_scores_as_hf_does(folder):

@@ -88,7 +88,9 @@ def toy(cluster, tmp_path):
 
 
 def until(condition):
+    deadline = time.monotonic() + 120
     while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return result
 
@@ -199,15 +201,17 @@ def test_a_job_that_loses_a_replica_gives_one_engines_responses(replicated, alon
     assert_both_replicas_equal(replicated, alone)
     source = tmp_path / "in.jsonl"
     source.write_text("".join(json.dumps(f"Question {number}") + "\n" for number in range(60)))
-    config, output = {"max_tokens": 150, "ignore_eos": True, "seed": 1}, tmp_path / "ray.jsonl"
+    output, spared, killed = tmp_path / "ray.jsonl", os.getpid(), tmp_path / "killed"
 
-    def kill_one_at_work():
-        until(lambda: output.exists() and output.stat().st_size)
-        kill(until(lambda: [replica for replica in replicas(replicated) if replica["requests"] > 2])[0])
+    def kill_one_replica_in_mid_answer(written, scores):
+        if len(written) == 20 and os.getpid() != spared and output.exists() and output.stat().st_size:
+            with contextlib.suppress(FileExistsError):
+                killed.mkdir()
+                os.kill(os.getpid(), signal.SIGKILL)
+        return scores
 
-    (killer := threading.Thread(target=kill_one_at_work, daemon=True)).start()
+    config = {"max_tokens": 40, "ignore_eos": True, "seed": 1, "logits_processors": [kill_one_replica_in_mid_answer]}
     run_batch(replicated, source, output, config, max_in_flight=12)
-    killer.join()
     run_batch(alone, source, tmp_path / "alone.jsonl", config)
     assert output.read_bytes() == (tmp_path / "alone.jsonl").read_bytes()
     assert "a replica died" in caplog.text and "its 0 requests" not in caplog.text

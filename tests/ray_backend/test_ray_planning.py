@@ -1,7 +1,8 @@
+import pydantic
 import pytest
 from scripted import ScriptedEngine
 
-from framework import InferRequest, InvalidRequestError, LoadError, load_engine
+from framework import Capabilities, InferRequest, InvalidRequestError, LoadError, load_engine
 from framework.backend import EngineOptions, Token
 from framework.prepare.preparer import TokenPreparer
 
@@ -91,3 +92,21 @@ def test_a_restarted_replicas_stream_ends_with_the_engines_weight_version():
     relayed.take_chunk(*handle)
     relayed.take_response(handle.result(), updates=3)
     assert relayed.chunk(0).weight_version == relayed.response().weight_version == 3
+
+
+class Count(pydantic.RootModel[int]):
+    pass
+
+
+@pytest.mark.parametrize(("stop", "parsed"), [([], Count(123)), (["3"], None)], ids=["whole", "cut"])
+def test_a_class_is_parsed_here_unless_a_stop_cut_the_answer(stop, parsed):
+    """What the stop leaves, 12, would parse too."""
+    engine = ScriptedEngine("123", capabilities=Capabilities.steered())
+    config = {"json_schema": Count, "stop": stop}
+    relayed = Relayed(engine.preparer.prepare("Hi", config), "script")
+    order = unpack(relayed.order)
+    assert isinstance(order.config.json_schema, dict)
+    relayed.take_response(engine.submit(order.request, order.config).result(), updates=0)
+    message = relayed.response().choices[0].message
+    assert message == engine.submit("Hi", config).result().choices[0].message
+    assert (message.parsed, "cut the answer" in (message.parse_error or "")) == (parsed, bool(stop))

@@ -80,7 +80,7 @@ def test_cancelling_stops_every_child(end):
         wait_until(lambda: len(engine.generations) == 6)
         with pytest.raises(ResultTimeoutError):
             result.result(0.01)
-        assert engine.stats().running == 5
+        wait_until(lambda: engine.stats().running == 5)
         end(result)
         with pytest.raises(RequestCancelledError):
             result.result()
@@ -107,7 +107,7 @@ def test_a_problem_past_its_timeout_is_stopped():
     with ScaffoldingLlm(MajorityVote(n=3), engine, timeout=0.05) as llm:
         with pytest.raises(ResultTimeoutError, match=r"majority-vote took over 0\.05 s"):
             llm.generate("Hi")
-        assert engine.stats().running == 0
+        wait_until(lambda: engine.stats().running == 0)
 
 
 def test_a_failing_reward_model_raises_with_its_cause_and_stops_the_rest():
@@ -122,7 +122,7 @@ def test_a_failing_reward_model_raises_with_its_cause_and_stops_the_rest():
         with pytest.raises(EngineError, match="a reward task of best-of-n failed: OSError: no reply") as caught:
             list(result)
     assert caught.value.__cause__ is result.task_collections["trace"][-1].error is cause
-    assert engine.stats().running == 0
+    wait_until(lambda: engine.stats().running == 0)
 
 
 def test_a_controller_may_catch_a_failure():

@@ -81,11 +81,20 @@ def test_new_weights_reach_a_folder_whole_or_not_at_all(tmp_path, family):
     old = tiny.random_model(family)
     new, options = tiny.nudged(old), LocalOptions()
     original, weights = Checkpoint(tiny.save(tmp_path / "old", old), options), new.state_dict()
-    for given in (new, weights, new.named_parameters(), tiny.save(tmp_path / "new", new)):
+    buffers = {}  # as a generator that gathers a sharded model has
+    gathered = ((name, buffers.setdefault(each.shape, each.clone()).copy_(each)) for name, each in weights.items())
+    for given in (
+        new,
+        torch.nn.DataParallel(new),
+        weights,
+        new.named_parameters(),
+        gathered,
+        tiny.save(tmp_path / "new", new),
+    ):
         with stage_weights(given, original, options) as folder:
             torch.testing.assert_close(transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict(), weights)
     first = next(iter(weights))
-    bad = {"is missing": list(weights.items())[1:], "shape": weights | {first: torch.ones(1)}, "expected a state": 7}
+    bad = {"is missing": list(weights.items())[1:], "shape": weights | {first: torch.ones(1)}, "a state dict": 7}
     for message, given in (bad | {"no weight named": weights | {"extra": torch.ones(1)}}).items():
         with pytest.raises(InvalidRequestError, match=message):
             stage_weights(given, original, options)
