@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
@@ -28,6 +29,7 @@ from framework.seeds import RepeatSeeds
 class InferEngine(BaseInferEngine):
     """A backend subclasses this and supplies `start`. Any number of threads and event loops may share one engine."""
 
+    strict = True  # ms-swift's: false makes `return_exceptions` the default of `infer`
     steered = False  # whether the backend writes through `framework.decoding`
     takes_searches = False  # whether `start` takes num_beams and best_of whole, and not as rounds of plain requests
 
@@ -82,6 +84,26 @@ class InferEngine(BaseInferEngine):
         """The tokenizer, the context and so on; None where a server keeps them to itself."""
         return self.preparer.text
 
+    # ms-swift's names. They are cached properties so that a subclass may assign to them.
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return self.model_text.tokenizer if self.model_text else None
+
+    @functools.cached_property
+    def model_name(self) -> str:
+        return self.info.model
+
+    @functools.cached_property
+    def max_model_len(self) -> int:
+        return self.info.max_model_len
+
+    def __repr__(self) -> str:
+        if not hasattr(self, "info"):  # it is still loading
+            return super().__repr__()
+        facts = self.info.model_dump(include={"backend", "model", "device", "dtype"}, exclude_none=True)
+        return f"<{type(self).__name__} {' '.join(f'{name}={value}' for name, value in facts.items())}>"
+
     @property
     def weight_version(self) -> int | None:
         """How many updates the weights have had; None where the backend cannot tell."""
@@ -133,11 +155,12 @@ class InferEngine(BaseInferEngine):
         metrics: Sequence[Metric] | None = None,
         *,
         use_tqdm: bool | None = None,
-        return_exceptions: bool = False,
+        return_exceptions: bool | None = None,
         **kwargs: Any,
     ) -> list[Any]:
         """With `return_exceptions`, an invalid or failed request's slot holds its error and the rest complete."""
         _refuse_keywords(kwargs, known=("request_config", "metrics", "use_tqdm", "return_exceptions"))
+        return_exceptions = not self.strict if return_exceptions is None else return_exceptions
         metrics = _checked_metrics(metrics)
         self.require_usable()
         results: dict[int, Any] = {}
@@ -293,8 +316,11 @@ class InferEngine(BaseInferEngine):
 
 
 def _refuse_keywords(keywords: Mapping[str, Any], known: Sequence[str]) -> None:
-    for name in keywords:
-        raise InvalidRequestError(unknown_name("keyword argument", name, known))
+    for name, value in keywords.items():
+        if name != "adapter_request":  # ms-swift's
+            raise InvalidRequestError(unknown_name("keyword argument", name, known))
+        if value is not None:
+            raise UnsupportedError("for adapter_request, use load_adapter(name, path) and InferRequest.adapter")
 
 
 def _checked_metrics(metrics: Sequence[Metric] | None) -> list[Metric]:

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import math
 import os
+import sys
 import threading
 import weakref
 from collections import deque
@@ -17,6 +19,8 @@ from framework.responses import ChatCompletionResponse, ChatCompletionStreamResp
 
 if TYPE_CHECKING:
     from framework.engine import InferEngine
+
+_NOTEBOOK_SECONDS = 0.2
 
 
 def require_process(process: int) -> None:
@@ -47,6 +51,14 @@ class _Waker:
 
 
 _wakers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waker] = weakref.WeakKeyDictionary()
+
+
+async def _wait_in_notebook(ready: asyncio.Future[None], timeout: float | None) -> None:
+    """ipykernel queues an interrupt without waking its loop, so a timer has to."""
+    loop = ready.get_loop()
+    deadline = math.inf if timeout is None else loop.time() + timeout
+    while not ready.done() and (left := deadline - loop.time()) > 0:
+        await asyncio.wait([ready], timeout=min(left, _NOTEBOOK_SECONDS))
 
 
 class InferHandle:
@@ -113,7 +125,10 @@ class InferHandle:
         loop = asyncio.get_running_loop()
         ready, waker = loop.create_future(), _wakers.get(loop) or _wakers.setdefault(loop, _Waker())
         with self._watching(functools.partial(waker.wake, ready), for_chunk):
-            await (ready if timeout is None else asyncio.wait([ready], timeout=timeout))
+            if "ipykernel" in sys.modules:
+                await _wait_in_notebook(ready, timeout)
+            else:
+                await (ready if timeout is None else asyncio.wait([ready], timeout=timeout))
 
     @contextlib.contextmanager
     def _watching(self, callback: Any, for_chunk: int | None) -> Iterator[None]:

@@ -1,14 +1,20 @@
 """Measurements over the responses of `infer`."""
 
+import copy
+import functools
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from statistics import fmean
 from typing import Any
 
+from framework.errors import InvalidRequestError
 from framework.responses import ChatCompletionResponse, Timings, UsageInfo
 
 
 class Metric(ABC):
+    _states: Mapping[str, Callable[[], Any]] = {}
+
     @abstractmethod
     def update(self, response: ChatCompletionResponse) -> None:
         """Called once for each request that finishes, streamed or not, on the caller's thread."""
@@ -16,8 +22,18 @@ class Metric(ABC):
     @abstractmethod
     def compute(self) -> dict[str, Any]: ...
 
-    def reset(self) -> None:  # noqa: B027 (a metric with no state has nothing to reset)
+    def add_state(self, name: str, default: Any = None, default_factory: Callable[[], Any] | None = None) -> None:
+        """Sets an attribute that `reset` restores, as in ms-swift."""
+        if default is not None and default_factory is not None:
+            raise InvalidRequestError("give at most one of default and default_factory")
+        make = default_factory or functools.partial(copy.deepcopy, default)
+        self._states = {**self._states, name: make}
+        setattr(self, name, make())
+
+    def reset(self) -> None:
         """Forgets every update."""
+        for name, make in self._states.items():
+            setattr(self, name, make())
 
 
 class InferStats(Metric):
@@ -27,6 +43,7 @@ class InferStats(Metric):
         self.reset()
 
     def reset(self) -> None:
+        super().reset()
         self._start = time.perf_counter()
         self._seen: dict[str, tuple[UsageInfo, Timings | None]] = {}
 

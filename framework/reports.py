@@ -19,6 +19,7 @@ class EngineInfo(_Report):
     kernels: str | None = None
     threads: int | None = None
     max_model_len: int  # 0 where a server does not say
+    hidden_size: int | None = None  # of the states that return_hidden_states gives
     batch_invariant: bool = False
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, Field, JsonValue, field_serializer, field_validator, model_validator
 
+from framework.errors import UnsupportedError
 from framework.schema import StrictModel
 from framework.tools.definitions import MAX_TOOLS, Tool, ToolChoice, check_tool_choice
 from framework.vision.urls import IMAGE_PART, MAX_IMAGES, as_data_url, gather_images, image_of
@@ -75,7 +76,15 @@ class InferRequest(StrictModel):
     adapter: str | None = Field(default=None, min_length=1)  # a name given to `load_adapter`
 
     def __init__(self, messages: Sequence[Any] | None = None, **fields: Any) -> None:
+        for name in ("audios", "videos", "objects"):  # ms-swift's rows have these, mostly empty
+            if fields.pop(name, None):
+                raise UnsupportedError(f"no backend takes {name}")
         super().__init__(messages=messages, **fields)
+
+    @staticmethod
+    def remove_response(messages: list[dict[str, Any]]) -> Any:
+        """Takes the assistant's message off the end of `messages`, if one is there, and returns its content."""
+        return messages.pop().get("content") if messages and messages[-1]["role"] == "assistant" else None
 
     @model_validator(mode="before")
     @classmethod

@@ -127,8 +127,8 @@ class ChatCompletionResponse(_Completion):
     object: Literal["chat.completion"] = "chat.completion"
     choices: list[ChatCompletionResponseChoice]
     usage: UsageInfo
-    prompt_token_ids: list[int] | None = None
-    config: RequestConfig | None = None
+    prompt_token_ids: list[int] | None = Field(default=None, repr=False)
+    config: RequestConfig | None = Field(default=None, repr=False)
     inexact: list[str] = Field(default_factory=list)
     timings: Timings | None = None
     weight_version: int | str | None = None  # how many updates the weights had had; a server's may be text

@@ -37,11 +37,13 @@ class Support:
         self._backend = backend
         self._capabilities = capabilities
         self._refuse_inexact = refuse_inexact
+        self._saw_closed_answer = False
         self._warned: set[tuple[str, str]] = set()
 
     def check(self, request: InferRequest, config: RequestConfig, emulated: Collection[str] = ()) -> tuple[str, ...]:
         """Returns the options in use that the backend only comes near. The `emulated` ones ask nothing of it."""
         config = checked_search(request, config)
+        self._note_closed_answer(request)
         near: dict[str, str] = {}
         for name in _options_in_use(request, config):
             if name in self._capabilities.exact or name in emulated:
@@ -71,6 +73,16 @@ class Support:
         """False where a seed would be refused for this config, so that none is drawn and reported."""
         refusals = [caveat for caveat in self._capabilities.caveats if caveat.option == "seed" and caveat.refused]
         return not any(caveat.applies(config.model_copy(update={"seed": 0})) for caveat in refusals)
+
+    def _note_closed_answer(self, request: InferRequest) -> None:
+        """Some engines continue such a message, and it may also be a row's label that was left in."""
+        ends_in_answer = request.messages and request.messages[-1]["role"] == "assistant"
+        if ends_in_answer and not (request.continue_final_message or self._saw_closed_answer):
+            self._saw_closed_answer = True
+            logger.warning(
+                "a conversation ends with the assistant's message, so the model writes another after it; "
+                "continue_final_message=True continues it, and InferRequest.remove_response takes it off"
+            )
 
     def _refusal(self, name: str, reason: str | None = None) -> UnsupportedError:
         able = ", ".join(each for each in registry.backends_honouring(name) if each != self._backend)

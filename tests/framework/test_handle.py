@@ -1,4 +1,5 @@
 import asyncio
+import sys
 import threading
 
 import pytest
@@ -145,3 +146,29 @@ def test_a_wake_up_with_no_chunk_does_not_end_a_stream(is_async):
     chunks = asyncio.run(read()) if is_async else list(handle)
     writer.join()
     assert [chunk.choices[0].finish_reason for chunk in chunks] == ["length"]
+
+
+def test_a_notebooks_interrupt_is_noticed_though_it_wakes_no_loop(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ipykernel", object())
+    engine = ScriptedEngine()
+
+    async def interrupted():
+        loop, handle = asyncio.get_running_loop(), engine.submit("Hi")
+        with pytest.raises(ResultTimeoutError):
+            await handle.aresult(0.01)
+        threading.Timer(0.05, loop.call_soon, [asyncio.current_task().cancel]).start()
+        loop.call_later(30, overslept.append, True)
+        await handle
+
+    overslept = []
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(interrupted(), debug=False)
+    assert not overslept and isinstance(engine.generations[0].error, RequestCancelledError)
+
+
+def test_a_callback_is_called_once_however_late_it_comes():
+    handle, calls = ScriptedEngine().submit("Hi"), []
+    handle.when_finished(lambda: calls.append("early"))
+    assert not calls and handle.cancel()
+    handle.when_finished(lambda: calls.append("late"))
+    assert calls == ["early", "late"]
