@@ -23,13 +23,8 @@ def must_call(request: InferRequest) -> bool:
 
 
 def whole_grammar(
-    request: InferRequest,
-    config: RequestConfig,
-    reply: Reply,
-    special_id: Callable[[str], int | None],
-    spaced: bool = False,
+    request: InferRequest, config: RequestConfig, reply: Reply, special_id: Callable[[str], int | None]
 ) -> str:
-    """`spaced` allows a space before it all."""
     parts: list[dict[str, Any]] = []
 
     def refer(part: dict[str, Any]) -> str:
@@ -47,7 +42,7 @@ def whole_grammar(
         functions = [tool["function"] for tool in request.tools]
         tools = {each["name"]: arguments_schema(each) for each in functions if each["name"] in reply.calling.names}
         answers.append(reply.calling.format.grammar(tools, reply.calling.parallel, embed))
-    space = '" "? ' if spaced else ""
+    space = '" "? ' if reply.spaced else ""
     named = [{"name": f"part{index}", **part} for index, part in enumerate(parts)]
     return _as_json({"grammars": [{"lark_grammar": f"start: {space}answer\nanswer: {' | '.join(answers)}"}, *named]})
 

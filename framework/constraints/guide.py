@@ -28,7 +28,6 @@ class Guidance:
     thinking: Thinking | None
     thought_tokens: ThoughtTokens
     budget: int | None
-    spaced: bool  # the grammar allows a first space, which is no part of the text
 
 
 class Guide:

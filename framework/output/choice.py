@@ -116,7 +116,6 @@ class TokenChoice(Choice):
         super().__init__(index, request)
         self._tokens: list[Token] = []
         self._vocabulary = vocabulary
-        self._is_spaced = request.guidance is not None and request.guidance.spaced
         self._length = len(request.continuations[index]) if request.continuations else request.max_tokens
 
     def add(self, token: Token) -> None:
@@ -133,8 +132,6 @@ class TokenChoice(Choice):
             and token.id not in request.reply.marks
         )
         piece = b"" if hidden else self._vocabulary.piece(token.id, self._before(position))
-        if position == 0 and self._is_spaced:  # it may be a byte's token, which decoding would not hide
-            piece = piece.removeprefix(b" ")
         self._release(*self._reader.push(piece, may_stop=may_stop, last=is_last))
         self._tokens.append(token)
         self.token_count += 1
@@ -161,9 +158,7 @@ class TokenChoice(Choice):
         before = [token.id for token in self._tokens[max(0, position - CONTEXT_TOKENS) : position]]
         if self._request.continues_prompt:
             before = (self._request.prompt_token_ids[-CONTEXT_TOKENS:] + before)[-CONTEXT_TOKENS:]
-        # Any other grammar counts a first token's space, so the text must keep it.
-        keeps_space = self._request.reply.constrained and not self._is_spaced
-        return before or (self._vocabulary.mid_text if keeps_space else [])
+        return before or (self._vocabulary.mid_text if self._request.reply.keeps_first_space else [])
 
 
 class TextChoice(Choice):

@@ -18,6 +18,12 @@ class Reply:
     calling: Calling | None = None
     marks: frozenset[int] = frozenset()  # special tokens that these are told by, and so are not skipped
     constrained: bool = False
+    spaced: bool = False  # its grammar allows a first space, which is no part of the text
+
+    @property
+    def keeps_first_space(self) -> bool:
+        """Any other grammar counts a first token's space, so the text must have it where a tokenizer would hide it."""
+        return self.constrained and not self.spaced
 
 
 class MessageReader:
@@ -26,6 +32,7 @@ class MessageReader:
         self._thought_text = TextStream()
         self._text = TextStream(config.stop, config.include_stop_str_in_output)
         self._calls = CallReader(reply.calling, choice) if reply.calling else None
+        self._is_before_space = reply.spaced
         self.has_calls = False
 
     @property
@@ -35,6 +42,8 @@ class MessageReader:
     def push(self, piece: bytes, *, may_stop: bool = True, last: bool = False) -> tuple[str, Mapping[str, Any]]:
         """Returns the content that `piece` releases, and the message's other fields."""
         fields: dict[str, Any] = {}
+        if self._is_before_space:
+            piece, self._is_before_space = piece.removeprefix(b" "), False
         if self._thoughts is not None:
             thought, piece = self._thoughts.push(piece, last)
             is_over = last or self._thoughts.state in ("gap", "answer")

@@ -175,7 +175,9 @@ class TokenPreparer:
         self._defaults = defaults.sampling_defaults(
             text.generation_config if options.generation_config == "auto" else {}
         )
-        self._replies = ReplyPlanner(self.encoder, self.vocabulary, self._eos_ids, options.tool_format, support)
+        self._replies = ReplyPlanner(
+            self.encoder, self.vocabulary, self._eos_ids, options.tool_format, support, steered
+        )
 
     def prepare(self, value: RequestLike, given: ConfigLike, repeats: RepeatSeeds | None = None) -> PreparedRequest:
         request = self.encoder.to_request(value)
@@ -208,7 +210,7 @@ class TokenPreparer:
         config = config.model_copy(update=settled)
         is_open = request.messages is None or request.continue_final_message
         continues_prompt = is_open and not self.text.encoder_decoder
-        reply, near = self._replies.reply(request, config, encoded)
+        reply, guidance, near = self._replies.plan(request, config, encoded, starts_text=not continues_prompt)
         return PreparedRequest(
             id=request.id,
             prompt_token_ids=prompt,
@@ -225,7 +227,7 @@ class TokenPreparer:
             live=asked.stream,
             answers_in_ids=self.text.answers_in_ids,
             reply=reply,
-            guidance=self._replies.guidance(request, config, reply, not continues_prompt) if self.steered else None,
+            guidance=guidance,
         )
 
     def check_ids(self, where: str, token_ids: Iterable[int]) -> None:

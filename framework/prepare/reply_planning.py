@@ -1,8 +1,10 @@
 """Settles how a request's output is read and constrained: its thinking, its tool calls and its grammar."""
 
-from collections.abc import Collection
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
-from framework.constraints.compiler import GrammarCompiler
+from framework.constraints.compiler import Compiled, GrammarCompiler
 from framework.constraints.grammars import constraint_name, must_call, whole_grammar
 from framework.constraints.guide import Guidance
 from framework.constraints.schemas import schema_of
@@ -49,6 +51,12 @@ def plain_reply(request: InferRequest, config: RequestConfig) -> Reply:
     return Reply(thinking=Thinking(KNOWN_TAGS[0]) if thinks else None, constrained=constrained)
 
 
+class ReplyPlan(NamedTuple):
+    reply: Reply
+    guidance: Guidance | None  # only for a backend that is steered
+    inexact: list[str]  # the options that it only comes near
+
+
 class ReplyPlanner:
     def __init__(
         self,
@@ -57,7 +65,9 @@ class ReplyPlanner:
         eos_ids: Collection[int],
         tool_format: str | None,
         support: Support,
+        steered: bool,
     ) -> None:
+        self._steered = steered
         self._vocabulary = vocabulary
         self._eos_ids = sorted(eos_ids)
         self._support = support
@@ -69,8 +79,27 @@ class ReplyPlanner:
         )
         self._thought_tokens = ThoughtTokens(self._tags or KNOWN_TAGS[0], vocabulary, eos_ids)
 
-    def reply(self, request: InferRequest, config: RequestConfig, prompt: Encoded) -> tuple[Reply, list[str]]:
-        """Also returns the options that it only comes near."""
+    def plan(self, request: InferRequest, config: RequestConfig, prompt: Encoded, starts_text: bool) -> ReplyPlan:
+        reply, inexact = self._reply(request, config, prompt)
+        budget = config.thinking_token_budget if reply.thinking else None
+        if not self._steered or not (reply.constrained or budget is not None):
+            return ReplyPlan(reply, None, inexact)
+        grammar, reply = self._grammar(request, config, reply, starts_text) if reply.constrained else (None, reply)
+        if budget is not None:
+            self._require_closing_tag(config, budget)
+        if reply.thinking is not None:
+            _ = self._thought_tokens.masks  # made once, and not on the engine's thread
+        guidance = Guidance(
+            vocabulary=self._vocabulary,
+            eos_ids=self._eos_ids,
+            grammar=grammar,
+            thinking=reply.thinking,
+            thought_tokens=self._thought_tokens,
+            budget=budget,
+        )
+        return ReplyPlan(reply, guidance, inexact)
+
+    def _reply(self, request: InferRequest, config: RequestConfig, prompt: Encoded) -> tuple[Reply, list[str]]:
         constrained = check_constraint(request, config) is not None
         thinking = self._thinking(request, config, prompt, constrained) if splits_reasoning(request, config) else None
         marks: list[str] = [] if thinking is None else [thinking.tags.open, thinking.tags.close]
@@ -90,36 +119,26 @@ class ReplyPlanner:
         ids = frozenset(token for mark in marks if (token := self._vocabulary.special_id(mark)) is not None)
         return Reply(thinking=thinking, calling=calling, marks=ids, constrained=constrained), inexact
 
-    def guidance(
+    def _grammar(
         self, request: InferRequest, config: RequestConfig, reply: Reply, starts_text: bool
-    ) -> Guidance | None:
-        grammar, spaced = None, False
-        if reply.constrained:
-            schema = schema_of(config)
-            if isinstance(config.json_schema, type):  # so that pydantic builds it only once
-                config = config.model_copy(update={"json_schema": schema})
-            is_object = (schema or {}).get("type") == "object"
-            self._require_tokens_for("".join(config.choices or ()) + "{}" * is_object)
-            name, special_id = constraint_name(config) or "tool_choice", self._vocabulary.special_id
-            grammar = self._compiler.check(name, whole_grammar(request, config, reply, special_id))
-            # Such a model starts a text with a hidden space. Denied that, it could only spell its answer out.
-            if starts_text and reply.thinking is None and self._vocabulary.hides_first_space:
-                spaced = not grammar().matcher.deep_copy().validate_tokens(self._vocabulary.spell(" "))
-            if spaced:
-                grammar = self._compiler.check(name, whole_grammar(request, config, reply, special_id, spaced))
-        elif config.thinking_token_budget is None or reply.thinking is None:
-            return None
-        if reply.thinking is not None:
-            _ = self._thought_tokens.masks  # made once, and not on the engine's thread
-        return Guidance(
-            vocabulary=self._vocabulary,
-            eos_ids=self._eos_ids,
-            grammar=grammar,
-            thinking=reply.thinking,
-            thought_tokens=self._thought_tokens,
-            budget=config.thinking_token_budget,
-            spaced=spaced,
-        )
+    ) -> tuple[Callable[[], Compiled], Reply]:
+        schema = schema_of(config)
+        if isinstance(config.json_schema, type):  # so that pydantic builds it only once
+            config = config.model_copy(update={"json_schema": schema})
+        is_object = (schema or {}).get("type") == "object"
+        self._require_tokens_for("".join(config.choices or ()) + "{}" * is_object)
+        name, vocabulary = constraint_name(config) or "tool_choice", self._vocabulary
+        grammar = self._compiler.check(name, whole_grammar(request, config, reply, vocabulary.special_id))
+        # Such a model starts a text with a hidden space. Denied that, it could only spell its answer out.
+        wants_space = starts_text and reply.thinking is None and vocabulary.hides_first_space
+        if wants_space and not grammar().matcher.deep_copy().validate_tokens(vocabulary.spell(" ")):
+            reply = dataclasses.replace(reply, spaced=True)
+            grammar = self._compiler.check(name, whole_grammar(request, config, reply, vocabulary.special_id))
+        return grammar, reply
+
+    def _require_closing_tag(self, config: RequestConfig, budget: int) -> None:
+        if config.min_tokens > budget and not set(config.stop_token_ids).isdisjoint(self._thought_tokens.ending):
+            raise InvalidRequestError("thinking_token_budget writes one of stop_token_ids, which min_tokens rules out")
 
     def _require_tokens_for(self, text: str) -> None:
         for character in sorted(set(text)):

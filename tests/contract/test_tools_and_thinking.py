@@ -173,6 +173,13 @@ def test_a_budget_ends_the_thinking_and_the_schema_follows(marked, backend, budg
             assert engine.detokenize(free.token_ids[budget:]).startswith("\n</think>\n\n") and free.message.content
 
 
+def test_a_budget_that_could_not_write_its_tag_is_refused(engine):
+    config = {"thinking_token_budget": 2, "stop_token_ids": engine.tokenize("k"), "max_tokens": 25, "seed": 0}
+    with pytest.raises(InvalidRequestError, match="min_tokens rules out"):
+        one(engine, InferRequest(prompt="<think>"), min_tokens=20, **config)
+    assert one(engine, InferRequest(prompt="<think>"), min_tokens=2, **config).choices[0].finish_reason == "stop"
+
+
 def test_a_model_may_start_thinking_before_a_constraint(marked):
     with load_engine(marked) as engine:
         choices = one(engine, asking(), choices=["no"], thinking_token_budget=3, seed=0, n=16, temperature=5).choices
