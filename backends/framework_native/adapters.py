@@ -23,7 +23,7 @@ class Adapters:
         self.named.pop(name, None)
 
     def digest(self, name: str) -> str:
-        if (digest := self.named.get(name, name if name in self._loaded else None)) is None:
+        if (digest := self.named.get(name)) is None:
             raise InvalidRequestError(unknown_name("adapter", name, [*self.named]) + "; load_adapter adds one")
         return digest
 

@@ -171,7 +171,7 @@ def _stepper(
 
 def _info(blueprint: Blueprint, loaded: Loaded, revision: str | None, context: int) -> EngineInfo:
     more: dict[str, Any] = {"tensor_parallel_size": blueprint.options.tensor_parallel_size, **loaded.details}
-    more["quantization"] = blueprint.options.quantization
+    more |= {"quantization": blueprint.options.quantization, "hidden_size": blueprint.architecture.hidden_size}
     return EngineInfo(
         backend="native",
         version=version("framework-infer"),

@@ -52,6 +52,7 @@ class TransformersEngine(SteppingEngine):
             runnable, vocab_size = fastest_faithful(model)
         images = companions.images if runnable.shortcuts.cache else None  # or they would be encoded for each token
         context = _context(model.config.get_text_config(), options)
+        more: dict[str, Any] = {"hidden_size": getattr(model.config.get_text_config(), "hidden_size", None)}
         info = EngineInfo(
             backend="transformers",
             version=version("transformers"),
@@ -62,6 +63,7 @@ class TransformersEngine(SteppingEngine):
             kernels=model.config._attn_implementation,
             threads=torch.get_num_threads(),
             max_model_len=context,
+            **more,
         )
         text = ModelText(
             tokenizer=companions.tokenizer,

@@ -20,7 +20,7 @@ def checked_update(model: Any, given: Any, options: LocalOptions) -> list[tuple[
         given = load_model(checkpoint, checkpoint.config(), options)
     own = {_bare(name): each for name, each in model.state_dict().items()}
     updates: dict[object, tuple[str, torch.Tensor, torch.Tensor]] = {}
-    for name, tensor in named_tensors(given.state_dict() if isinstance(given, torch.nn.Module) else given):
+    for name, tensor in named_tensors(given):
         if (target := own.get(_bare(name))) is None:
             raise InvalidRequestError(unknown_name("tensor", name, own)[:300])
         if tensor.shape != target.shape:

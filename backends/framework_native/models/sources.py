@@ -8,7 +8,7 @@ import torch
 
 from framework import InvalidRequestError, UnsupportedError
 from framework.backend import Checkpoint, LocalOptions, explain_failures
-from framework.internal import named_tensors
+from framework.internal import named_tensors, unwrapped
 from framework_native.models.architecture import Architecture
 from framework_native.models.families import describe, describe_config
 from framework_native.models.weights import WeightFiles, Weights, WeightsInMemory
@@ -28,7 +28,7 @@ class Source:
 def model_name(model: Any) -> str:
     if isinstance(model, str | os.PathLike):
         return str(os.fspath(model))
-    model = _unwrapped(model)
+    model = unwrapped(model)
     return getattr(model, "name_or_path", "") or type(model).__name__
 
 
@@ -38,7 +38,7 @@ def open_model(model: Any, options: LocalOptions) -> Source:
         architecture = describe(checkpoint, options)
         return Source(checkpoint.name, architecture, WeightFiles(checkpoint, architecture), checkpoint)
 
-    module, name = _unwrapped(model), model_name(model)
+    module, name = unwrapped(model), model_name(model)
     if not (isinstance(module, torch.nn.Module) and hasattr(module, "config")):
         raise InvalidRequestError(f"model must be a hub id, a folder or a transformers model, not {model!r:.60}")
     if options.revision is not None:
@@ -61,16 +61,6 @@ def new_weights(given: Any, architecture: Architecture, options: LocalOptions) -
             what = "family" if field.name == "names" else field.name
             raise InvalidRequestError(f"{source.name} is another model than the engine's: they differ in {what}")
     return source.weights
-
-
-def _unwrapped(model: Any) -> Any:
-    while True:
-        if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
-            model = model.module
-        elif isinstance(model, torch.nn.Module) and "_orig_mod" in model._modules:  # from torch.compile
-            model = model._orig_mod
-        else:
-            return model
 
 
 def _named_tensors(given: Any) -> list[tuple[str, torch.Tensor]]:
