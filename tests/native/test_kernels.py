@@ -131,6 +131,48 @@ def test_attention(name, length, head_dim, kv_heads, group, block_size, window, 
     assert torch.equal(whole, result(CpuKernels(name, dtype, 3), block_size, ends))
 
 
+@given(
+    # For each sequence: the earlier one that it branches from, where, its own tokens, and those of its last step.
+    branches=st.lists(
+        st.tuples(st.integers(0, 9), st.integers(100, 420), st.integers(0, 140), st.integers(1, 5)),
+        min_size=2,
+        max_size=9,
+    ),
+    group=st.sampled_from([1, 3, 20]),
+    block_size=st.sampled_from([5, 16, 200]),
+    window=st.sampled_from([None, None, 150]),
+    dtype=ARITHMETIC,
+    threads=st.sampled_from([1, 3]),
+)
+def test_sequences_that_share_blocks_get_the_bits_that_they_get_alone(
+    name, branches, group, block_size, window, dtype, threads
+):
+    table, head_dim = noise(600, (group + 2) * 10), 10
+    attention = Attention(layer=0, query_heads=group, scale=0.3, window=window)
+    runner = runner_for(
+        CpuKernels(name, dtype, threads),
+        table,
+        lambda operations, qkv: operations.attention(qkv, None, attention),
+        CacheShape(block_size, 1, 1, head_dim),
+        blocks=1200,
+    )
+    tables, last_steps, free = [[]], [], iter(range(1200))
+    for number, (parent, at, own, last) in enumerate(branches):
+        blocks = tables[parent % len(tables)][: at // block_size]
+        start, end = len(blocks) * block_size, at + own
+        blocks += [next(free) for _ in range(-(-(end + last) // block_size) - len(blocks))]
+        ids = [(7 * position + number) % len(table) for position in range(end + last)]
+        runner.forward(Plan([Chunk(start, ids[start:end], blocks)], []))
+        tables.append(blocks[: end // block_size])
+        last_steps.append(Chunk(end, ids[end:], blocks))
+    together = run(runner, last_steps)
+    assert torch.equal(together, torch.cat([run(runner, [chunk]) for chunk in last_steps]))
+    some = list(range(1, len(together), 3))
+    runner.forward(Plan(last_steps[::-1], []))  # leaves other values in the buffers
+    runner.forward(Plan(last_steps, some))
+    assert torch.equal(runner.compute_logits(range(len(some))), together[some])
+
+
 def test_a_cap_is_accurate_at_every_size_and_keeps_nan(name):
     sizes = torch.cat([torch.logspace(-8, 4, 997), torch.tensor([0, torch.inf, torch.nan])])
     table = torch.stack([sizes, -sizes])

@@ -88,6 +88,7 @@ class Program:
         query_norm: Norm | None,
         key_norm: Norm | None,
         softcap: float,
+        only_selected: bool,
         /,
     ) -> None: ...
     def experts(

@@ -105,12 +105,21 @@ class Recorder:
             for argument in arguments
             if isinstance(argument, Value) and argument is not result and argument not in given
         }
+        read_whole = {result} | {
+            argument
+            for method, _, arguments in self._calls
+            for argument in arguments
+            if isinstance(argument, Value) and method is not _cpu.Program.select
+        }
         program, buffers = _cpu.Program(self._runtime), dict(given)
         spare: defaultdict[tuple[int, bool], list[_cpu.Rows]] = defaultdict(list)
         for number, (method, output, arguments) in enumerate(self._calls):
             fitting = spare[output.width, output.selected]
             buffers[output] = fitting.pop() if fitting else self._runtime.rows(capacity, output.width, output.selected)
-            method(program, buffers[output], *(buffers[a] if isinstance(a, Value) else a for a in arguments))
+            placed = [buffers[a] if isinstance(a, Value) else a for a in arguments]
+            if method is _cpu.Program.attention:  # in the last layer, it can leave out the rows that no one reads
+                placed.append(output not in read_whole)
+            method(program, buffers[output], *placed)
             for value in {a for a in arguments if isinstance(a, Value) and last_use.get(a) == number}:
                 spare[value.width, value.selected].append(buffers[value])
         return program, buffers[result]

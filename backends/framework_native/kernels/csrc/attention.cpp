@@ -1,174 +1,250 @@
 #include "attention.h"
 
 #include <algorithm>
+#include <memory>
+
+#include "attention_plan.h"
 
 namespace infer {
 namespace {
 
 // Rows of queries that use a span's keys and values while they are in cache.
-constexpr Index kItemRows = 48;
+constexpr Index kItemRows = 96;
 // Neighbouring tokens' keys share cache lines, so one thread writes them.
 constexpr Index kTokensPerWrite = 16;
+// How far ahead of their use the rows to write, and the cache to read, are fetched.
+constexpr Index kRowsAhead = 2, kBytesAhead = 16 << 10;
 // With fewer items than this for each thread, items are split by span too.
 constexpr Index kItemsPerThread = 4;
 
-// Some tokens of one chunk, on one KV head.
-struct Item {
-  const Chunk* chunk;
-  Index first_row, first_position, tokens, head;
-  Index first_span, last_span;
-  Index first_partial = -1;  // where its spans' results wait, if it is split
-};
+void prefetch(const void* start, Index bytes) {
+  for (Index at = 0; at < bytes; at += kLineWords * sizeof(float)) {
+    __builtin_prefetch(static_cast<const char*>(start) + at, 1);
+    asm volatile("");  // GCC drops a function that only prefetches
+  }
+}
 
-// An item, or one span of a split item.
-struct Piece {
-  const Item* item;
-  Index span;
-};
-
-class AttentionStep {
+// Norms and rotates a step's queries and keys, and writes its keys and values.
+class CacheWriter {
  public:
-  AttentionStep(const Attention& op, Runtime& runtime, const Step& step)
+  CacheWriter(const Attention& op, Runtime& runtime, const Step& step)
       : op(op),
         runtime(runtime),
         step(step),
         cache(*op.cache),
         head_dim(cache.head_dim),
-        group(op.query_heads / cache.heads),
-        item_tokens(std::max<Index>(1, kItemRows / group)),
-        padded_head_dim(round_up(head_dim, kRowPadding)),
-        partial_stride(row_stride(head_dim)) {}
+        group(op.query_heads / cache.heads) {}
 
-  void write_cache() {
+  void write() const {
     const Index rows = step.rows.size();
     if (rows == 1) {  // too little to share
-      for (Index head = 0; head < cache.heads; head++) write_head(0, head);
+      for (Index head = 0; head < cache.heads; head++) prefetch_head(0, head), write_head(0, head);
       return;
     }
     runtime.pool.for_each(ceil_div(rows, kTokensPerWrite) * cache.heads, [&](Index item, int) {
       const Index first = item / cache.heads * kTokensPerWrite;
-      for (Index row = first; row < std::min(rows, first + kTokensPerWrite); row++) write_head(row, item % cache.heads);
+      for (Index row = first; row < std::min(rows, first + kRowsAhead); row++) prefetch_head(row, item % cache.heads);
+      for (Index row = first; row < std::min(rows, first + kTokensPerWrite); row++) {
+        if (row + kRowsAhead < rows) prefetch_head(row + kRowsAhead, item % cache.heads);
+        write_head(row, item % cache.heads);
+      }
     });
   }
 
-  void attend() {
-    std::vector<Item> items = make_items();
-    std::vector<Piece> pieces;
-    std::vector<const Item*> split;
-    Index partials = 0;
-    const bool few = Index(items.size()) < kItemsPerThread * runtime.pool.size() && runtime.pool.size() > 1;
-    for (Item& item : items) {
-      if (few && item.last_span > item.first_span + 1) {
-        item.first_partial = partials;
-        partials += (item.last_span - item.first_span) * item.tokens;
-        split.push_back(&item);
-        for (Index span = item.first_span; span < item.last_span; span++) pieces.push_back({&item, span});
-      } else {
-        pieces.push_back({&item, -1});
-      }
-    }
-    float* const waiting = runtime.shared_scratch(partials * group * partial_stride);
-    const auto waiting_for = [&](const Item& item, Index span) {
-      return waiting + (item.first_partial + (span - item.first_span) * item.tokens) * group * partial_stride;
-    };
+ private:
+  const Attention& op;
+  Runtime& runtime;
+  const Step& step;
+  const KvCache& cache;
+  const Index head_dim, group;
 
-    runtime.reserve_scratch(item_tokens * group * (kScoreStride + 2 * partial_stride + head_dim));
-    runtime.pool.for_each(pieces.size(), [&](Index index, int thread) {
-      const Item& item = *pieces[index].item;
-      const Scratch scratch = scratch_of(thread);
-      gather_queries(item, scratch);
-      if (const Index span = pieces[index].span; span >= 0) {
-        attend_span(item, span, scratch, waiting_for(item, span));
-      } else {
-        merge(item, scratch, [&](Index next) { return attend_span(item, next, scratch, scratch.partials); });
-      }
+  void prepare_heads(float* heads, Index count, const Norm& norm, Index row) const {
+    for (Index at = 0; norm.weight && at < count * head_dim; at += head_dim) {
+      runtime.isa.normalise(heads + at, head_dim, norm, heads + at);
+    }
+    if (op.angles.data) runtime.isa.rotate(heads, count, head_dim, op.angles.width, op.angles[row]);
+  }
+
+  // What write_head will touch. A key is spread over its block, and stores would wait for those lines one by one.
+  void prefetch_head(Index row, Index head) const {
+    const Index bytes = head_dim * sizeof(float);
+    const float* key = op.qkv[row] + (op.query_heads + head) * head_dim;
+    prefetch(op.qkv[row] + head * group * head_dim, group * bytes);
+    prefetch(key, bytes), prefetch(key + cache.heads * head_dim, bytes);
+    const auto [chunk, token, position] = step.rows[row];
+    if (position != chunk->first_position && position % cache.block_size) return;
+    const CacheHead entries = cache.head(op.layer, head);
+    prefetch(entries.data + chunk->blocks[position / cache.block_size] * entries.block_bytes, cache.head_bytes);
+  }
+
+  void write_head(Index row, Index head) const {
+    float* key = op.qkv[row] + (op.query_heads + head) * head_dim;
+    prepare_heads(op.qkv[row] + head * group * head_dim, group, op.query_norm, row);
+    prepare_heads(key, 1, op.key_norm, row);
+    const Index position = step.rows[row].position;
+    runtime.isa.store_key_value(cache.head(op.layer, head), step.rows[row].chunk->blocks[position / cache.block_size],
+                                position % cache.block_size, key, key + cache.heads * head_dim);
+  }
+};
+
+class CacheReader {
+ public:
+  CacheReader(const Attention& op, Runtime& runtime, const Step& step)
+      : op(op),
+        runtime(runtime),
+        cache(*op.cache),
+        head_dim(cache.head_dim),
+        group(op.query_heads / cache.heads),
+        item_tokens(std::max<Index>(1, kItemRows / group)),
+        padded_head_dim(round_up(head_dim, kRowPadding)),
+        partial_stride(row_stride(head_dim)),
+        plan(op, step, item_tokens),
+        carried(plan.shared.empty() ? nullptr : new float[step.rows.size() * op.query_heads * partial_stride]) {}
+
+  void attend() {
+    runtime.reserve_scratch(item_tokens * group * (2 * partial_stride + padded_head_dim) +
+                            runtime.isa.tile_rows * kScoreStride);
+    run(plan.shared, [&](const Item& item, const float* totals) {
+      for_each_row(item, [&](Index row, Index token, Index head) {
+        std::copy_n(totals + row * partial_stride, partial_stride, carried_for(token, head));
+      });
     });
-    runtime.pool.for_each(split.size(), [&](Index index, int thread) {
-      merge(*split[index], scratch_of(thread), [&](Index span) { return waiting_for(*split[index], span); });
+    run(plan.own, [&](const Item& item, const float* totals) {
+      for_each_row(item, [&](Index row, Index token, Index head) {
+        const float* total = totals + row * partial_stride;
+        runtime.isa.scale(total, head_dim, 1 / total[padded_head_dim + 1], op.output[token] + head * head_dim);
+      });
     });
   }
 
  private:
   struct Scratch {
-    float *scores, *partials, *totals, *queries;
+    float *partials, *totals, *queries, *scores;
+  };
+
+  // An item, or one span of a split item.
+  struct Piece {
+    const Item* item;
+    Index first_read;                     // where the item's blocks start in `reads`
+    Index span = -1, first_partial = -1;  // if it is split; the latter is where its result waits
   };
 
   const Attention& op;
   Runtime& runtime;
-  const Step& step;
   const KvCache& cache;
   const Index head_dim, group, item_tokens, padded_head_dim, partial_stride;
+  const AttentionPlan plan;
+  const std::unique_ptr<float[]> carried;  // the totals over shared prefixes
+  std::vector<const char*> reads;          // heads of blocks, in the order that one thread would read them
 
-  void prepare_head(float* head, const Norm& norm, Index row) const {
-    if (norm.weight) runtime.isa.normalise(head, head_dim, norm, head);
-    if (op.angles.data) runtime.isa.rotate(head, op.angles.width, op.angles[row]);
-  }
-
-  void write_head(Index row, Index head) const {
-    float* key = op.qkv[row] + (op.query_heads + head) * head_dim;
-    for (Index query = head * group; query < (head + 1) * group; query++) {
-      prepare_head(op.qkv[row] + query * head_dim, op.query_norm, row);
-    }
-    prepare_head(key, op.key_norm, row);
-    const Index position = step.rows[row].position;
-    runtime.isa.store_key_value(cache.head(op.layer, head), step.rows[row].chunk->blocks[position / cache.block_size],
-                                position % cache.block_size, key, key + cache.heads * head_dim);
-  }
-
-  std::vector<Item> make_items() const {
-    std::vector<Item> items;
-    Index first_row = 0;
-    for (const Chunk& chunk : step.chunks) {
-      const Index length = chunk.tokens.size();
-      for (Index head = 0; head < cache.heads; head++) {
-        for (Index first = 0; first < length; first += item_tokens) {
-          const Index position = chunk.first_position + first, tokens = std::min(item_tokens, length - first);
-          const Index oldest = op.window ? std::max<Index>(0, position + 1 - op.window) : 0;
-          items.push_back(
-              {&chunk, first_row + first, position, tokens, head, oldest / kSpan, ceil_div(position + tokens, kSpan)});
+  // Calls finish(item, its totals) for each.
+  template <class Finish>
+  void run(const std::vector<Item>& items, Finish finish) {
+    std::vector<Piece> pieces, split;
+    Index partials = 0;
+    const bool few = Index(items.size()) < kItemsPerThread * runtime.pool.size() && runtime.pool.size() > 1;
+    reads.clear();
+    for (const Item& item : items) {
+      const Index first_read = list_reads(item);
+      if (few && item.last_span > item.first_span + 1) {
+        split.push_back({&item, first_read, item.first_span, partials});
+        for (Index span = item.first_span; span < item.last_span; span++, partials += item.tokens * group) {
+          pieces.push_back({&item, first_read, span, partials});
         }
+      } else {
+        pieces.push_back({&item, first_read});
       }
-      first_row += length;
     }
-    return items;
+    float* const waiting = runtime.shared_scratch(partials * partial_stride);
+    runtime.pool.for_each(pieces.size(), [&](Index index, int thread) {
+      const Piece& piece = pieces[index];
+      const Scratch scratch = scratch_of(thread);
+      gather_queries(*piece.item, scratch);
+      if (piece.span >= 0) {
+        attend_span(piece, piece.span, scratch, waiting + piece.first_partial * partial_stride);
+      } else {
+        merge(*piece.item, scratch, [&](Index span) { return attend_span(piece, span, scratch, scratch.partials); });
+        finish(*piece.item, scratch.totals);
+      }
+    });
+    runtime.pool.for_each(split.size(), [&](Index index, int thread) {
+      const Piece& first = split[index];
+      const Scratch scratch = scratch_of(thread);
+      merge(*first.item, scratch, [&](Index span) {
+        return waiting + (first.first_partial + (span - first.span) * first.item->tokens * group) * partial_stride;
+      });
+      finish(*first.item, scratch.totals);
+    });
+  }
+
+  // How many of the item's blocks end before this span; all of them, for the span after its last.
+  Index blocks_before(const Item& item, Index span) const {
+    const Index first = item.first_span * kSpan / cache.block_size;
+    if (span < item.last_span) return span * kSpan / cache.block_size - first;
+    return ceil_div(std::min(item.first_position + item.tokens, span * kSpan), cache.block_size) - first;
+  }
+
+  Index list_reads(const Item& item) {
+    const CacheHead head = cache.head(op.layer, item.head);
+    const int32_t* block = item.chunk->blocks.data() + item.first_span * kSpan / cache.block_size;
+    const Index first = reads.size();
+    reads.resize(first + blocks_before(item, item.last_span));
+    for (size_t read = first; read < reads.size(); read++) reads[read] = head.data + *block++ * head.block_bytes;
+    return first;
   }
 
   Scratch scratch_of(int thread) const {
     const Index rows = item_tokens * group;
-    float *scores = runtime.scratch(thread), *partials = scores + rows * kScoreStride;
-    return {scores, partials, partials + rows * partial_stride, partials + 2 * rows * partial_stride};
+    float *partials = runtime.scratch(thread), *queries = partials + 2 * rows * partial_stride;
+    return {partials, partials + rows * partial_stride, queries, queries + rows * padded_head_dim};
   }
 
-  void gather_queries(const Item& item, const Scratch& scratch) const {
-    const Index width = group * head_dim;
-    for (Index token = 0; token < item.tokens; token++) {
-      std::copy_n(op.qkv[item.first_row + token] + item.head * width, width, scratch.queries + token * width);
+  float* carried_for(Index token, Index head) const {
+    return &carried[(token * op.query_heads + head) * partial_stride];
+  }
+
+  // Calls visit(the item's row, the step's token, the query head).
+  template <class Visit>
+  void for_each_row(const Item& item, Visit visit) const {
+    for (Index token = 0, row = 0; token < item.tokens; token++) {
+      for (Index head = 0; head < group; head++) {
+        visit(row++, plan.rows[item.first_listed + token], item.head * group + head);
+      }
     }
   }
 
-  const float* attend_span(const Item& item, Index span, const Scratch& scratch, float* partials) const {
+  void gather_queries(const Item& item, const Scratch& scratch) const {
+    const Index rows = item.tokens * group;
+    for_each_row(item, [&](Index row, Index token, Index head) {
+      const float* query = op.qkv[token] + head * head_dim;
+      for (Index d = 0; d < head_dim; d += kLineWords) {  // a row's padding leaves room for a whole last line
+        std::memcpy(scratch.queries + d * rows + row * kLineWords, query + d, kLineWords * sizeof(float));
+      }
+    });
+  }
+
+  const float* attend_span(const Piece& piece, Index span, const Scratch& scratch, float* partials) const {
+    const Item& item = *piece.item;
+    const auto ahead_of = [&](Index from) {
+      const Index read = piece.first_read + blocks_before(item, from) + ceil_div(kBytesAhead, cache.head_bytes);
+      return reads.data() + std::min<Index>(read, reads.size());
+    };
     runtime.isa.attend_span({cache.head(op.layer, item.head), item.chunk->blocks.data(), span, item.first_position,
                              item.tokens, group, op.window, op.scale, op.softcap, scratch.queries, scratch.scores,
-                             partials, padded_head_dim, partial_stride});
+                             partials, padded_head_dim, partial_stride, ahead_of(span), ahead_of(span + 1)});
     return partials;
   }
 
   // Always in span order, however the spans were shared out.
   template <class PartialsOf>
   void merge(const Item& item, const Scratch& scratch, PartialsOf partials_of) const {
-    const Index rows = item.tokens * group, weight = padded_head_dim + 1;
-    for (Index row = 0; row < rows; row++) scratch.totals[row * partial_stride + weight] = 0;
+    for_each_row(item, [&](Index row, Index token, Index head) {
+      float* total = scratch.totals + row * partial_stride;
+      total[padded_head_dim + 1] = 0;
+      if (item.resumes) std::copy_n(carried_for(token, head), partial_stride, total);
+    });
     for (Index span = item.first_span; span < item.last_span; span++) {
-      const float* partials = partials_of(span);
-      for (Index row = 0; row < rows; row++) {
-        runtime.isa.merge_span(scratch.totals + row * partial_stride, partials + row * partial_stride, padded_head_dim);
-      }
-    }
-    for (Index row = 0; row < rows; row++) {
-      const float* total = scratch.totals + row * partial_stride;
-      float* output = op.output[item.first_row + row / group] + (item.head * group + row % group) * head_dim;
-      const float normaliser = 1 / total[weight];
-      for (Index d = 0; d < head_dim; d++) output[d] = total[d] * normaliser;
+      runtime.isa.merge_span(scratch.totals, partials_of(span), item.tokens * group, padded_head_dim, partial_stride);
     }
   }
 };
@@ -185,9 +261,8 @@ void Attention::check() const {
 }
 
 void Attention::run(Runtime& runtime, const Step& step) const {
-  AttentionStep work(*this, runtime, step);
-  work.write_cache();
-  work.attend();
+  CacheWriter(*this, runtime, step).write();
+  CacheReader(*this, runtime, step).attend();
 }
 
 }  // namespace infer

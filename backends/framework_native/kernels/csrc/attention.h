@@ -16,7 +16,8 @@ struct Attention {
   Index window;  // 0: none
   float scale;
   Norm query_norm, key_norm;
-  float softcap = 0;  // 0: none
+  float softcap = 0;           // 0: none
+  bool only_selected = false;  // whether the other rows of the output are never read
 
   void check() const;
   // The step must have passed KvCache::require_blocks.

@@ -23,6 +23,8 @@ constexpr Index kTableBytes = 16;
 constexpr float kRounder = 12582912.0f;
 // A multiple of every instruction set's tile height.
 constexpr Index kMostBandRows = 96;
+// Rows that a tile multiplies are interleaved, this many floats of each in turn, so that every offset is a constant.
+constexpr Index kLineWords = 16;
 // A row of span scores has room for one vector stored from its last position.
 constexpr Index kScoreStride = kSpan + 16;
 
@@ -112,10 +114,11 @@ struct SpanTask {
   const int32_t* blocks;
   Index span, first_position, tokens, group, window;
   float scale, softcap;  // 0: no cap
-  const float* queries;  // [tokens * group][head_dim]
-  float* scores;         // scratch, [tokens * group][kScoreStride]
+  const float* queries;  // [padded_head_dim / kLineWords][tokens * group][kLineWords]
+  float* scores;         // scratch, [tile_rows][kScoreStride]
   float* partials;
   Index padded_head_dim, partial_stride;
+  const char *const *ahead, *const *ahead_end;  // heads of blocks that later spans will read, to be fetched meanwhile
 };
 
 struct Isa {
@@ -130,14 +133,15 @@ struct Isa {
   // Rows times one block of an adapter's `down`.
   void (*reduce)(const float* rows, Index count, Index stride, Index inputs, const float* down, float* to,
                  Index to_stride);
-  // Turns a head's first `width` dimensions. `angles` is width / 2 cosines, then as many sines.
-  void (*rotate)(float* head, Index width, const float* angles);
+  // Turns each head's first `width` dimensions. `angles` is width / 2 cosines, then as many sines.
+  void (*rotate)(float* heads, Index count, Index head_dim, Index width, const float* angles);
+  void (*scale)(const float* from, Index count, float factor, float* to);
   // limit * tanh(from / limit), with room for padding. `to` may be `from`.
   void (*cap)(const float* from, Index count, float limit, float* to);
   void (*store_key_value)(const CacheHead& cache, Index block, Index offset, const float* key, const float* value);
   void (*attend_span)(const SpanTask& task);
-  // Folds a partial result into the total of the spans before it. A total starts with a zero sum of weights.
-  void (*merge_span)(float* total, const float* partial, Index padded_head_dim);
+  // Folds partial results into the totals of the spans before them. A total starts with a zero sum of weights.
+  void (*merge_span)(float* totals, const float* partials, Index rows, Index padded_head_dim, Index stride);
   // NaN if any value is.
   float (*maximum)(const float* values, Index count);
   // Lists the places of the values that reach `bar`, in order; returns how many.

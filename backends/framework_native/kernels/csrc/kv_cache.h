@@ -46,10 +46,10 @@ class KvCache {
   void release() { give_back(data, blocks * block_bytes); }
 
   const Index blocks, block_size, layers, heads, head_dim;
-
- private:
   const Storage storage;
   const Index head_bytes, block_bytes;
+
+ private:
   Arena arena;
   char* const data;
 };

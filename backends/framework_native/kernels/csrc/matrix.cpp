@@ -148,7 +148,7 @@ void write_bias(const Isa& isa, const Matrix& matrix, Index first, const std::ve
 
 Index reserve_band(Runtime& runtime, const Matrix& matrix) {
   // A band of input rows stays in the second-level cache while the weights stream past it.
-  constexpr Index kBandBytes = 200 << 10, kFewestBandRows = 24;
+  constexpr Index kBandBytes = 200 << 10, kFewestBandRows = 48;
   const Index row_bytes =
       matrix.padded_inputs * (runtime.precision == Precision::bf16_dot || runtime.is_int8() ? 2 : 4);
   const Index rows =

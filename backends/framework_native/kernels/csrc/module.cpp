@@ -155,9 +155,9 @@ NB_MODULE(_cpu, module) {
           "attention",
           [](Program& program, Rows output, const KvCache& cache, Rows qkv, std::optional<Rows> angles, Index layer,
              Index query_heads, Index window, float scale, std::optional<Norm> query_norm, std::optional<Norm> key_norm,
-             float softcap) {
+             float softcap, bool only_selected) {
             program.attention({output, qkv, angles.value_or(Rows{}), &cache, layer, query_heads, window, scale,
-                               query_norm.value_or(Norm{}), key_norm.value_or(Norm{}), softcap});
+                               query_norm.value_or(Norm{}), key_norm.value_or(Norm{}), softcap, only_selected});
           },
           nb::keep_alive<1, 3>())
       .def("experts",

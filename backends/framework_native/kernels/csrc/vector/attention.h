@@ -38,13 +38,29 @@ struct Range {
   Index first, last;
 };
 
+INLINE Range visible_to_token(const SpanTask& task, Index token) {
+  const Index end = task.first_position + token + 1 - task.span * kSpan;
+  return {task.window ? least(most(end - task.window, 0), kSpan) : 0, least(most(end, 0), kSpan)};
+}
+
+// Where the keys and values that a task can see lie.
 template <class Entry>
-class Span {
- public:
-  explicit Span(const SpanTask& task) : task(task) {
+struct SpanEntries {
+  // Up to a vector of neighbouring keys in one block.
+  struct Run {
+    const Entry* keys;
+    Index at;
+  };
+  static constexpr Index kSpareRuns = 3;  // repeats of the last run, to fill a tile
+
+  Run runs[kSpan + kSpareRuns];
+  Index run_count = 0, key_stride;
+  const Entry* values[kSpan];
+
+  explicit SpanEntries(const SpanTask& task) : key_stride(task.cache.block_size) {
     const Index head_dim = task.cache.head_dim, block_size = task.cache.block_size;
-    const Index last = visible_to_token(task.tokens - 1).last;
-    for (Index at = visible_to_token(0).first; at < last;) {
+    const Index last = visible_to_token(task, task.tokens - 1).last;
+    for (Index at = visible_to_token(task, 0).first; at < last;) {
       const uint32_t position = task.span * kSpan + at;
       const Index offset = position % uint32_t(block_size), count = least(block_size - offset, last - at);
       const Index block = task.blocks[position / uint32_t(block_size)];
@@ -55,113 +71,163 @@ class Span {
     }
     for (Index spare = 0; spare < kSpareRuns; spare++) runs[run_count + spare] = runs[run_count - 1];
   }
+};
+
+// Asks for the blocks of later spans, at the pace that this one's are used.
+class Lookahead {
+ public:
+  Lookahead(const SpanTask& task, Index entry_bytes)
+      : heads(task.ahead), end(task.ahead_end), size(2 * task.cache.block_size * task.cache.head_dim * entry_bytes) {}
+
+  template <Index Bytes>
+  INLINE void fetch() {
+    if (heads == end) return;
+    UNROLL for (Index line = 0; line < Bytes; line += kCacheLine) __builtin_prefetch(*heads + at + line);
+    if ((at += Bytes) >= size) heads++, at = 0;
+  }
+
+ private:
+  const char *const *heads, *const *end;
+  Index size, at = 0;
+};
+
+template <class Entry>
+class Span {
+ public:
+  explicit Span(const SpanTask& task) : task(task), entries(task), lookahead(task, sizeof(Entry)) {}
 
   void attend() {
     for_each_tile(task.tokens * task.group, [&](auto height, Index first_row) {
       constexpr int rows = height.value;
       Range ranges[rows];
-      for (int row = 0; row < rows; row++) ranges[row] = visible_to_token(uint32_t(first_row + row) / task.group);
-      score<rows>(first_row);
-      for (int row = 0; row < rows; row++) weigh(first_row + row, ranges[row]);
+      for (int row = 0; row < rows; row++) {
+        ranges[row] = visible_to_token(task, uint32_t(first_row + row) / uint32_t(task.group));
+      }
+      score<rows>(first_row, ranges[rows - 1].last);
+      weigh(first_row, rows, ranges);
       // No row meets a value it may not see, even with weight zero: a later token's NaN must not reach it.
       const Range common = {ranges[rows - 1].first, most(ranges[rows - 1].first, ranges[0].last)};
       for (int row = 0; row < rows; row++) {
-        mix<1>(first_row + row, {ranges[row].first, least(common.first, ranges[row].last)});
+        mix<1>(first_row, row, {ranges[row].first, least(common.first, ranges[row].last)});
       }
-      mix<rows>(first_row, common);
-      for (int row = 0; row < rows; row++) mix<1>(first_row + row, {common.last, ranges[row].last});
+      mix<rows>(first_row, 0, common);
+      for (int row = 0; row < rows; row++) mix<1>(first_row, row, {common.last, ranges[row].last});
     });
   }
 
  private:
-  // Up to a vector of neighbouring keys in one block.
-  struct Run {
-    const Entry* keys;
-    Index at;
-  };
-  static constexpr Index kSpareRuns = 7;  // repeats of the last run, to fill a tile and its prefetches
-  static constexpr Index kLineEntries = kCacheLine / sizeof(Entry), kValuesAhead = 12;
-  // Few rows mean a decode step, which waits on memory; wide tiles keep more loads in flight.
+  // Few rows mean a decode step. Wide tiles then keep the multipliers from waiting on each other.
   template <int Rows>
   static constexpr int kVecs = Rows <= kTileRows / 2 ? 4 : 2;
+  static constexpr Index kSteps = 4;  // between two looks ahead
+  template <int Rows>
+  static constexpr Index kStepsBytes = kSteps * kVecs<Rows> * kLanes * sizeof(Entry);
 
   const SpanTask& task;
-  Run runs[kSpan + kSpareRuns];
-  Index run_count = 0;
-  const Entry* values[kSpan];
-
-  Range visible_to_token(Index token) const {
-    const Index end = task.first_position + token + 1 - task.span * kSpan;
-    return {task.window ? least(most(end - task.window, 0), kSpan) : 0, least(most(end, 0), kSpan)};
-  }
+  const SpanEntries<Entry> entries;
+  Lookahead lookahead;
 
   template <int Rows>
-  __attribute__((noinline)) void score(Index first_row) {
-    const Index head_dim = task.cache.head_dim, block_size = task.cache.block_size;
-    const float* queries = task.queries + first_row * head_dim;
-    float* scores = task.scores + first_row * kScoreStride;
+  __attribute__((noinline)) void score(Index first_row, Index last) {
+    const Index head_dim = task.cache.head_dim, stride = entries.key_stride,
+                line = task.tokens * task.group * kLineWords;
+    Lookahead ahead = lookahead;
     // In ascending order, so that each run overwrites the unused lanes of the one before.
-    for (const Run* run = runs; run < runs + run_count; run += kVecs<Rows>) {
+    for (auto* run = entries.runs; run < entries.runs + entries.run_count && run->at < last; run += kVecs<Rows>) {
       Tile<Rows, kVecs<Rows>> tile;
-      for (Index d = 0; d < head_dim; d++) {
-        UNROLL for (int v = 0; v < kVecs<Rows>; v += kLineEntries / kLanes) {
-          __builtin_prefetch(run[v + kVecs<Rows>].keys + d * block_size);
-        }
-        tile.step(queries + d, head_dim,
-                  [&](int v) INLINE_LAMBDA { return load_entries(run[v].keys + d * block_size); });
+      const Entry* keys[kVecs<Rows>];
+      UNROLL for (int v = 0; v < kVecs<Rows>; v++) keys[v] = run[v].keys;
+      const auto step = [&](const float* queries, Index d) INLINE_LAMBDA {
+        tile.step(queries, kLineWords, [&](int v) INLINE_LAMBDA { return load_entries(keys[v] + d * stride); });
+      };
+      const auto query = [&](size_t d) INLINE_LAMBDA {
+        return task.queries + d / kLineWords * line + first_row * kLineWords + d % kLineWords;
+      };
+      Index d = 0;
+      for (; d + kSteps <= head_dim; d += kSteps) {
+        ahead.template fetch<kStepsBytes<Rows>>();
+        const float* queries = query(d);
+        UNROLL for (Index each = 0; each < kSteps; each++) step(queries + each, d + each);
       }
+      for (; d < head_dim; d++) step(query(d), d);
       const Vec scale = splat(task.scale);
-      tile.each([&](int row, int v, Vec sum)
-                    INLINE_LAMBDA { store(scores + row * kScoreStride + run[v].at, sum * scale); });
+      float* scores[kVecs<Rows>];
+      UNROLL for (int v = 0; v < kVecs<Rows>; v++) scores[v] = task.scores + run[v].at;
+      tile.each([&](int row, int v, Vec sum) INLINE_LAMBDA { store(scores[v] + row * kScoreStride, sum * scale); });
+    }
+    lookahead = ahead;
+  }
+
+  // Turns a tile's scores into weights, and starts its partial results.
+  __attribute__((noinline)) void weigh(Index first_row, Index rows, const Range* ranges) {
+    constexpr Index kTogether = kLanes == 16 ? 4 : kVirtualLanes / kLanes, kWidth = kTogether * kLanes;
+    const Index padded_head_dim = task.padded_head_dim, stride = task.partial_stride;
+    float* const partials = task.partials + first_row * stride;
+    // A masked score has weight 0, which changes no sum.
+    const Index first = ranges[0].first / kWidth * kWidth,
+                last = (ranges[rows - 1].last + kWidth - 1) / kWidth * kWidth;
+    float shifts[kTileRows];
+    for (Index row = 0; row < rows; row++) {
+      float* scores = task.scores + row * kScoreStride;
+      if (task.softcap) cap(scores + first, last - first, task.softcap, scores + first);
+      const bool whole = ranges[row].first <= first && ranges[row].last >= last;
+      Vec largest = splat(-kInfinity);
+      for (Index at = first; at < last; at += kLanes) {
+        Vec some = load(scores + at);
+        if (!whole) {
+          const Ints places = lane_numbers() + int32_t(at);
+          some =
+              (places >= int32_t(ranges[row].first)) & (places < int32_t(ranges[row].last)) ? some : splat(-kInfinity);
+          store(scores + at, some);
+        }
+        largest = larger(some, largest);
+      }
+      shifts[row] = largest_lane(largest);
+    }
+    for (Index row = 0; row < rows; row++) {
+      float *scores = task.scores + row * kScoreStride, *partial = partials + row * stride;
+      for (Index d = 0; d < padded_head_dim; d += kLanes) store(partial + d, in_register(Vec{}));
+      partial[padded_head_dim] = shifts[row], partial[padded_head_dim + 1] = 0;
+      if (ranges[row].first >= ranges[row].last) continue;
+      LaneSums sums;
+      for (Index at = first; at < last; at += kWidth) {
+        Vec weights[kTogether];
+        UNROLL for (Index v = 0; v < kTogether; v++) weights[v] = load(scores + at + v * kLanes) - shifts[row];
+        exp_each(weights);
+        UNROLL for (Index v = 0; v < kTogether; v++) store(scores + at + v * kLanes, weights[v]),
+            sums.add(v, weights[v]);
+      }
+      partial[padded_head_dim + 1] = sums.total();
     }
   }
 
-  // Turns a row's scores into weights, and starts its partial result.
-  __attribute__((noinline)) void weigh(Index row, Range range) {
-    float* scores = task.scores + row * kScoreStride;
-    float* partial = task.partials + row * task.partial_stride;
-    const Index padded_head_dim = task.padded_head_dim;
-    for (Index d = 0; d < padded_head_dim + kVirtualLanes; d += kLanes) store(partial + d, Vec{});
-    if (range.first >= range.last) return;
-
-    const Index first = range.first / kVirtualLanes * kVirtualLanes, last = whole_lanes(range.last);
-    if (task.softcap) cap(scores + first, last - first, task.softcap, scores + first);
-    for (Index at = first; at < range.first; at++) scores[at] = -kInfinity;
-    for (Index at = range.last; at < last; at++) scores[at] = -kInfinity;
-    Vec largest = splat(-kInfinity);
-    for (Index at = first; at < last; at += kLanes) largest = larger(load(scores + at), largest);
-    const float shift = largest_lane(largest);
-    partial[padded_head_dim] = shift;
-    partial[padded_head_dim + 1] = sum_over(first, last, [&](Index at) INLINE_LAMBDA {
-      const Vec weight = exp(load(scores + at) - shift);
-      store(scores + at, weight);
-      return weight;
-    });
+  template <int Rows>
+  INLINE void mix(Index first_row, Index row, Range range) {
+    if (range.first < range.last) add_values<Rows>(first_row, row, range);
   }
 
   template <int Rows>
-  INLINE void mix(Index first_row, Range range) {
-    if (range.first < range.last) add_values<Rows>(first_row, range);
-  }
-
-  template <int Rows>
-  __attribute__((noinline)) void add_values(Index first_row, Range range) {
+  __attribute__((noinline)) void add_values(Index first_row, Index row, Range range) {
     const Index stride = task.partial_stride;
-    const float* weights = task.scores + first_row * kScoreStride;
+    const float* weights = task.scores + row * kScoreStride;
+    Lookahead ahead = lookahead;
     for (Index d = 0; d < task.cache.head_dim; d += kVecs<Rows> * kLanes) {
-      float* outputs = task.partials + first_row * stride + d;
+      float* outputs = task.partials + (first_row + row) * stride + d;
       Tile<Rows, kVecs<Rows>> tile;
       tile.each([&](int row, int v, Vec& sum) INLINE_LAMBDA { sum = load(outputs + row * stride + v * kLanes); });
-      for (Index at = range.first; at < range.last; at++) {
-        const Entry* value = values[at] + d;
-        if (kVecs<Rows> == 4 && d == 0) {
-          const Entry* ahead = values[least(at + kValuesAhead, range.last - 1)];
-          for (Index entry = 0; entry < task.cache.head_dim; entry += kLineEntries) __builtin_prefetch(ahead + entry);
-        }
+      const auto step = [&](Index at) INLINE_LAMBDA {
+        const Entry* value = entries.values[at] + d;
         tile.step(weights + at, kScoreStride, [&](int v) INLINE_LAMBDA { return load_entries(value + v * kLanes); });
+      };
+      Index at = range.first;
+      for (; at + kSteps <= range.last; at += kSteps) {
+        ahead.template fetch<kStepsBytes<Rows>>();
+        UNROLL for (Index each = 0; each < kSteps; each++) step(at + each);
       }
+      for (; at < range.last; at++) step(at);
       tile.each([&](int row, int v, Vec sum) INLINE_LAMBDA { store(outputs + row * stride + v * kLanes, sum); });
     }
+    lookahead = ahead;
   }
 };
 
@@ -170,20 +236,35 @@ void attend_span(const SpanTask& task) {
   Span<uint16_t>(task).attend();
 }
 
-void merge_span(float* total, const float* partial, Index padded_head_dim) {
+void merge_span(float* totals, const float* partials, Index rows, Index padded_head_dim, Index stride) {
   const Index shift = padded_head_dim, weight = padded_head_dim + 1;
-  if (partial[weight] == 0) return;  // the row sees nothing of this span
-  if (total[weight] == 0) {
-    __builtin_memcpy(total, partial, (weight + 1) * sizeof(float));
-    return;
+  for (Index first = 0; first < rows; first += kLanes) {
+    const Index count = least(kLanes, rows - first);
+    float largest[kLanes], keep[kLanes] = {}, take[kLanes] = {};
+    for (Index row = 0; row < count; row++) {
+      const float old_shift = totals[(first + row) * stride + shift],
+                  new_shift = partials[(first + row) * stride + shift];
+      largest[row] = new_shift > old_shift ? new_shift : old_shift;
+      keep[row] = old_shift - largest[row], take[row] = new_shift - largest[row];
+    }
+    Vec factors[] = {load(keep), load(take)};
+    exp_each(factors);
+    store(keep, factors[0]), store(take, factors[1]);
+    for (Index row = 0; row < count; row++) {
+      float* total = totals + (first + row) * stride;
+      const float* partial = partials + (first + row) * stride;
+      if (partial[weight] == 0) continue;  // the row sees nothing of this span
+      if (total[weight] == 0) {
+        for (Index d = 0; d <= weight; d += kLanes) store(total + d, in_register(load(partial + d)));
+        continue;
+      }
+      for (Index d = 0; d < padded_head_dim; d += kLanes) {
+        store(total + d, fma(load(partial + d), splat(take[row]), load(total + d) * keep[row]));
+      }
+      total[shift] = largest[row];
+      total[weight] = partial[weight] * take[row] + total[weight] * keep[row];
+    }
   }
-  const float largest = partial[shift] > total[shift] ? partial[shift] : total[shift];
-  const Vec keep = exp(splat(total[shift] - largest)), take = exp(splat(partial[shift] - largest));
-  for (Index d = 0; d < padded_head_dim; d += kLanes) {
-    store(total + d, fma(load(partial + d), take, load(total + d) * keep));
-  }
-  total[shift] = largest;
-  total[weight] = partial[weight] * take[0] + total[weight] * keep[0];
 }
 
 }  // namespace

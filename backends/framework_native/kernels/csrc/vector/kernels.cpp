@@ -10,9 +10,9 @@ namespace infer {
 
 extern const Isa ISA_NAME;
 const Isa ISA_NAME = {
-    NAME_OF(ISA_NAME), kLanes,  kTileRows,     normalise,    fill_band,       product,
-    restore_block,     reduce,  rotate,        cap,          store_key_value, attend_span,
-    merge_span,        maximum, find_at_least, exponentiate,
+    NAME_OF(ISA_NAME), kLanes,     kTileRows, normalise,     fill_band,    product,
+    restore_block,     reduce,     rotate,    scale,         cap,          store_key_value,
+    attend_span,       merge_span, maximum,   find_at_least, exponentiate,
 };
 
 }  // namespace infer

@@ -16,28 +16,29 @@ enum class Format { f32, f16, bf16, bf16_dot };
 template <Format F>
 constexpr Index kStepBytes = F == Format::f16 ? sizeof(Vec) : 2 * sizeof(Vec);
 
-// A tile's inputs lie in one stream, as a cache line of each of its rows in turn, so every offset is a constant.
-constexpr Index kLineWords = kCacheLine / sizeof(float);
-
+template <Precision P>
 void fill_float_band(const Band& band, const float* rows, Index stride, Index width, const Norm& norm) {
+  constexpr Index kLineInputs = P == Precision::bf16_dot ? 2 * kLineWords : kLineWords;
   const Index padded = band.padded_inputs;
-  const Precision precision = band.precision;
   float* const normed = band.data + band.rows * padded;
   split_into_tiles(band.rows, [&](Index height, Index first) INLINE_LAMBDA {
     for (Index row = 0; row < height; row++) {
       const float* from = rows + (first + row) * stride;
+      const float* const next = from + stride;
       if (norm.weight) normalise(from, width, norm, normed), from = normed;
-      float* const to = band.data + first * padded + row * kLineWords;
-      const auto place = [&](size_t word) { return to + word / kLineWords * height * kLineWords + word % kLineWords; };
-      for (Index at = 0; at < padded; at += kLanes) {
-        const Vec value = load_within(from, at, width, 0);
-        if (precision == Precision::f32) {
-          store(place(at), value);
-        } else if (precision == Precision::bf16_rounded) {
-          store(place(at), (Vec)round_to_bf16((Bits)value));
-        } else {
-          const HalfBits packed = __builtin_convertvector(round_to_bf16((Bits)value) >> 16, HalfBits);
-          __builtin_memcpy(place(at / 2), &packed, sizeof packed);
+      float* to = band.data + first * padded + row * kLineWords;
+      for (Index line = 0; line < padded; line += kLineInputs, to += height * kLineWords) {
+        UNROLL for (Index at = 0; at < kLineInputs; at += kLanes) {
+          if (at % kLineWords == 0) __builtin_prefetch(next + line + at);
+          const Vec value = load_within(from, line + at, width, 0);
+          if constexpr (P == Precision::f32) {
+            store(to + at, value);
+          } else if constexpr (P == Precision::bf16_rounded) {
+            store(to + at, (Vec)round_to_bf16((Bits)value));
+          } else {
+            const HalfBits packed = __builtin_convertvector(round_to_bf16((Bits)value) >> 16, HalfBits);
+            __builtin_memcpy(to + at / 2, &packed, sizeof packed);
+          }
         }
       }
     }
@@ -45,9 +46,11 @@ void fill_float_band(const Band& band, const float* rows, Index stride, Index wi
 }
 
 void fill_band(const Band& band, const float* rows, Index stride, Index width, const Norm& norm) {
-  if (band.precision == Precision::int8_quads) return fill_int8_band<kHasQuadDot>(band, rows, stride, width, norm);
-  if (band.precision == Precision::int8_pairs) return fill_int8_band<false>(band, rows, stride, width, norm);
-  fill_float_band(band, rows, stride, width, norm);
+  // In the order of Precision.
+  constexpr decltype(&fill_band) by_precision[] = {
+      fill_float_band<Precision::f32>, fill_float_band<Precision::bf16_rounded>, fill_float_band<Precision::bf16_dot>,
+      fill_int8_band<false>, fill_int8_band<kHasQuadDot>};
+  by_precision[int(band.precision)](band, rows, stride, width, norm);
 }
 
 // How far ahead a lone tile prefetches. Further, into the next strip, measured slower than not prefetching at all.

@@ -6,29 +6,53 @@
 namespace infer {
 namespace {
 
+// Calls work(at, Vec) for each whole vector of `count` floats, then work(at, float) for each that is left.
+// A compiler's own vector loops spend longer choosing a path than a short row takes.
+template <class Work>
+INLINE void for_each_lane(Index count, Work work) {
+  Index at = 0;
+  for (; at + kLanes <= count; at += kLanes) work(at, Vec{});
+  for (; at < count; at++) work(at, 0.0f);
+}
+
+template <class Value>
+INLINE Value load_like(Value value, const float* from) {
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE void store(float* to, float value) { *to = value; }
+
 void normalise(const float* from, Index width, const Norm& norm, float* to) {
   const Index padded = whole_lanes(width);
   float mean = 0;
-  if (norm.centered) mean = sum_over(0, padded, [&](Index at) { return load_within(from, at, width, 0); }) / width;
-  const float squares = sum_over(0, padded, [&](Index at) {
+  if (norm.centered) {
+    mean = sum_over(0, padded, [&](Index at) INLINE_LAMBDA { return load_within(from, at, width, 0); }) / width;
+  }
+  const float squares = sum_over(0, padded, [&](Index at) INLINE_LAMBDA {
     const Vec deviation = load_within(from, at, width, mean) - mean;
     return deviation * deviation;
   });
-  const float scale = 1 / __builtin_sqrtf(squares / width + norm.epsilon);
-  for (Index at = 0; at < width; at++) to[at] = (from[at] - mean) * scale * norm.weight[at];
-  if (norm.bias) {
-    for (Index at = 0; at < width; at++) to[at] += norm.bias[at];
-  }
+  const float scale = 1 / __builtin_sqrtf(squares / width + norm.epsilon), *weight = norm.weight, *bias = norm.bias;
+  for_each_lane(width, [&](Index at, auto kind) INLINE_LAMBDA {
+    const auto scaled = (load_like(kind, from + at) - mean) * scale * load_like(kind, weight + at);
+    store(to + at, bias ? scaled + load_like(kind, bias + at) : scaled);
+  });
 }
 
-void rotate(float* head, Index width, const float* angles) {
+void rotate(float* heads, Index count, Index head_dim, Index width, const float* angles) {
   const Index half = width / 2;
-  float* __restrict low = head, * __restrict high = head + half;
-  for (Index at = 0; at < half; at++) {
-    const float x = low[at], y = high[at], cosine = angles[at], sine = angles[half + at];
-    low[at] = x * cosine - y * sine;
-    high[at] = y * cosine + x * sine;
-  }
+  for_each_lane(half, [&](Index at, auto kind) INLINE_LAMBDA {
+    const auto cosine = load_like(kind, angles + at), sine = load_like(kind, angles + half + at);
+    for (float* low = heads + at; low < heads + count * head_dim; low += head_dim) {
+      const auto x = load_like(kind, low), y = load_like(kind, low + half);
+      store(low, x * cosine - y * sine), store(low + half, y * cosine + x * sine);
+    }
+  });
+}
+
+void scale(const float* from, Index count, float factor, float* to) {
+  for_each_lane(count, [&](Index at, auto kind) INLINE_LAMBDA { store(to + at, load_like(kind, from + at) * factor); });
 }
 
 void cap(const float* from, Index count, float limit, float* to) {

@@ -29,10 +29,12 @@ struct Prefetcher {
 // Another core may hold the lines that the strip ends by reading and writing; they arrive while the tile runs.
 template <int Rows>
 INLINE void prefetch_outputs(const ProductTask& task, Index first_row, Index panel) {
-  const Index first = first_row * task.output_stride + panel * kLanes * (task.matrix->gated ? 1 : 2);
-  UNROLL for (Index row = 0; row < Rows; row++) {
-    __builtin_prefetch(task.output + first + row * task.output_stride, 1);
-    if (task.residual) __builtin_prefetch(task.residual + first + row * task.output_stride);
+  const Index width = kLanes * (task.matrix->gated ? 1 : 2), first = first_row * task.output_stride + panel * width;
+  for (Index at = first; at < first + width; at += kLineWords) {
+    UNROLL for (Index row = 0; row < Rows; row++) {
+      __builtin_prefetch(task.output + at + row * task.output_stride, 1);
+      if (task.residual) __builtin_prefetch(task.residual + at + row * task.output_stride);
+    }
   }
 }
 

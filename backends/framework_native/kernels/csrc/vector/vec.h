@@ -52,18 +52,33 @@ INLINE Word round_to_bf16(Word bits) {
   return (bits & 0x7fffffffu) > 0x7f800000u ? (bits | 0x00400000u) & 0xffff0000u : rounded;
 }
 
-// Returns 0 below -60, which keeps slow denormals out of the sums that follow.
-INLINE Vec exp(Vec x) {
-  const Vec clamped = smaller(splat(88.0f), larger(splat(-60.0f), x));
-  const Vec shifter = splat(kRounder);
-  const Vec shifted = fma(clamped, splat(1.44269504f), shifter);
-  const Vec twos = shifted - shifter;
-  const Vec rest = fma(twos, splat(2.12194440e-4f), fma(twos, splat(-0.693359375f), clamped));
+// Gives 0 below -60, which keeps slow denormals out of the sums that follow.
+// Several vectors go through each stage together, since one alone is a long chain that leaves the multipliers idle.
+template <int N>
+INLINE void exp_each(Vec (&x)[N]) {
   constexpr float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
-  Vec series = splat(1.0f / 5040);
-  UNROLL for (float coefficient : taylor) series = fma(series, rest, splat(coefficient));
-  const Vec result = series * (Vec)(((Bits)shifted + 127u) << 23);
-  return x < splat(-60.0f) ? Vec{} : result;
+  const Vec shifter = splat(kRounder);
+  Vec rest[N], shifted[N], series[N];
+  UNROLL for (int v = 0; v < N; v++) rest[v] = smaller(splat(88.0f), larger(splat(-60.0f), x[v]));
+  UNROLL for (int v = 0; v < N; v++) shifted[v] = fma(rest[v], splat(1.44269504f), shifter);
+  UNROLL for (int v = 0; v < N; v++) {
+    const Vec twos = shifted[v] - shifter;
+    rest[v] = fma(twos, splat(2.12194440e-4f), fma(twos, splat(-0.693359375f), rest[v]));
+    series[v] = splat(1.0f / 5040);
+  }
+  UNROLL for (float coefficient : taylor) {
+    UNROLL for (int v = 0; v < N; v++) series[v] = fma(series[v], rest[v], splat(coefficient));
+  }
+  UNROLL for (int v = 0; v < N; v++) {
+    const Vec result = series[v] * (Vec)(((Bits)shifted[v] + 127u) << 23);
+    x[v] = x[v] < splat(-60.0f) ? Vec{} : result;
+  }
+}
+
+INLINE Vec exp(Vec x) {
+  Vec alone[] = {x};
+  exp_each(alone);
+  return alone[0];
 }
 
 // Combines a vector's two halves, then those of the result, down to one lane.
@@ -81,18 +96,40 @@ INLINE auto fold_lanes(Vector value, Combine combine) {
   }
 }
 
+// A long sum, in the same order on every instruction set.
+class LaneSums {
+ public:
+  // One by one: cleared as a block, the parts would be given a home in memory.
+  INLINE LaneSums() { UNROLL for (Vec& part : parts) part = Vec{}; }
+
+  // Vectors are numbered from a multiple of kVirtualLanes.
+  INLINE void add(Index number, Vec terms) { parts[number % kParts] = in_register(parts[number % kParts] + terms); }
+
+  INLINE float total() {
+    UNROLL for (Index half = kParts / 2; half > 0; half /= 2) {
+      UNROLL for (Index part = 0; part < half; part++) parts[part] += parts[part + half];
+    }
+    return fold_lanes(in_register(parts[0]), [](auto a, auto b) INLINE_LAMBDA { return a + b; });
+  }
+
+ private:
+  static constexpr Index kParts = kVirtualLanes / kLanes;
+  Vec parts[kParts];
+};
+
 // Adds term(at) for every vector in [first, last), both multiples of kVirtualLanes.
 template <class Term>
 INLINE float sum_over(Index first, Index last, Term term) {
-  constexpr Index parts = kVirtualLanes / kLanes;
-  Vec totals[parts] = {};
+  LaneSums sums;
   for (Index at = first; at < last; at += kVirtualLanes) {
-    UNROLL for (Index part = 0; part < parts; part++) totals[part] += term(at + part * kLanes);
+    UNROLL for (Index v = 0; v < kVirtualLanes / kLanes; v++) sums.add(v, term(at + v * kLanes));
   }
-  UNROLL for (Index half = parts / 2; half > 0; half /= 2) {
-    UNROLL for (Index part = 0; part < half; part++) totals[part] += totals[part + half];
-  }
-  return fold_lanes(totals[0], [](auto a, auto b) INLINE_LAMBDA { return a + b; });
+  return sums.total();
+}
+
+INLINE Ints lane_numbers() {
+  constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return (Ints)load(numbers);
 }
 
 INLINE Index whole_lanes(Index count) { return (count + kVirtualLanes - 1) / kVirtualLanes * kVirtualLanes; }

@@ -1,0 +1,90 @@
+#include "attention_plan.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace infer {
+namespace {
+
+// The tokens of a chunk whose attention is wanted.
+struct Part {
+  const Chunk* chunk;
+  Index first_row, first_position, tokens;
+  Index shared_spans = 0;
+};
+
+std::vector<Part> wanted_parts(const Step& step, bool only_selected) {
+  std::vector<bool> is_wanted(step.rows.size(), !only_selected);
+  for (Index row : step.selected) {
+    if (size_t(row) < is_wanted.size()) is_wanted[row] = true;
+  }
+  std::vector<Part> parts;
+  Index end = 0;
+  for (const Chunk& chunk : step.chunks) {
+    Index row = end;
+    end += chunk.tokens.size();
+    while (row < end && !is_wanted[row]) row++;
+    if (row < end) parts.push_back({&chunk, row, step.rows[row].position, end - row});
+  }
+  return parts;
+}
+
+// The whole spans that lie before both parts, in the same blocks.
+Index spans_in_common(const Part& a, const Part& b, Index block_size) {
+  const auto &ours = a.chunk->blocks, &theirs = b.chunk->blocks;
+  const Index blocks = std::mismatch(ours.begin(), ours.end(), theirs.begin(), theirs.end()).first - ours.begin();
+  return std::min({blocks * block_size, a.first_position, b.first_position}) / kSpan;
+}
+
+// Sets the parts' `shared_spans`, and returns those that share, in groups of at most `most_tokens`.
+std::vector<std::vector<Part*>> group_by_prefix(std::vector<Part>& parts, Index block_size, Index most_tokens) {
+  std::vector<Part*> sorted;
+  for (Part& part : parts) {
+    if (part.first_position >= kSpan && 2 * part.tokens <= most_tokens) sorted.push_back(&part);
+  }
+  std::sort(sorted.begin(), sorted.end(), [](Part* a, Part* b) { return a->chunk->blocks < b->chunk->blocks; });
+  std::vector<std::vector<Part*>> groups;
+  for (auto first = sorted.begin(), last = first; first < sorted.end(); first = last) {
+    Index spans = (*first)->first_position / kSpan, tokens = (*first)->tokens;
+    for (last = first + 1; last < sorted.end() && tokens + (*last)->tokens <= most_tokens; last++) {
+      // One more may join if no fewer readings of a span are then saved.
+      const Index common = std::min(spans, spans_in_common(**first, **last, block_size)), others = last - first - 1;
+      if (common == 0 || common * (others + 1) < spans * others) break;
+      spans = common, tokens += (*last)->tokens;
+    }
+    if (last - first < 2) continue;
+    for (Part* part : groups.emplace_back(first, last)) part->shared_spans = spans;
+  }
+  return groups;
+}
+
+}  // namespace
+
+AttentionPlan::AttentionPlan(const Attention& op, const Step& step, Index most_tokens) : rows(step.rows.size()) {
+  std::iota(rows.begin(), rows.end(), 0);
+  std::vector<Part> parts = wanted_parts(step, op.only_selected);
+  // Under a window, each token sees another part of the prefix.
+  if (!op.window && parts.size() > 1) {
+    for (const auto& group : group_by_prefix(parts, op.cache->block_size, most_tokens)) {
+      const Index first = rows.size(), spans = group[0]->shared_spans;
+      for (const Part* part : group) {
+        for (Index token = 0; token < part->tokens; token++) rows.push_back(part->first_row + token);
+      }
+      for (Index head = 0; head < op.cache->heads; head++) {
+        shared.push_back({group[0]->chunk, first, Index(rows.size()) - first, spans * kSpan, head, 0, spans});
+      }
+    }
+  }
+  for (const Part& part : parts) {
+    for (Index head = 0; head < op.cache->heads; head++) {
+      for (Index first = 0; first < part.tokens; first += most_tokens) {
+        const Index position = part.first_position + first, tokens = std::min(most_tokens, part.tokens - first);
+        const Index first_span = op.window ? std::max<Index>(0, position + 1 - op.window) / kSpan : part.shared_spans;
+        own.push_back({part.chunk, part.first_row + first, tokens, position, head, first_span,
+                       ceil_div(position + tokens, kSpan), part.shared_spans > 0});
+      }
+    }
+  }
+}
+
+}  // namespace infer
