@@ -1,6 +1,7 @@
 """`infer`, `infer_async` and the rest, written once for every backend."""
 
 import asyncio
+import copy
 import dataclasses
 import functools
 import os
@@ -88,7 +89,8 @@ class InferEngine(BaseInferEngine):
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        return self.model_text.tokenizer if self.model_text else None
+        """A copy: a tokenizer keeps the truncation of its last call, which could reach another thread's prompt."""
+        return copy.deepcopy(self.model_text.tokenizer) if self.model_text else None
 
     @functools.cached_property
     def model_name(self) -> str:

@@ -59,7 +59,11 @@ def test_an_engine_that_is_not_strict_returns_its_errors():
 
 def test_an_engine_tells_its_model():
     engine = ScriptedEngine("a")
-    assert (engine.model_name, engine.max_model_len, engine.tokenizer) == ("script", 256, engine.model_text.tokenizer)
+    assert (engine.model_name, engine.max_model_len) == ("script", 256)
+    ids = engine.tokenize("Zanzibar")
+    assert engine.tokenizer.encode("Zanzibar", add_special_tokens=False) == ids
+    engine.tokenizer.add_tokens(["Zanzibar"])
+    assert engine.tokenize("Zanzibar") == ids
     assert repr(engine) == "<ScriptedEngine backend=scripted model=script>"
     engine.tokenizer = None  # a plugin's engine may keep its own under this name
     assert engine.infer(["Hi"])[0].text == "a"
