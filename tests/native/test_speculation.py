@@ -1,5 +1,6 @@
 """Guessing changes no bit, pays where a text repeats, and stops where it does not."""
 
+import dataclasses
 from array import array
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from framework import InvalidRequestError, UnsupportedError, load_engine
+from framework_native.speculation import choice
 from framework_native.speculation.lookup import _find
 
 LOOP = tiny.random_ids(7)
@@ -109,6 +111,41 @@ def test_a_match_is_whole_tokens(tokens):
     has_match = any(tokens[start : start + 2] == tokens[-2:] for start in range(len(tokens) - 2))
     assert (length >= 2) == has_match
     assert not length or (source < len(tokens) and tokens[source - length : source] == tokens[-length:])
+
+
+def test_a_draft_model_may_lack_some_of_the_tokens(folder, tmp_path):
+    draft = tiny.save(tmp_path, tiny.random_model(vocab_size=tiny.VOCAB - 5, hidden_size=8, num_hidden_layers=1))
+    lacking = {"logit_bias": {tiny.VOCAB - 1: 8, 5: 9}, "stop_token_ids": [tiny.VOCAB - 2], "min_tokens": 60}
+    config = {"seed": 0, "max_tokens": 60, "repetition_penalty": 1.01, **lacking}
+    with load_engine(folder, "native", speculative=draft) as engine, load_engine(folder, "native") as other:
+        response = one(engine, REQUESTS[3], **config)
+        assert bits(response) == bits(one(other, REQUESTS[3], **config))
+        assert tiny.VOCAB - 1 in response.choices[0].token_ids and engine.stats().accepted_tokens
+
+
+def test_a_draft_reads_a_shared_prompt_once_and_its_cache_is_never_stale(folder, monkeypatch):
+    """The draft is the model itself, so any wrong guess would come from its cache."""
+    load_draft, rows = choice._load_draft, []
+
+    def load_cheap(*arguments):
+        draft = dataclasses.replace(load_draft(*arguments), relative_cost=0)
+        start = draft.runner.start
+        draft.runner.start = lambda plan, draws: rows.extend(plan.chunks) or start(plan, draws)
+        return draft
+
+    monkeypatch.setattr(choice, "_load_draft", load_cheap)
+    config = {"seed": 0, "max_tokens": 50, "ignore_eos": True}
+    with load_engine(folder, "native", speculative=folder, block_size=4) as engine:
+        one(engine, REQUESTS[4], n=3, **config)
+        assert sum(chunk.first_position == 0 for chunk in rows) == 1
+        engine.sleep()
+        engine.wake()
+        one(engine, REQUESTS[4], **config)
+        assert engine.stats().guessed_tokens == engine.stats().accepted_tokens > 0
+    with load_engine(folder, "native", speculative=folder, block_size=4, num_blocks=30) as engine:
+        engine.infer(REQUESTS, config | {"n": 2})
+        stats = engine.stats()
+        assert stats.preemptions and stats.guessed_tokens == stats.accepted_tokens > 0
 
 
 def test_a_draft_model_that_cannot_work_is_refused(folder, drafts, tmp_path):

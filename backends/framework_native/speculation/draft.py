@@ -1,7 +1,7 @@
 """Guesses with a smaller model. It draws with the request's own noise, so it often agrees when sampling too.
 
 It has a KV cache of its own, but the large model's block tables, and so needs no scheduler. Sequences that share a
-block each write the same values to it.
+block share its values here too, whichever of them computed them.
 """
 
 import dataclasses
@@ -25,12 +25,13 @@ _PROMPT_TOKENS_PER_OUTPUT = 4  # with less left to write, reading the prompt wou
 class _Shadow:
     """The draft model's side of a sequence."""
 
+    sequence: Sequence
     rules: SamplingRules
     choice: int
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
     known: int = 0  # how many of its tokens are not guesses
     computed: int = 0
-    blocks: list[int] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)  # the sequence's very list, which a preemption replaces
     chance: float = _FIRST_CHANCE
 
 
@@ -44,6 +45,7 @@ class DraftModel:
     max_tokens: int
     relative_cost: float  # of one of its steps, next to one of the large model's
     _shadows: dict[Sequence, _Shadow] = field(default_factory=dict)
+    _contents: dict[int, bytes] = field(default_factory=dict)  # the key of each block that is full in its own cache
 
     def count(self, sequence: Sequence, most: int, least_chance: float) -> int:
         if (shadow := self._shadows.get(sequence) or self._adopt(sequence)) is None:
@@ -65,14 +67,13 @@ class DraftModel:
         goals = {}
         for sequence, count in counts.items():
             shadow = self._shadows[sequence]
-            # After a preemption or a fork, it has other blocks.
-            moved = (
-                at for at, (old, new) in enumerate(zip(shadow.blocks, sequence.blocks, strict=False)) if old != new
+            # The large model may have tokens that this one lacks. A stand-in only makes the guesses worse.
+            shadow.tokens.extend(
+                each if each < self.vocab_size else 0 for each in sequence.tokens[shadow.known : -count]
             )
-            valid = next(moved, len(shadow.blocks)) * self.block_size
-            shadow.tokens.extend(sequence.tokens[shadow.known : -count])
-            shadow.computed = min(shadow.computed, shadow.known, len(shadow.tokens) - 1, valid)
-            shadow.known, shadow.blocks = len(shadow.tokens), [*sequence.blocks]
+            valid = shadow.computed if shadow.blocks is sequence.blocks else 0
+            shadow.computed = min(valid, shadow.known, len(shadow.tokens) - 1)
+            shadow.known, shadow.blocks = len(shadow.tokens), sequence.blocks
             goals[shadow] = len(sequence.tokens)
         while unfinished := [shadow for shadow, goal in goals.items() if len(shadow.tokens) < goal]:
             self._step(unfinished)
@@ -83,25 +84,34 @@ class DraftModel:
 
     def sleep(self) -> None:
         self.runner.sleep()
+        self._contents.clear()
 
     def _adopt(self, sequence: Sequence) -> _Shadow | None:
         rules, request = sequence.owner.rules, sequence.owner.generation.request
         left = rules.prompt_length + request.max_tokens - len(sequence.tokens)
         if left * _PROMPT_TOKENS_PER_OUTPUT < len(sequence.tokens) or request.images:
             return None
-        if max([*sequence.tokens, *rules.stop_ids]) >= self.vocab_size:  # the two may pad their vocabularies apart
-            return None
+        # The two may pad their vocabularies apart.
         tokenless = [token for token in rules.ids_without_token if token < self.vocab_size]
         tokenless += range(self.large_vocab_size, self.vocab_size)
-        own = dataclasses.replace(rules, ids_without_token=tokenless, logprobs_mode=None, hidden_states=False)
-        shadow = self._shadows[sequence] = _Shadow(own, sequence.owner.indices[0])
+        own = dataclasses.replace(
+            rules,
+            bias=[(token, bias) for token, bias in rules.bias if token < self.vocab_size],
+            stop_ids=[token for token in rules.stop_ids if token < self.vocab_size],
+            ids_without_token=tokenless,
+            logprobs_mode=None,
+            hidden_states=False,
+        )
+        shadow = self._shadows[sequence] = _Shadow(sequence, own, sequence.owner.indices[0])
         return shadow
 
     def _step(self, shadows: list[_Shadow]) -> None:
         plan, rows, drawing = Plan(), 0, []
         for shadow in shadows:
+            self._skip_computed_blocks(shadow)
             if tokens := shadow.tokens[shadow.computed : shadow.computed + self.max_tokens - rows]:
                 plan.chunks.append(Chunk(shadow.computed, tokens, shadow.blocks))
+                self._note_contents(shadow, shadow.computed + len(tokens))
                 rows, shadow.computed = rows + len(tokens), shadow.computed + len(tokens)
                 if shadow.computed == len(shadow.tokens):
                     plan.logit_rows.append(rows - 1)
@@ -109,3 +119,18 @@ class DraftModel:
         draws = [shadow.rules.draw(row, shadow.choice, shadow.tokens) for row, shadow in enumerate(drawing)]
         for shadow, token in zip(drawing, self.runner.start(plan, draws)(), strict=True):
             shadow.tokens.append(0 if token is None else token.id)
+
+    def _skip_computed_blocks(self, shadow: _Shadow) -> None:
+        """As a fork or a request with the same prefix left them. The last token always runs, for its logits."""
+        for index in range(shadow.computed // self.block_size, (shadow.known - 1) // self.block_size):
+            if self._contents.get(shadow.blocks[index]) != shadow.sequence.block_key(index, self.block_size):
+                return
+            shadow.computed = (index + 1) * self.block_size
+
+    def _note_contents(self, shadow: _Shadow, end: int) -> None:
+        """Of the blocks that are written from `computed` up to `end`. One with a guess in it has no key."""
+        for index in range(shadow.computed // self.block_size, -(-end // self.block_size)):
+            if (index + 1) * self.block_size <= min(end, shadow.known):
+                self._contents[shadow.blocks[index]] = shadow.sequence.block_key(index, self.block_size)
+            else:
+                self._contents.pop(shadow.blocks[index], None)
