@@ -23,6 +23,7 @@ class Answer:
 
     def note(self, piece: Piece) -> None:
         generation, request = self._generation, self._call.request
+        piece.settle()
         self._ending = piece if piece.finish else self._ending
         self.counted = self.counted if piece.completion_tokens is None else piece.completion_tokens
         if piece.prompt_tokens is not None:

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from framework import Capabilities, EngineError, InvalidRequestError, UnsupportedError
+from framework import Capabilities, ChatMessage, EngineError, InvalidRequestError, UnsupportedError
 from framework.backend import FinishReason, ModelText, PreparedRequest, Token, TokenLogprob, Vocabulary
 from framework_remote.constraints import Constraint, constraint_of
 from framework_remote.endpoint import Endpoint
@@ -67,6 +67,18 @@ class Piece:
     cached_tokens: int | None = None
     scored_prompt: Sequence[Token] | None = None  # from `Call.first_scored` on
     extra: Mapping[str, Any] = field(default_factory=dict)  # of the response
+
+    def settle(self) -> None:
+        """Raises TypeError or ValueError now for what a response could not hold, so that only this request fails."""
+        for count in (self.prompt_tokens, self.completion_tokens, self.cached_tokens):
+            if count is not None and (type(count) is not int or count < 0):
+                raise TypeError(f"{count!r:.40} is not a number of tokens")
+        if self.fields or self.extra or self.stop_reason:
+            self.fields, self.extra, self.stop_reason = well_formed([self.fields, self.extra, self.stop_reason])
+        if self.fields:
+            ChatMessage.model_validate({**self.fields, "content": ""})
+        if not isinstance(self.extra.get("weight_version"), int | str | None):
+            raise TypeError("the weight_version is neither a number nor text")
 
 
 class Dialect(ABC):
@@ -138,6 +150,15 @@ def _merged(body: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]
     return result
 
 
+def well_formed(value: Any) -> Any:
+    """JSON can carry half of a surrogate pair, which UTF-8 cannot. It becomes U+FFFD."""
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    if isinstance(value, Mapping):
+        return {well_formed(name): well_formed(each) for name, each in value.items()}
+    return [well_formed(each) for each in value] if isinstance(value, list) else value
+
+
 def checked_logprob(logprob: float | None) -> float:
     """JSON writers turn NaN into null."""
     if logprob is None or not logprob < math.inf:
@@ -147,7 +168,7 @@ def checked_logprob(logprob: float | None) -> float:
 
 def scored_token(token_id: int, logprob: float | None, top: Iterable[tuple[int, float | None]], count: int) -> Token:
     """Keeps the `count` likeliest candidates: servers add the sampled token, ties, and those that a cut removed."""
-    kept = [(int(key), float(value)) for key, value in top if value is not None and value > LOWEST_LOGPROB]
+    kept = [(int(key), checked_logprob(each)) for key, each in top if each is not None and each > LOWEST_LOGPROB]
     if count and not kept:
         raise UnsupportedError("the server left out the top logprobs that were asked for")
     return Token(token_id, checked_logprob(logprob), sorted(kept, key=lambda pair: (-pair[1], pair[0]))[:count])

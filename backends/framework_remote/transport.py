@@ -169,7 +169,7 @@ class Transport:
         except InferError as error:
             kinds = (InvalidRequestError, UnsupportedError, LoadError, AccessError)
             return next((kind for kind in kinds if isinstance(error, kind)), EngineError)(endpoint.redact(str(error)))
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
             problem = endpoint.quote(f"{type(error).__name__}: {error}")
             return EngineError(f"{endpoint.url} sent a reply that this backend cannot read ({problem})")
         finally:

@@ -120,7 +120,7 @@ def test_cancelling_frees_the_servers_slot(engine, url):
     next(stream := iter(handle))
     stream.close()
     wait_until(lambda: not any(slot["is_processing"] for slot in get(f"{url}/slots", trust_env=False).json()))
-    assert engine.stats().running == 0
+    wait_until(lambda: engine.stats().running == 0)
 
 
 def test_another_models_tokenizer_is_refused(copy, url):

@@ -2,8 +2,8 @@
 
 import base64
 import json
-from pathlib import Path
 
+import public_data
 import pytest
 import tiny
 from checks import ids, one
@@ -17,7 +17,7 @@ from framework.output.deltas import merge_delta
 
 COMPLETIONS = "/v1/completions"
 PNG = b"\x89PNG\r\n\x1a\n and so on"
-SPECIFICATION = Path(__file__).parents[3] / "shared/data/openai-openapi.json"
+SPECIFICATION = public_data.FOLDER / "openai-openapi.json"
 
 
 def test_it_gets_what_the_caller_set_and_the_rest_stays_unknown(hosted, connect):

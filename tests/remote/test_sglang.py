@@ -156,3 +156,11 @@ def test_the_tokenizer_is_the_servers_or_the_load_fails(folder, keep, caplog):
         load_engine("an-alias", "sglang", base_url=url, trust_remote_code=True)
     with pytest.raises(InvalidRequestError, match="needs base_url"):
         load_engine(folder, "sglang")
+
+
+@pytest.mark.parametrize("meta", [{"cached_tokens": 1.5}, {"output_top_logprobs": [[[float("inf"), 5, None]]]}])
+def test_a_number_that_cannot_be_right_fails_the_request(start, meta):
+    server, engine = start()
+    edit_replies(server, lambda reply: reply["meta_info"].update(meta))
+    with pytest.raises(EngineError, match=r"not a number of tokens|infinite"):
+        engine.submit("Hi", {"max_tokens": 1, "temperature": 0, "top_logprobs": 1}).result()

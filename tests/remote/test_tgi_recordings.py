@@ -1,9 +1,9 @@
 """Replies recorded from real TGI servers, from its own repository. They are not part of this one."""
 
 import json
-from pathlib import Path
 from types import SimpleNamespace
 
+import public_data
 import pytest
 from mock_openai import CHAT
 from mock_tgi import MockTGI
@@ -12,7 +12,7 @@ from framework import EngineError, InferRequest, RequestConfig, load_engine
 from framework_remote.dialect import Call
 from framework_remote.dialects.tgi import read_reply
 
-DATA = Path(__file__).parents[3] / "shared/data/tgi"
+DATA = public_data.FOLDER / "tgi"
 pytestmark = pytest.mark.skipif(not DATA.exists(), reason="needs TGI's recorded replies")
 
 

@@ -9,7 +9,7 @@ from email.utils import formatdate
 
 import pytest
 from checks import is_idle, one, wait_until
-from mock_openai import CHAT, MockOpenAI, chunk, whole
+from mock_openai import CHAT, MockOpenAI, chunk, logprobs_of, whole
 from mock_server import Reply, Reset
 from server_process import free_port
 
@@ -106,10 +106,33 @@ def test_waiting_here_is_not_timed_and_concurrency_is_bounded(hosted, connect):
     script(hosted, *[lambda _: time.sleep(0.1) or whole("ok")] * 30)
     engine = connect(max_concurrency=2, timeout=1, max_retries=0)
     handles = [engine.submit("Hi") for _ in range(30)]
-    wait_until(lambda: engine.stats().running == 2)
-    assert engine.stats().waiting > 0
+    wait_until(lambda: (stats := engine.stats()).running == 2 and stats.waiting)
     assert [handle.result().text for handle in handles] == ["ok"] * 30
     assert len({seen.port for seen in hosted.seen if seen.path == CHAT}) == 2  # one pooled connection a slot
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        whole("a", reasoning_content=-1),
+        whole("a", tool_calls=[{"id": 3, "function": {"name": "f", "arguments": "{}"}}]),
+        whole("a", tokens=-1),
+        whole("a") | {"weight_version": [1]},
+    ],
+)
+def test_a_field_of_the_wrong_type_fails_its_request_alone(hosted, connect, reply):
+    script(hosted, reply)
+    bad, good = connect(max_concurrency=1).infer(["Hi", "Ho"], use_tqdm=False, return_exceptions=True)
+    assert (type(bad), "cannot read" in str(bad), good.text) == (EngineError, True, "Ho")
+
+
+def test_half_a_surrogate_pair_is_replaced_wherever_it_comes(hosted, connect):
+    half = "\ud83d"
+    script(hosted, whole("a", logprobs=logprobs_of([half]), reasoning_content=half) | {"note": [half]})
+    response = one(connect(), "Hi", logprobs=True)
+    choice = response.choices[0]
+    assert [choice.logprobs.content[0].token, choice.message.reasoning_content, *response.note] == ["\ufffd"] * 3
+    assert response.model_dump_json()
 
 
 def test_keep_alive_comments_do_not_hide_a_stall(hosted, connect):
@@ -118,8 +141,9 @@ def test_keep_alive_comments_do_not_hide_a_stall(hosted, connect):
             yield b": ping\n\n"
 
     script(hosted, stalling)
-    with pytest.raises(EngineError, match=r"silent for 0\.3 s"):
-        connect(timeout=0.3, max_retries=0, server="generic").submit("Hi").result()
+    engine = connect(timeout=1, max_retries=0, server="generic")
+    with pytest.raises(EngineError, match="silent for 1 s"):
+        engine.submit("Hi").result()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from framework.backend import FinishReason, TokenLogprob, TopLogprob
-from framework_remote.dialect import LOWEST_LOGPROB, Piece, checked_logprob, finish_reason
+from framework_remote.dialect import LOWEST_LOGPROB, Piece, checked_logprob, finish_reason, well_formed
 
 _FINISHES: Mapping[str, FinishReason] = {
     **dict.fromkeys(("stop", "eos", "eos_token", "stop_sequence"), "stop"),
@@ -83,10 +83,10 @@ def _entries(logprobs: Mapping[str, Any]) -> list[Any]:
 
 def _token_logprob(entry: Mapping[str, Any], top_count: int) -> TokenLogprob:
     def fields(each: Mapping[str, Any]) -> dict[str, Any]:
-        spelt = _SPELT_BYTES.fullmatch(each["token"])
-        data = bytes.fromhex(spelt[1].replace("\\x", "")) if spelt else each["token"].encode(errors="replace")
+        spelt = _SPELT_BYTES.fullmatch(token := well_formed(each["token"]))
+        data = bytes.fromhex(spelt[1].replace("\\x", "")) if spelt else token.encode()
         return {
-            "token": data.decode(errors="replace") if spelt else each["token"],
+            "token": data.decode(errors="replace") if spelt else token,
             "token_id": each.get("id", each.get("token_id")),
             "bytes": each.get("bytes") or [*data],
             "logprob": checked_logprob(each["logprob"]),
