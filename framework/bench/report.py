@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Sequence
 from typing import Literal, Self
 
-from framework.reporting.display import EngineSummary, Record, printable, table
+from framework.reporting.display import printable, table
+from framework.reporting.records import EngineSummary, Record
 
 
 class Figure(Record):

@@ -13,7 +13,7 @@ from framework.bench.timing import time_streamed, time_whole
 from framework.bench.workloads import WORKLOADS, Workload
 from framework.engine import InferEngine
 from framework.errors import InferError, InvalidRequestError, UnsupportedError, one_line, unknown_name
-from framework.reporting.display import EngineSummary
+from framework.reporting.records import EngineSummary
 from framework.requests import InferRequest
 
 _WARM_UP_FACTOR = 8

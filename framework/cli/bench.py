@@ -30,7 +30,7 @@ def bench(
     """
     from framework.bench.session import benchmark, select
     from framework.bench.texts import Texts
-    from framework.reporting.display import ascii_json
+    from framework.reporting.records import ascii_json
 
     texts = Texts.read(chat_data, eval_data)
     report = benchmark(

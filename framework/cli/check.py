@@ -27,7 +27,8 @@ def check(
 
     Exits with 1 if a check fails.
     """
-    from framework.reporting.display import ascii_json, table
+    from framework.reporting.display import table
+    from framework.reporting.records import ascii_json
     from framework.reporting.rounding import tolerance_for
     from framework.testing import check_engine, list_checks
     from framework.testing.runner import require_timeout, select

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import framework
-from framework.cli.flags import Setup, with_shared_flags
+from framework.cli.flags import Setup, with_sampling_flags
 from framework.errors import InferError, InvalidRequestError
 
 _BUILT_IN_PROMPTS = (
@@ -21,7 +21,7 @@ _BUILT_IN_PROMPTS = (
 _SIDE_HELP = "For engine {} alone: model, backend, an engine option or a sampling field. Repeatable."
 
 
-@with_shared_flags
+@with_sampling_flags
 def compare(
     setup: Setup,
     prompts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]...", help="Unset takes a few.")] = None,
@@ -32,9 +32,10 @@ def compare(
         list[str] | None, typer.Option("-b", metavar="NAME=VALUE", help=_SIDE_HELP.format("B"))
     ] = None,
     source: Annotated[
-        Path | None, typer.Option("--input", help="Prompts: .jsonl, .json, or text with one a line.")
+        Path | None, typer.Option("--input", metavar="FILE", help="Prompts, in any format that batch reads.")
     ] = None,
-    field: Annotated[str | None, typer.Option(help="The field of each JSON row that holds the prompt.")] = None,
+    field: Annotated[str | None, typer.Option(help="The column that holds the user's message.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, max=1000, help="Only the first rows.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue each text, with no chat template.")] = False,
     tolerance: Annotated[
         float | None, typer.Option(help="How far rounding may move a logprob. Unset follows the dtypes.")
@@ -51,7 +52,7 @@ def compare(
     from framework.cli.sides import two_sides
     from framework.comparison.contender import settle_config
     from framework.comparison.pairing import MAX_PROMPTS, checked_requests, checked_verdicts
-    from framework.reporting.display import ascii_json
+    from framework.reporting.records import ascii_json
     from framework.reporting.rounding import tolerance_for
 
     # Everything that can be checked is, before two models are loaded.
@@ -62,9 +63,11 @@ def compare(
         tolerance_for(tolerance)
     if source is not None and prompts:
         raise InvalidRequestError("give prompts as arguments or with --input, not both")
-    if source is None and field is not None:
-        raise InvalidRequestError("--field applies only with --input")
-    given = checked_requests(read_prompts(source, field, MAX_PROMPTS) if source else prompts or _BUILT_IN_PROMPTS)
+    if source is None and (field is not None or limit is not None):
+        raise InvalidRequestError("--field and --limit apply only with --input")
+    given = checked_requests(
+        read_prompts(source, field, limit, MAX_PROMPTS) if source else prompts or _BUILT_IN_PROMPTS
+    )
     requests = [framework.InferRequest(prompt=each) if raw and isinstance(each, str) else each for each in given]
     if page is not None:
         _require_writable(page, source)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import inspect
@@ -9,7 +10,7 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,7 +19,7 @@ import typer
 
 import framework
 from framework.cli.input_text import read_text
-from framework.errors import InvalidRequestError
+from framework.errors import InvalidRequestError, UnsupportedError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -81,7 +82,18 @@ class Setup:
     config: framework.RequestConfig
     controller: str | None = None
 
-    def load(self) -> framework.BaseInferEngine:
+    def load(self, adapters: Mapping[str, str] | None = None) -> framework.BaseInferEngine:
+        """`adapters` are paths by name, as `parse_adapters` gives them."""
+        with contextlib.ExitStack() as on_failure:
+            engine = on_failure.enter_context(self._load_without_collecting())
+            for name, path in (adapters or {}).items():
+                if not hasattr(engine, "load_adapter"):
+                    raise UnsupportedError(f"the {self.backend} backend cannot load adapters")
+                engine.load_adapter(name, path)
+            on_failure.pop_all()
+        return engine
+
+    def _load_without_collecting(self) -> framework.BaseInferEngine:
         if "torch" in sys.modules or not gc.isenabled():
             return self._load()
         # The first load makes a million objects that all stay, and looking for garbage among them is a fifth of it.
@@ -113,6 +125,19 @@ def parse_pairs(flag: str, entries: list[str] | None) -> dict[str, Any]:
             raise InvalidRequestError(f"{flag} takes NAME=VALUE, but one has no {'name' if equals else '='}")
         pairs[name] = _value(text)
     return pairs
+
+
+def parse_adapters(entries: list[str] | None) -> dict[str, str]:
+    """The paths by name, from each `--adapter NAME=PATH`."""
+    paths: dict[str, str] = {}
+    for entry in entries or ():
+        name, _, path = entry.partition("=")
+        if not (name and path):
+            raise InvalidRequestError(f"--adapter takes NAME=PATH, not {entry!r:.80}")
+        if name in paths:
+            raise InvalidRequestError(f"two adapters are named {name!r:.80}")
+        paths[name] = path
+    return paths
 
 
 def _value(text: str) -> Any:
@@ -181,11 +206,17 @@ def _sampling_parameter(name: str, kind: Any, text: str) -> inspect.Parameter:
     return _parameter(name, kind | None, None, *flags, help=text, metavar=_METAVARS.get(name))
 
 
+_SAMPLING = [_sampling_parameter(name, *flag) for name, flag in SAMPLING_FLAGS.items()]
+
+
 def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces a command's first parameter, a Setup, with the flags that make one."""
-    return _with_flags(
-        command, [_CONTROLLER, *(_sampling_parameter(name, *flag) for name, flag in SAMPLING_FLAGS.items())]
-    )
+    return _with_flags(command, [_CONTROLLER, *_SAMPLING])
+
+
+def with_sampling_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The same, for a command that needs the model's own tokens, and so takes no controller."""
+    return _with_flags(command, _SAMPLING)
 
 
 def with_controller_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -198,7 +229,7 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     return _with_flags(command, [])
 
 
-def _with_flags(command: Callable[..., None], sampling: list[inspect.Parameter]) -> Callable[..., None]:
+def _with_flags(command: Callable[..., None], more: list[inspect.Parameter]) -> Callable[..., None]:
     shared = [
         _parameter("model", str, DEFAULT_MODEL, "--model", "-m", help="A hub id or a folder."),
         _parameter("backend", str, "auto", "--backend", help="See the backends command."),
@@ -206,7 +237,7 @@ def _with_flags(command: Callable[..., None], sampling: list[inspect.Parameter])
             "option", list[str] | None, None, "--option", "-o", metavar="NAME=VALUE", help="Engine option. Repeatable."
         ),
         _parameter("verbose", bool, False, "--verbose", "-v", help="Log what runs."),
-        *sampling,
+        *more,
     ]
 
     @functools.wraps(command)

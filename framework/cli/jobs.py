@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from framework.cli.flags import Setup
-from framework.errors import InvalidRequestError, UnsupportedError
+from framework.cli.flags import Setup, parse_adapters
 
 if TYPE_CHECKING:
     from framework.jobs.job import Job
@@ -29,16 +28,9 @@ Adapters = Annotated[
 
 
 def run_job(job: Job, setup: Setup, adapters: list[str] | None, report: Callable[[], None] = lambda: None) -> None:
-    pairs = [entry.partition("=")[::2] for entry in adapters or ()]
     loaded_with = {name: getattr(setup, name) for name in ("model", "backend", "options", "controller")}
     with job:
-        if not all(name and path for name, path in pairs):
-            raise InvalidRequestError("--adapter takes NAME=PATH")
-        with setup.load() as engine:
-            for name, path in pairs:
-                if not hasattr(engine, "load_adapter"):
-                    raise UnsupportedError("this backend cannot load adapters")
-                engine.load_adapter(name, path)
+        with setup.load(parse_adapters(adapters)) as engine:
             try:
                 summary = job.run(engine, loaded_with)
             except KeyboardInterrupt:
@@ -47,6 +39,8 @@ def run_job(job: Job, setup: Setup, adapters: list[str] | None, report: Callable
         resumed = f", {summary.resumed} of them from an earlier run" if summary.resumed else ""
         print(f"{summary.rows} {'row' if summary.rows == 1 else 'rows'} in {job.output.path}{resumed}", file=sys.stderr)
         report()
+    if summary.cut_off:
+        print(f'{summary.cut_off} ran out of tokens (finish_reason is "length"); see --max-tokens', file=sys.stderr)
     if summary.failed:
         print(f"{summary.failed} failed, first {summary.first_failure}", file=sys.stderr)
         print("--retry-failed tries them again", file=sys.stderr)

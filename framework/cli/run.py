@@ -10,7 +10,6 @@ from framework.cli.answer import show_choices, stream_answer
 from framework.cli.flags import ImageFlag, Setup, with_shared_flags
 from framework.cli.input_text import read_text
 from framework.errors import InvalidRequestError
-from framework.reporting.display import ascii_json
 
 
 @with_shared_flags
@@ -50,6 +49,8 @@ def run(
 
 
 def _print_json(response: "framework.ChatCompletionResponse") -> None:
+    from framework.reporting.records import ascii_json
+
     is_utf8 = (sys.stdout.encoding or "").lower().replace("-", "") == "utf8"  # else stdout would add its own escapes
     print(response.model_dump_json(indent=2) if is_utf8 else ascii_json(response))
 

@@ -6,7 +6,7 @@ from framework.cli.flags import Setup, parse_pairs
 from framework.errors import InvalidRequestError
 from framework.requests import RequestConfig
 
-_CREDENTIALS = ("api_key", "extra_headers")
+_CREDENTIALS = ("api_key", "api_key_env", "extra_headers")
 
 
 def two_sides(shared: Setup, settings_a: list[str] | None, settings_b: list[str] | None) -> tuple[Setup, Setup]:

@@ -7,7 +7,7 @@ from framework.base import BaseInferEngine
 from framework.batch import Outcome
 from framework.engine import InferEngine
 from framework.errors import BatchError, InferError, InvalidRequestError, UnsupportedError
-from framework.reporting.traces import CANDIDATE_COUNTS
+from framework.reporting.traces import LOGPROB_WISHES
 from framework.requests import RequestConfig, RequestLike
 from framework.responses import ChatCompletionResponse
 
@@ -22,6 +22,8 @@ def settle_config(given: object) -> RequestConfig:
     for name in _SET_BY_COMPARE:
         if getattr(config, name) != RequestConfig.model_fields[name].default:
             raise InvalidRequestError(f"compare takes one whole answer with raw logprobs, so {name} cannot be set")
+    if config.max_tokens == 0:
+        raise InvalidRequestError("compare needs an answer, so max_tokens cannot be 0")
     config.max_tokens = config.max_tokens or max(DEFAULT_MAX_TOKENS, config.min_tokens)
     config.temperature = config.temperature or 0.0
     return config
@@ -58,11 +60,10 @@ class Contender:
         return response
 
     def _richest_accepted(self, config: RequestConfig, trial: Sequence[RequestLike]) -> RequestConfig:
-        reports: list[dict[str, Any]] = [{"logprobs": True, "top_logprobs": count} for count in CANDIDATE_COUNTS]
         # With one seed, engines that share their noise also share their samples.
         seeds: list[dict[str, Any]] = [{"seed": 0}, {}] if config.temperature and config.seed is None else [{}]
         errors: list[InferError] = []
-        for wish in (report | seed for report in [*reports, {"logprobs": True}, {}] for seed in seeds):
+        for wish in (report | seed for report in [*LOGPROB_WISHES, {}] for seed in seeds):
             candidate = config.model_copy(update=wish)
             brief = candidate.model_copy(update={"max_tokens": 1, "min_tokens": min(config.min_tokens, 1)})
             errors = []

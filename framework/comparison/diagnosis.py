@@ -7,11 +7,15 @@ from framework.comparison.margins import least_raw_margin
 from framework.comparison.results import Divergence, Verdict
 from framework.comparison.runs import Pair
 from framework.reporting.traces import shared_length
+from framework.requests import CONSTRAINTS, RequestConfig
 
 Finding = tuple[Verdict, str]
 
 _ALWAYS_CHOOSING = ("temperature", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias")
 _CHOOSING_WHEN_SAMPLED = ("top_k", "top_p", "min_p", "seed")
+# With one of these, the token that is written need not be the likeliest, even at temperature 0.
+_OVERRULING = (*CONSTRAINTS, "thinking_token_budget", "logits_processors", "num_beams", "best_of")
+_STEERING = (*_OVERRULING, "length_penalty", "split_reasoning")
 _ENDING = ("max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos")
 _WRITING = ("include_stop_str_in_output", "skip_special_tokens")
 # Rounding seldom comes near its worst, so a fault that is small but everywhere shows in the mean.
@@ -32,12 +36,23 @@ def diagnose(pair: Pair, divergence: Divergence | None, tolerance: float) -> Fin
         unseen = "" if pair.a.prompt_ids and pair.b.prompt_ids else " A server's hidden template could also do this."
         return "fault", f"Given the same tokens, {excess}.{unseen}"
     if divergence is not None and None not in (divergence.token_a, divergence.token_b):
-        return _different_choice(pair, divergence, tolerance)
+        finding = _different_choice(pair, divergence, tolerance)
+        if finding[0] == "fault" and (name := _overruling_option(pair)):
+            return "unknown", (
+                f"The answers part at token {divergence.position}, where {name} has a say. Their raw logprobs agree, "
+                "so the engines may apply it differently."
+            )
+        return finding
     if divergence is not None or _endings(pair)[0] != _endings(pair)[1]:
         return _different_ending(pair)
     if not any(differences):
         return "identical", "The same tokens and logprobs." if differences else "The same text; no logprobs to compare."
     return "rounding", f"The same tokens; logprobs agree within {max(differences):.2g}."
+
+
+def _overruling_option(pair: Pair) -> str | None:
+    unset = RequestConfig()
+    return next((name for name in _OVERRULING if getattr(pair.a.side.config, name) != getattr(unset, name)), None)
 
 
 def _endings(pair: Pair) -> list[tuple[str, str | None]]:
@@ -96,7 +111,7 @@ def _differing_options(pair: Pair, names: Iterable[str]) -> str:
 
 def _by_options_or_chance(pair: Pair) -> Finding | None:
     sampled = any(run.option("temperature") for run in pair.runs)
-    names = (*_ALWAYS_CHOOSING, *(_CHOOSING_WHEN_SAMPLED if sampled else ()))
+    names = (*_ALWAYS_CHOOSING, *_STEERING, *(_CHOOSING_WHEN_SAMPLED if sampled else ()))
     if options := _differing_options(pair, names):
         return "options", f"The options differ: {options}."
     if pair.a.option("extra_body") != pair.b.option("extra_body"):
@@ -154,7 +169,7 @@ def _by_ending_options(pair: Pair, names: tuple[str, ...]) -> Finding | None:
 def _different_ending(pair: Pair) -> Finding:
     """As far as their tokens are known, the answers agree."""
     (first, first_reason), (second, second_reason) = _endings(pair)
-    if finding := _by_ending_options(pair, (*_ENDING, *_WRITING)):
+    if finding := _by_ending_options(pair, (*_ENDING, *_WRITING, *_STEERING)):
         return finding
     how = f"A ended with {first_reason!r} and B with {second_reason!r}"
     if first != second:

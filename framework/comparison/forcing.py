@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from framework.capabilities import NEUTRAL_VALUES
 from framework.comparison.contender import Contender
 from framework.engine import InferEngine
 from framework.errors import InferError
-from framework.reporting.traces import Step, steps_of
+from framework.reporting.traces import PLAIN_SAMPLING, Step, steps_of
 from framework.requests import InferRequest, RequestConfig
 from framework.responses import ChatCompletionResponse, Score
 
 _Pair = tuple[InferRequest, Sequence[int]]  # the context is ids, with any adapter
 
-_PLAIN = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _FIRST_STRIDE = 8
 _FORCING_BIAS = 100.0  # the most that OpenAI and vLLM take
 
@@ -64,9 +62,8 @@ def _through_generation(side: Contender, pairs: Sequence[_Pair]) -> list[list[fl
 
 
 def plain_config(side: Contender, **fields: Any) -> RequestConfig:
-    """Greedy with no penalty, where even servers that report processed logprobs report the model's own."""
     kept = side.config.model_dump(include={"logprobs", "top_logprobs", "extra_body"})
-    return RequestConfig(**{"temperature": 0, **{name: NEUTRAL_VALUES[name] for name in _PLAIN}, **kept, **fields})
+    return RequestConfig(**PLAIN_SAMPLING | kept | fields)
 
 
 def has_exact_logprobs(response: ChatCompletionResponse) -> bool:

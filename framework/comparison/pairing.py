@@ -21,7 +21,8 @@ from framework.comparison.results import (
 from framework.comparison.runs import Pair, Run, complete_logprobs
 from framework.errors import InferError, InvalidRequestError, one_line, unknown_name
 from framework.prepare.prompts import to_request
-from framework.reporting.display import EngineSummary, shortened
+from framework.reporting.display import shortened
+from framework.reporting.records import EngineSummary
 from framework.reporting.rounding import tolerance_for, widened
 from framework.requests import ConfigLike, InferRequest, RequestLike
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from pydantic import computed_field
 
-from framework.reporting.display import EngineSummary, Record
+from framework.reporting.records import EngineSummary, Record, Report
 
 Verdict: TypeAlias = Literal[
     "identical", "rounding", "sampling", "options", "template", "tokenizer", "fault", "unknown", "error"
@@ -63,7 +63,7 @@ class PromptComparison(Record):
     b: Answer | None = None
 
 
-class Comparison(Record):
+class Comparison(Report):
     format_version: Literal[1] = 1
     a: EngineSummary
     b: EngineSummary

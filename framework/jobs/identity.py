@@ -11,7 +11,10 @@ from framework.base import BaseInferEngine
 
 _MODEL_FILES = re.compile(r".*\.(safetensors|bin|gguf)|config\.json|tokenizer\.(json|model)")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
-_HOW_IT_RUNS = re.compile(r"key|token$|secret|passw|auth|header|url|timeout|concurren|retries|rate|per_minute|threads")
+_HOW_IT_RUNS = re.compile(
+    r"key$|token$|secret|passw|timeout|concurren|retries|per_minute"
+    r"|(^|_)(keys?|auth|authorization|headers?|urls?|rate|threads)(_|$)"
+)
 
 
 def digest(value: object) -> str:

@@ -61,6 +61,7 @@ class JobSummary:
     resumed: int  # those that an earlier run had finished
     failed: int
     first_failure: str | None
+    cut_off: int  # those whose `response` ran out of tokens
 
 
 class _Turn(NamedTuple):
@@ -216,12 +217,14 @@ class Job:
                     raise EngineError(f"stopped after {MAX_FAILURES_IN_A_ROW} failures in a row ({last}); {_RESUME}")
 
     def _summary(self) -> JobSummary:
-        rows, failed, first = 0, 0, None
+        rows, failed, first, cut_off = 0, 0, None, 0
+        reason = self._options.output_prefix + "finish_reason"
         for line in self.output:
             rows += 1
+            cut_off += "finish_reason" in self._task.columns and line.get(reason) == "length"
             if (error := line.get(self._error_column)) is not None:
                 failed, first = failed + 1, first or _failure(error)
-        return JobSummary(rows, self._resumed, failed, first)
+        return JobSummary(rows, self._resumed, failed, first, cut_off)
 
 
 def _check_paths(source: Path, output: Path) -> None:

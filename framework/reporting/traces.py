@@ -4,13 +4,23 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from framework.capabilities import NEUTRAL_VALUES
 from framework.responses import ChatCompletionResponse
 
 # A token's id, or its bytes where the backend reports no ids.
 TokenKey: TypeAlias = int | bytes
 
-# How many candidates to ask for, best first: OpenAI and vLLM allow 20, TGI 5.
-CANDIDATE_COUNTS = (20, 5)
+# What to ask for about each token, richest first: OpenAI and vLLM allow 20 candidates, and TGI 5.
+LOGPROB_WISHES: tuple[dict[str, Any], ...] = (
+    {"logprobs": True, "top_logprobs": 20},
+    {"logprobs": True, "top_logprobs": 5},
+    {"logprobs": True},
+)
+# Greedy with no penalty, where even a server that reports processed logprobs reports the model's own.
+PLAIN_SAMPLING: dict[str, Any] = {"temperature": 0.0} | {
+    name: NEUTRAL_VALUES[name]
+    for name in ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+}
 
 
 @dataclass(frozen=True, slots=True)

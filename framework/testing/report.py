@@ -5,7 +5,8 @@ from typing import Literal, TypeAlias
 
 from pydantic import computed_field
 
-from framework.reporting.display import EngineSummary, Record, printable
+from framework.reporting.display import printable
+from framework.reporting.records import EngineSummary, Record, Report
 
 Status: TypeAlias = Literal["passed", "failed", "refused", "inexact", "skipped"]
 
@@ -23,7 +24,7 @@ class CheckResult(Record):
         return f"{status:8} {self.name:{_NAME_WIDTH}} {printable(self.detail)}".rstrip()
 
 
-class CheckReport(Record):
+class CheckReport(Report):
     format_version: Literal[1] = 1
     engine: EngineSummary
     tolerance: float

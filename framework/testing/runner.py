@@ -6,7 +6,8 @@ from typing import Any
 
 from framework.base import BaseInferEngine
 from framework.errors import InvalidRequestError, UnsupportedError, one_line, unknown_name
-from framework.reporting.display import EngineSummary, shortened
+from framework.reporting.display import shortened
+from framework.reporting.records import EngineSummary
 from framework.reporting.rounding import tolerance_for
 from framework.testing.check import Broken, Check, Unobservable
 from framework.testing.checks import CHECKS

@@ -4,11 +4,10 @@ from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from typing import Any, TypeVar, cast
 
 from framework.base import BaseInferEngine
-from framework.capabilities import NEUTRAL_VALUES
 from framework.engine import InferEngine
 from framework.errors import BatchError, InferError, InvalidRequestError, UnsupportedError
 from framework.reporting.rounding import tolerance_for, widened
-from framework.reporting.traces import CANDIDATE_COUNTS, Step, keys_of, shared_length, steps_of
+from framework.reporting.traces import LOGPROB_WISHES, PLAIN_SAMPLING, Step, keys_of, shared_length, steps_of
 from framework.requests import InferRequest, RequestConfig
 from framework.responses import ChatCompletionResponse, ChatCompletionStreamResponse
 from framework.testing.check import Broken, Drift, NearTie, Unobservable, expect
@@ -24,9 +23,6 @@ _OPENINGS = (
     "The recipe begins with flour, water and",
     "My favourite word is",
 )
-# Sent with every request, so that neither a checkpoint's defaults nor a server's take part.
-_CUTS_AND_PENALTIES = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_PLAIN = {"temperature": 0.0} | {name: NEUTRAL_VALUES[name] for name in _CUTS_AND_PENALTIES}
 
 
 def chat(text: str) -> InferRequest:
@@ -107,8 +103,7 @@ class Subject:
     @property
     def with_candidates(self) -> dict[str, Any]:
         """The fields that ask for as much about each token as the engine tells."""
-        wishes: list[dict[str, Any]] = [{"logprobs": True, "top_logprobs": count} for count in CANDIDATE_COUNTS]
-        return next((wish for wish in [*wishes, {"logprobs": True}] if self.accepts(**wish)), {})
+        return next((wish for wish in LOGPROB_WISHES if self.accepts(**wish)), {})
 
     @property
     def has_candidates(self) -> bool:
@@ -150,6 +145,11 @@ class Subject:
     @property
     def repeats_exactly(self) -> bool:
         return bool(getattr(self.info, "batch_invariant", False))
+
+    @property
+    def slack(self) -> float:
+        """How far a logprob may move between two runs over the same tokens."""
+        return 0.0 if self.repeats_exactly else self.tolerance
 
     def first_token(self, request: InferRequest) -> ChatCompletionResponse:
         return self._reference(request, 1)
@@ -250,7 +250,7 @@ class Subject:
 
     @property
     def _form(self) -> tuple[bool, dict[str, Any]]:
-        """Whether the engine takes raw text, and which of the plain values it takes."""
+        """Whether the engine takes raw text, and which plain values it takes. Sending those shuts out its defaults."""
 
         def find() -> tuple[bool, dict[str, Any]]:
             request = InferRequest(prompt=_OPENINGS[0])
@@ -259,7 +259,7 @@ class Subject:
             except InferError:  # a chat server may answer with anything from 400 to 501
                 request = chat(_OPENINGS[0])
                 self.infer([request], RequestConfig(max_tokens=1))
-            plain = {name: value for name, value in _PLAIN.items() if self._takes(request, {name: value})}
+            plain = {name: value for name, value in PLAIN_SAMPLING.items() if self._takes(request, {name: value})}
             return request.prompt is not None, plain
 
         return self.remember("form", find)

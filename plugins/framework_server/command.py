@@ -1,14 +1,13 @@
 """`framework-infer serve`"""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from framework import InvalidRequestError, UnsupportedError
-from framework.commands import Setup, with_controller_flags
+from framework import InvalidRequestError
+from framework.commands import Setup, parse_adapters, with_controller_flags
 from framework_server import _require_extra, defaults
 
 KEY_VARIABLE = "FRAMEWORK_INFER_API_KEY"
@@ -51,7 +50,7 @@ def serve(
 
     if not 0 <= drain_timeout <= 1e9:
         raise InvalidRequestError(f"--drain-timeout is a number of seconds from 0 up, not {drain_timeout}")
-    adapters = _adapters(adapter or ())
+    adapters = parse_adapters(adapter)
     options = ServerOptions.of(
         {
             # An empty key is refused rather than taken for none: it is what an unset shell variable leaves.
@@ -71,21 +70,5 @@ def serve(
             "stall_timeout": stall_timeout,
         }
     )
-    with bind(host, port) as listener, setup.load() as engine:  # a port in use is found before the model loads
-        for name, path in adapters.items():
-            if not hasattr(engine, "load_adapter"):
-                raise UnsupportedError(f"the {setup.backend} backend cannot load adapters")
-            engine.load_adapter(name, path)
+    with bind(host, port) as listener, setup.load(adapters) as engine:  # a port in use is found before the model loads
         run(build_app(engine, options), listener, drain_timeout)
-
-
-def _adapters(entries: Sequence[str]) -> dict[str, str]:
-    paths: dict[str, str] = {}
-    for entry in entries:
-        name, _, path = entry.partition("=")
-        if not (name and path):
-            raise InvalidRequestError(f"--adapter takes NAME=PATH, not {entry!r:.80}")
-        if name in paths:
-            raise InvalidRequestError(f"two adapters are named {name!r:.80}")
-        paths[name] = path
-    return paths

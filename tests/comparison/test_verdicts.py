@@ -1,5 +1,7 @@
 """Pairs of engines that differ in one known way, and the verdict that each must get."""
 
+import types
+
 import pytest
 import tiny
 import torch
@@ -226,6 +228,31 @@ def test_an_engine_that_misses_an_eos_is_at_fault():
 def test_two_sets_of_options_on_one_engine(toy, second, verdict):
     comparison = compare(toy, toy, PROMPTS, SHORT, SHORT | second, accept=["options"])
     assert (verdicts(comparison), comparison.ok) == ({verdict}, verdict == "options")
+
+
+@pytest.mark.parametrize("second", [{"regex": "[0-9]+"}, {"choices": ["Nile", "Po"]}, {"num_beams": 3}])
+def test_a_constraint_or_a_search_on_one_side_is_no_fault(second):
+    with SteeredEngine() as engine:
+        found = verdicts(compare(engine, engine, PROMPTS, {"max_tokens": 6}, {"max_tokens": 6, **second}))
+    assert "options" in found and found <= {"options", "identical"}
+
+
+def test_a_processor_that_acts_differently_on_the_two_sides_is_no_fault():
+    winners = [41, 40, 41, 40]  # each side's trial, and then its answer
+
+    def favour(token_ids, logits):
+        logits[winners.pop()] += 100
+        return logits
+
+    with SteeredEngine() as engine:
+        (prompt,) = compare(engine, engine, PROMPTS[:1], {"max_tokens": 1, "logits_processors": [favour]}).prompts
+    assert (prompt.verdict, "logits_processors has a say" in prompt.explanation) == ("unknown", True)
+
+
+def test_a_notebook_shows_the_table(toy):
+    comparison, shown = compare(toy, toy, PROMPTS[:1], {"max_tokens": 1}), []
+    comparison._repr_pretty_(types.SimpleNamespace(text=shown.append), False)
+    assert shown[0].endswith("OK: 1 identical (tolerance 0.01)")
 
 
 def test_a_prompt_that_fails_costs_no_other(toy):

@@ -421,6 +421,17 @@ def test_an_engine_that_finishes_cancelled_work_first_is_caught_by_the_wait(monk
     assert (result.status, "three times over" in result.detail) == ("failed", True), result
 
 
+@pytest.mark.parametrize(("promises", "status"), [(False, "passed"), (True, "failed")])
+def test_an_engine_that_promises_the_same_bits_is_held_to_them_in_a_stream(promises, status):
+    def nudged(chunks):
+        chunks[0].choices[0].logprobs.content[0].logprob -= 1e-6
+        return chunks
+
+    with tampering(chunks=nudged)() as engine:
+        engine.info = engine.info.model_copy(update={"batch_invariant": promises})
+        assert check_engine(engine, only=["stream_joins"]).named(status) == ["stream_joins"]
+
+
 def test_a_fault_that_the_response_owns_up_to_is_inexact():
     exact = Capabilities.everything().exact - {"repetition_penalty"}
     capabilities = Capabilities(exact=exact, inexact={"repetition_penalty": "counts only the output"})

@@ -32,7 +32,7 @@ PUBLIC = {
         engine_error explain_failures one_line unknown_name ToolFormat WrittenCall""",
     "framework.sampling": "Draw SamplingRules no_token_error ruled_out sample",
     "framework.decoding": "Sequel Writer wait_for_any",
-    "framework.commands": "Setup with_controller_flags with_engine_flags with_shared_flags",
+    "framework.commands": "Setup parse_adapters with_controller_flags with_engine_flags with_shared_flags",
     "framework.testing": "check_engine list_checks ConformanceSuite CheckReport CheckResult",
     "framework_native.describing": "Architecture Experts Settings rotary_decoder",
     "framework_server": "create_app",
@@ -84,4 +84,5 @@ def test_the_kit_needs_neither_pytest_nor_torch():
 )
 def test_help_imports_nothing_slow(arguments):
     modules = modules_after(f"from framework.cli import main\nsys.argv[1:] = {arguments}\nassert main() == 0")
-    assert not modules & {"torch", "transformers", "numpy", "rich", "asyncio", "framework.engine"}
+    assert not modules & {"torch", "transformers", "numpy", "rich", "asyncio", "framework.requests"}
+    assert "pydantic" not in modules or arguments != ["--help"]  # typer itself imports it to read any flag

@@ -28,7 +28,10 @@ def rows():
 counts = []
 for point in sorted(random.Random(0).sample(range(1, 160, 20), 5)):
     if not (child := os.fork()):
-        os._exit(main())
+        sys.argv += ["--limit", str(point + 15)]  # so that it never finishes the job, however late the kill comes
+        if (status := main()) == 0:
+            signal.pause()
+        os._exit(status)
     while rows() < point:
         assert os.waitpid(child, os.WNOHANG) == (0, 0), "the job ended by itself"
         time.sleep(0.003)

@@ -181,6 +181,18 @@ def test_a_prefix_sets_the_added_columns_apart(files):
     assert run_batch(EchoEngine(), files.source, files.output, output_prefix="new_").failed == 0
 
 
+def test_answers_that_ran_out_of_tokens_are_counted(files, command):
+    paths = files.write([{"prompt": "a", "max_tokens": 2}, {"prompt": "b"}, {"prompt": "c", "max_tokens": 1}])
+    assert run_batch(ScriptedEngine("hello"), *paths, output_prefix="new_").cut_off == 2
+    assert "3 ran out of tokens" in command("batch", "--max-tokens", "2", "--ignore-eos", "--overwrite")[2]
+
+
+def test_a_bad_adapter_flag_is_refused(files, command):
+    files.write(["a"])
+    assert "two adapters are named 'a'" in command("batch", "--adapter", "a=one", "--adapter", "a=two")[2]
+    assert "takes NAME=PATH" in command("batch", "--adapter", "folder")[2]
+
+
 def test_the_command_reports_on_stderr_and_exits_with_1_for_a_failed_row(files, command, folder):
     files.write("Q,answer\nHi,1\n,2\nBye,3\n", "in.csv")
     flags = ["--template", "Q: {q}", "--max-tokens", "4", "--temperature", "0"]

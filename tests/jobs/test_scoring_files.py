@@ -108,6 +108,6 @@ def test_a_mistake_gets_one_line(files, command, rows, arguments, message):
 
 
 def test_a_backend_that_cannot_score_says_so(files, command, monkeypatch):
-    monkeypatch.setattr(flags.Setup, "load", lambda _: EchoEngine())
+    monkeypatch.setattr(flags.Setup, "load", lambda *_: EchoEngine())
     files.write(["a"])
     assert command("score") == (2, "", "error: this backend cannot score\n")

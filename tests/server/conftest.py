@@ -1,12 +1,11 @@
 import contextlib
 import json
-import os
 import socket
 import threading
-from pathlib import Path
 
 import httpx2
 import jsonschema
+import public_data
 import pytest
 from checks import wait_until
 
@@ -100,10 +99,7 @@ def _with_nulls(schema):
 
 
 def _validator(name, amend=lambda schemas: None):
-    path = Path(os.environ.get("FRAMEWORK_TEST_DATA", Path(__file__).parents[3] / "shared" / "data")) / name
-    if not path.exists():
-        pytest.skip(f"{name} is not in the folder that FRAMEWORK_TEST_DATA names")
-    schemas = json.loads(path.read_text())["components"]["schemas"]
+    schemas = json.loads(public_data.path_or_skip(name).read_text())["components"]["schemas"]
     amend(schemas)
     components = {"schemas": _with_nulls(schemas)}
 

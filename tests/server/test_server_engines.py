@@ -17,7 +17,7 @@ class Parrot(BaseInferEngine):
     """It has no info, tokenizer, ids or stats."""
 
     def __init__(self):
-        self.open_streams = 0
+        self.open_streams = self.all_streams = 0
         self.is_broken = False
 
     def infer(self, *_, **__):
@@ -36,6 +36,7 @@ class Parrot(BaseInferEngine):
 
     async def _stream(self, text, usage):
         self.open_streams += 1
+        self.all_streams += 1
         try:
             yield ChatCompletionStreamResponse(model="parrot", choices=[{"delta": {"content": text[:3]}}])
             while text == "for ever":
@@ -95,7 +96,7 @@ def test_each_api_picks_among_the_operators_adapters(serve):
 def test_a_client_that_never_reads_loses_its_place_at_the_deadline(serve):
     served = serve(engine := Parrot(), request_timeout=0.5)
     with served.open("/v1/completions", prompt="for ever", stream=True):
-        wait_until(lambda: engine.open_streams)
+        wait_until(lambda: engine.all_streams)
         wait_until(lambda: not engine.open_streams and not served.traffic.requests)
 
 

@@ -110,6 +110,13 @@ def test_a_reply_that_could_be_too_large_is_refused_before_any_work(serve, path,
     assert not engine.generations
 
 
+def test_hidden_states_count_at_the_models_own_width(serve, native, model):
+    served, asked = serve(native, max_reply_bytes=20_000), {**ASK, "return_hidden_states": True, "ignore_eos": True}
+    reply = served.http.post(CHAT, json=asked)
+    assert len(reply.json()["choices"][0]["hidden_states"]) == 20_000 // (4 + 20 * model.config.hidden_size)
+    assert 15_000 < len(reply.content) < 25_000
+
+
 def test_an_unset_length_ends_where_the_reply_is_full(serve, native):
     served = serve(native, max_reply_bytes=20_000)
     reply = served.http.post(CHAT, json={**ASK, "n": 2, "ignore_eos": True, "top_logprobs": 8})

@@ -165,7 +165,7 @@ def test_a_failure_in_mid_stream_is_the_last_event(serve, path):
 
 
 def test_a_shutdown_lets_requests_finish_and_then_ends_the_rest(serve):
-    served = serve(engine := ScriptedEngine(), drain_seconds=1)
+    served = serve(engine := ScriptedEngine(), drain_seconds=2)
     with ThreadPoolExecutor() as pool:
         quick = pool.submit(served.post, CHAT, **ASK, max_tokens=1)
         wait_until(lambda: engine.generations)

@@ -111,11 +111,11 @@ def _start_alike(one: ChatCompletionResponse, other: ChatCompletionResponse) -> 
 def _expect_baseline(
     subject: Subject, baseline: ChatCompletionResponse, response: ChatCompletionResponse, when: str
 ) -> None:
-    slack = 0.0 if subject.repeats_exactly else subject.tolerance
     for at, (alone, step) in enumerate(zip(steps_of(baseline), steps_of(response), strict=False)):
         value = step.logprob_of(alone.key)
         if alone.logprob is not None and value is not None:
-            expect(abs(value - alone.logprob) <= slack, f"{when}, token {at} had {value}, and alone {alone.logprob}")
+            problem = f"{when}, token {at} had {value}, and alone {alone.logprob}"
+            expect(abs(value - alone.logprob) <= subject.slack, problem)
         if step.key != alone.key:
             break
     with contextlib.suppress(Drift, NearTie):

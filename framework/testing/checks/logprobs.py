@@ -101,7 +101,7 @@ def decoding_matches_prefill(subject: Subject) -> None:
     for at, (step, given) in enumerate(zip(steps_of(baseline), replayed, strict=True)):
         if given is not None:
             likeliest = Step(step.key, step.logprob, dict(list(step.top.items())[:3]))
-            _expect_logprobs(likeliest, given.top, subject.tolerance, f"while generating token {at}")
+            _expect_logprobs(likeliest, given.top, subject.slack, f"while generating token {at}")
 
 
 def _reference(subject: Subject) -> Step:
@@ -125,7 +125,7 @@ def _expect_logprobs(step: Step, expected: Mapping[TokenKey, float], slack: floa
             continue
         if key in expected:
             expect(
-                abs(value - expected[key]) <= slack, f"{when}, token {key!r} had {value:.3f}, not {expected[key]:.3f}"
+                abs(value - expected[key]) <= slack, f"{when}, token {key!r} had {value:.7g}, not {expected[key]:.7g}"
             )
         else:
             expect(value <= floor + slack, f"{when}, token {key!r} had {value:.3f}, not {floor:.3f} or less")

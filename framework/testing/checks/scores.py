@@ -78,7 +78,6 @@ def _own_answer(subject: Subject) -> tuple[list[int], list[int], list[Step]]:
 def _expect_as_written(subject: Subject, entries: Sequence[TokenLogprob | None], steps: Sequence[Step]) -> None:
     found, expected = [entry and entry.token_id for entry in entries], [step.key for step in steps]
     expect(found == expected, f"the ids {expected} had the logprobs of {found}")
-    slack = 0.0 if subject.repeats_exactly else subject.tolerance
     for entry, step in zip(filter(None, entries), steps, strict=True):
         problem = f"token {entry.token_id} scored {entry.logprob}, and was written with {step.logprob}"
-        expect(abs(entry.logprob - (step.logprob or 0)) <= slack, problem)
+        expect(abs(entry.logprob - (step.logprob or 0)) <= subject.slack, problem)

@@ -39,8 +39,8 @@ def stream_joins(subject: Subject) -> None:
         expected = [step.logprob for step in steps_of(baseline) if step.logprob is not None]
         expect(len(joined.entries) == len(expected), f"{len(joined.entries)} of {len(expected)} logprobs were streamed")
         for at, (entry, value) in enumerate(zip(joined.entries, expected, strict=True)):
-            close = abs(entry.logprob - value) <= subject.tolerance
-            expect(close, f"token {at} had the logprob {entry.logprob:.3f} in the stream, not {value:.3f}")
+            close = abs(entry.logprob - value) <= subject.slack
+            expect(close, f"token {at} had the logprob {entry.logprob} in the stream, not {value}")
 
     subject.on_a_steady_prompt(test)
 
