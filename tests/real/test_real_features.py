@@ -7,6 +7,7 @@ import transformers
 from checks import one, token_ids
 from schemas import SCHEMAS
 from seeing import asking, assert_like_transformers, drawn, oracle_inputs
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from framework import InferRequest, InvalidRequestError, load_engine
 
@@ -52,7 +53,10 @@ def test_a_closing_tag_of_three_tokens_and_a_template_without_tools(small):
 
 def test_smolvlm_gives_transformers_text():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    processor = transformers.AutoProcessor.from_pretrained(name, size={"longest_edge": 512})  # one tile, for speed
+    # Not through AutoProcessor, which needs torchvision on the oldest transformers.
+    one_tile = Idefics3ImageProcessorPil.from_pretrained(name, size={"longest_edge": 512})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    processor = transformers.Idefics3Processor(one_tile, tokenizer, 64, tokenizer.chat_template)
     model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     messages, images = asking(
         drawn("red", (256, 256)), drawn("blue", (200, 300), "rectangle"), "What shapes are these?"
