@@ -12,7 +12,7 @@ from framework_native.scheduling.scheduler import Scheduler, Step
 # A step's fixed cost, which is reading the weights, in rows. It is 7 to 20 on the CPUs measured; the low end is safe.
 _FIXED_ROWS = 6
 _MOST_SEQUENCES = 16
-_MOST_GUESSES = 15
+_MOST_GUESSES = 35
 
 
 class Guesser(Protocol):

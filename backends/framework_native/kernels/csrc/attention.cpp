@@ -17,13 +17,6 @@ constexpr Index kRowsAhead = 2, kBytesAhead = 16 << 10;
 // With fewer items than this for each thread, items are split by span too.
 constexpr Index kItemsPerThread = 4;
 
-void prefetch(const void* start, Index bytes) {
-  for (Index at = 0; at < bytes; at += kLineWords * sizeof(float)) {
-    __builtin_prefetch(static_cast<const char*>(start) + at, 1);
-    asm volatile("");  // GCC drops a function that only prefetches
-  }
-}
-
 // Norms and rotates a step's queries and keys, and writes its keys and values.
 class CacheWriter {
  public:
@@ -69,12 +62,12 @@ class CacheWriter {
   void prefetch_head(Index row, Index head) const {
     const Index bytes = head_dim * sizeof(float);
     const float* key = op.qkv[row] + (op.query_heads + head) * head_dim;
-    prefetch(op.qkv[row] + head * group * head_dim, group * bytes);
-    prefetch(key, bytes), prefetch(key + cache.heads * head_dim, bytes);
+    prefetch<true>(op.qkv[row] + head * group * head_dim, group * bytes);
+    prefetch<true>(key, bytes), prefetch<true>(key + cache.heads * head_dim, bytes);
     const auto [chunk, token, position] = step.rows[row];
     if (position != chunk->first_position && position % cache.block_size) return;
     const CacheHead entries = cache.head(op.layer, head);
-    prefetch(entries.data + chunk->blocks[position / cache.block_size] * entries.block_bytes, cache.head_bytes);
+    prefetch<true>(entries.data + chunk->blocks[position / cache.block_size] * entries.block_bytes, cache.head_bytes);
   }
 
   void write_head(Index row, Index head) const {

@@ -25,6 +25,8 @@ constexpr float kRounder = 12582912.0f;
 constexpr Index kMostBandRows = 96;
 // Rows that a tile multiplies are interleaved, this many floats of each in turn, so that every offset is a constant.
 constexpr Index kLineWords = 16;
+// How far ahead of their use weights are fetched. Less leaves memory idle once several cores share it.
+constexpr Index kWeightsAhead = 8 << 10;
 // A row of span scores has room for one vector stored from its last position.
 constexpr Index kScoreStride = kSpan + 16;
 

@@ -162,8 +162,9 @@ Index band_height(const Isa& isa, Index rows, Index most_rows) {
 }
 
 Index panels_per_task(const Runtime& runtime, const Matrix& matrix, Index bands) {
-  constexpr Index kTasksPerThread = 4;
-  return runtime.pool.size() > 1 && bands * matrix.panels / 2 < kTasksPerThread * runtime.pool.size() ? 1 : 2;
+  const Index tasks = bands * matrix.panels / 2, threads = runtime.pool.size();
+  const Index idle = round_up(tasks, threads) - tasks;
+  return threads > 1 && (tasks < 4 * threads || 16 * idle > tasks) ? 1 : 2;
 }
 
 void widen_matrix(Runtime& runtime, Matrix& matrix) {

@@ -29,7 +29,7 @@ Index reserve_band(Runtime& runtime, const Matrix& matrix);
 // The height at which `rows` split into the fewest and most even bands.
 Index band_height(const Isa& isa, Index rows, Index most_rows);
 
-// How many panels a task takes: two, unless that leaves too few tasks for these bands to keep every thread busy.
+// How many panels a task takes: two, unless these bands would then leave threads idle.
 Index panels_per_task(const Runtime& runtime, const Matrix& matrix, Index bands);
 
 // Stores the same weights as float32.

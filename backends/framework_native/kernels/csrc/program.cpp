@@ -95,6 +95,7 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
       for (Index first = 0; first < rows; first += band_rows)
         adapted.push_back(reduction.within(first, first + band_rows));
     }
+    runtime.begin_reading(matrix);
     std::fill(staged.begin(), staged.end(), Staged{});
     const Index bands = ceil_div(rows, band_rows), panels = panels_per_task(runtime, matrix, bands);
     const Index strips = matrix.panels / panels;
@@ -103,6 +104,7 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
       const Band band = {runtime.scratch(thread), std::min(band_rows, rows - first), padded, runtime.precision};
       // Each thread fills its own copy of the band, which costs less than waiting for a shared one.
       if (std::exchange(staged[thread].first_row, first) != first) {
+        prefetch(matrix.data + item % strips * panels * matrix.panel_bytes, kWeightsAhead);
         isa.fill_band(band, input[first], input.stride, input.width, norm);
       }
       const float* addend = residual.data ? residual[first] : nullptr;

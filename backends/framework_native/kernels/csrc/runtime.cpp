@@ -1,6 +1,7 @@
 #include "runtime.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "cpu.h"
 
@@ -32,6 +33,12 @@ Runtime::Runtime(const std::string& isa_name, int threads, bool bfloat16, bool i
       precision(precision_for(isa, bfloat16, int8)),
       cache_storage(bfloat16 ? Storage::bf16 : Storage::f32),
       pool(std::max(threads, 1)) {}
+
+void Runtime::begin_reading(const Matrix& matrix) {
+  successors.resize(matrices.size());
+  successors[std::exchange(last_read, matrix.number)] = &matrix;
+  if (const Matrix* next = successors[matrix.number]; next) pool.expect({next->data, next->panels * next->panel_bytes});
+}
 
 Rows Runtime::rows(Index capacity, Index width, bool selected) {
   require(capacity > 0 && width > 0, "rows need a size");

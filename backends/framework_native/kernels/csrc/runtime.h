@@ -59,7 +59,12 @@ class Runtime {
   Arena weights, activations, spills{Arena::Use::sparse};
   std::deque<Matrix> matrices;  // programs refer to these, so they see one that has been stored anew
 
+  // Says that this matrix is read now. Threads that wait will fetch the one that followed it last time.
+  void begin_reading(const Matrix& matrix);
+
  private:
+  std::vector<const Matrix*> successors;  // by number
+  Index last_read = 0;
   float *scratch_start = nullptr, *shared_start = nullptr;
   Index scratch_floats = 0, shared_floats = 0;
 };

@@ -52,11 +52,12 @@ class RowSampler {
   static Index scratch_floats(Index size) { return 4 * row_stride(size); }
 
   std::optional<Sample> run() {
-    if (!std::isfinite(isa.maximum(logits, size))) return std::nullopt;
+    const float highest = isa.maximum(logits, size);
+    if (!std::isfinite(highest)) return std::nullopt;
     Sample sample;
     sample.token = draw.given;
     if (draw.given < 0 || draw.mode == LogprobsMode::processed) {
-      const int32_t chosen = apply_rules();
+      const int32_t chosen = is_plain_greedy() ? tokens_at_least(logits, highest)[0] : apply_rules();
       if (chosen < 0) return std::nullopt;
       if (draw.given < 0) sample.token = chosen;
     }
@@ -74,6 +75,12 @@ class RowSampler {
 
   std::span<const int32_t> tokens_at_least(const float* values, float bar) {
     return {places, size_t(isa.find_at_least(values, size, bar, places))};
+  }
+
+  // Then the logits need not be copied.
+  bool is_plain_greedy() const {
+    return draw.temperature == 0 && draw.mode != LogprobsMode::processed && draw.processed.empty() &&
+           draw.allowed.empty() && draw.bias.empty() && draw.banned.empty() && draw.history.empty();
   }
 
   // The token that the rules choose, or -1 if they leave none.

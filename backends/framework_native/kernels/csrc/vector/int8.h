@@ -85,7 +85,7 @@ __attribute__((noinline)) void multiply_int8_tile(const ProductTask& task, Index
   for (Index blocks = inputs / kBlockInputs; blocks > 0; blocks--) {
     tile.each([&](int row, int, Vec& sum) INLINE_LAMBDA { sum = splat(input[(row + 1) * kWords - 1]); });
     UNROLL for (Index step = 0; step < kSteps; step++) {
-      prefetcher.step<Panels, kInt8BlockBytes / kSteps>(panel_bytes);
+      prefetcher.step<Panels * kInt8BlockBytes / kSteps>();
       const auto column = [&](int v) INLINE_LAMBDA {
         return load(weights + v / 2 * panel_bytes + (2 * step + v % 2) * sizeof(Vec));
       };

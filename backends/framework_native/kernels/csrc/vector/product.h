@@ -53,10 +53,9 @@ void fill_band(const Band& band, const float* rows, Index stride, Index width, c
   by_precision[int(band.precision)](band, rows, stride, width, norm);
 }
 
-// How far ahead a lone tile prefetches. Further, into the next strip, measured slower than not prefetching at all.
-constexpr Index kStreamAhead = 768;
-// Narrower weights take more work for each byte, so the processor itself looks less far ahead.
-constexpr Index kNarrowAhead = 2048;
+// With so few rows, two narrow vectors a row would leave the multipliers waiting on each other, so a tile takes both of
+// a strip's panels. AVX-512 keeps up with memory on one panel, which streams better than two.
+constexpr int kWideTileRows = kLanes == 16 ? 0 : kTileRows / 3;
 
 // The two bf16 weights in each 32-bit word, widened.
 INLINE Vec load_high_bf16(const char* words) { return (Vec)((Bits)load(words) & 0xffff0000u); }
@@ -112,7 +111,7 @@ __attribute__((noinline)) void multiply_tile(const ProductTask& task, Index firs
   Prefetcher prefetcher = shared;
   for (Index lines = inputs / kLineWords / (F == Format::bf16_dot ? 2 : 1); lines > 0; lines--) {
     UNROLL for (Index step = 0; step < kSteps; step++) {
-      prefetcher.step<Panels, kStepBytes<F>>(panel_bytes);
+      prefetcher.step<Panels * kStepBytes<F>>();
       const float* word = input + step * kStepWords;
       const auto column = [&](int v) INLINE_LAMBDA {
         return weights + v / 2 * panel_bytes + (2 * step + v % 2) * kStepBytes<F> / 2;
@@ -150,7 +149,7 @@ __attribute__((noinline)) void multiply_compact_tile(const ProductTask& task, In
     CompactBlock compact[Panels];
     UNROLL for (int panel = 0; panel < Panels; panel++) compact[panel] = {matrix, block + panel * blocks};
     UNROLL for (Index step = 0; step < kBlockInputs / 2; step++) {
-      if (step % 2 == 0) prefetcher.step<Panels, 3 * sizeof(Vec), 2>(matrix.panel_bytes);
+      if (step % 2 == 0) prefetcher.step<Panels * 3 * sizeof(Vec), 2>();
       Vec words[2 * Panels];
       UNROLL for (int panel = 0; panel < Panels; panel++) compact[panel].restore(step, words[2 * panel],
                                                                                  words[2 * panel + 1]);
@@ -175,12 +174,13 @@ __attribute__((noinline)) void multiply_compact_tile(const ProductTask& task, In
 // Calls multiply(rows, panels, first_row, first_panel, prefetcher) for each tile; the first two are Constants.
 // Up to WideRows rows take both of a strip's panels at once.
 template <int WideRows, class Multiply>
-INLINE void for_each_tile_of(const ProductTask& task, Index step_bytes, Index ahead, Multiply multiply) {
+INLINE void for_each_tile_of(const ProductTask& task, Index step_bytes, Multiply multiply) {
   const Matrix& matrix = *task.matrix;
   const Index rows = task.band.rows, first_panel = task.first_panel;
   if constexpr (WideRows > 0) {
     if (rows <= WideRows && task.panels == 2) {
-      Prefetcher prefetcher{matrix.data + first_panel * matrix.panel_bytes + ahead, step_bytes};
+      // It fetches the next strip, as one stream.
+      Prefetcher prefetcher{matrix.data + (first_panel + 2) * matrix.panel_bytes, 2 * step_bytes};
       return with_height<WideRows>(rows,
                                    [&](auto height) { multiply(height, Constant<2>{}, 0, first_panel, prefetcher); });
     }
@@ -188,7 +188,7 @@ INLINE void for_each_tile_of(const ProductTask& task, Index step_bytes, Index ah
   const Index tiles = tile_count(rows);
   for (Index panel = first_panel; panel < first_panel + task.panels; panel++) {
     // Several tiles share the fetching of the next panel, so that memory is busy all the time they are.
-    const Index distance = tiles == 1 ? ahead : matrix.panel_bytes;
+    const Index distance = tiles == 1 ? kWeightsAhead : matrix.panel_bytes;
     Prefetcher prefetcher{matrix.data + panel * matrix.panel_bytes + distance, (step_bytes + tiles - 1) / tiles};
     for_each_tile(rows,
                   [&](auto height, Index first_row) { multiply(height, Constant<1>{}, first_row, panel, prefetcher); });
@@ -198,7 +198,7 @@ INLINE void for_each_tile_of(const ProductTask& task, Index step_bytes, Index ah
 template <Format F>
 void multiply_plain(const ProductTask& task, StripSums& sums) {
   const Matrix& matrix = *task.matrix;
-  for_each_tile_of<kWideTileRows>(task, kStepBytes<F>, kStreamAhead,
+  for_each_tile_of<kWideTileRows>(task, kStepBytes<F>,
                                   [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
                                     multiply_tile<F, rows.value, panels.value>(
                                         task, row, panel, matrix.data + panel * matrix.panel_bytes, ahead, sums);
@@ -210,10 +210,9 @@ template <Format F>
 void multiply_compact(const ProductTask& task, StripSums& sums) {
   const Band& band = task.band;
   Vec* const plain = band.rows > kTileRows ? (Vec*)(band.data + (band.rows + 1) * band.padded_inputs) : nullptr;
-  // AVX-512 keeps up with memory on one panel, which streams better than two. AVX2 has registers for only one wide row.
-  for_each_tile_of<kLanes == 16 ? 0 : 1>(
-      task, kStepBytes<F> / 4 * 3, kNarrowAhead,
-      [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
+  // Restoring leaves registers for only one wide row.
+  for_each_tile_of<(kWideTileRows > 0)>(
+      task, kStepBytes<F> / 4 * 3, [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
         if (row == 0) return multiply_compact_tile<F, rows.value, panels.value>(task, panel, plain, ahead, sums);
         if constexpr (2 * rows.value >= kTileRows)
           multiply_tile<F, rows.value, 1>(task, row, panel, (const char*)plain, ahead, sums);
@@ -222,7 +221,7 @@ void multiply_compact(const ProductTask& task, StripSums& sums) {
 
 template <bool Quads>
 void multiply_int8(const ProductTask& task, StripSums& sums) {
-  for_each_tile_of<kWideTileRows>(task, kInt8BlockBytes / (kBlockInputs / 4), kNarrowAhead,
+  for_each_tile_of<kWideTileRows>(task, kInt8BlockBytes / (kBlockInputs / 4),
                                   [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
                                     multiply_int8_tile<Quads, rows.value, panels.value>(task, row, panel, ahead, sums);
                                   });

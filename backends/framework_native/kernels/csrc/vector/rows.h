@@ -68,16 +68,17 @@ void cap(const float* from, Index count, float limit, float* to) {
 }
 
 float maximum(const float* values, Index count) {
-  Vec largest = splat(-kInfinity), not_a_number = {};
-  for (Index at = 0; at < count; at += kLanes) {
-    const Vec value = load_within(values, at, count, -kInfinity);
-    largest = larger(value, largest);
-    not_a_number = (Vec)((Bits)not_a_number | (Bits)(value != value));
+  Vec largest[] = {splat(-kInfinity), splat(-kInfinity), splat(-kInfinity), splat(-kInfinity)};
+  Ints not_a_number = {};
+  for (Index at = 0; at < count; at += 4 * kLanes) {
+    UNROLL for (Index v = 0; v < 4; v++) {
+      const Vec value = load_within(values, at + v * kLanes, count, -kInfinity);
+      largest[v] = in_register(larger(value, largest[v]));
+      not_a_number |= value != value;
+    }
   }
-  for (Index lane = 0; lane < kLanes; lane++) {
-    if (((Bits)not_a_number)[lane]) return __builtin_nanf("");
-  }
-  return largest_lane(largest);
+  if (fold_lanes(not_a_number, [](auto a, auto b) INLINE_LAMBDA { return a | b; })) return __builtin_nanf("");
+  return largest_lane(larger(larger(largest[0], largest[1]), larger(largest[2], largest[3])));
 }
 
 Index find_at_least(const float* values, Index count, float bar, int32_t* places) {

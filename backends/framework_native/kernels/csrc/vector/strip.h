@@ -14,14 +14,10 @@ struct Prefetcher {
   const char* next;
   Index pace;
 
-  // For the next `Steps` steps, which read `Bytes` of each panel.
-  template <int Panels, Index Bytes, Index Steps = 1>
-  INLINE void step(Index panel_bytes) {
-    UNROLL for (Index panel = 0; panel < Panels; panel++) {
-      UNROLL for (Index at = 0; at < Bytes; at += kCacheLine) {
-        __builtin_prefetch(next + panel * panel_bytes + at, 0, Panels == 1 ? 2 : 3);
-      }
-    }
+  // For the next `Steps` steps, which read `Bytes`.
+  template <Index Bytes, Index Steps = 1>
+  INLINE void step() {
+    UNROLL for (Index at = 0; at < Bytes; at += kCacheLine) __builtin_prefetch(next + at, 0, 2);
     next += Steps * pace;
   }
 };

@@ -8,9 +8,6 @@
 namespace infer {
 namespace {
 
-// With so few rows, two vectors a row would leave the multipliers waiting on each other.
-constexpr int kWideTileRows = kTileRows / 3;
-
 template <int N>
 struct Constant {
   static constexpr int value = N;
