@@ -11,7 +11,7 @@ from scripted import ScriptedEngine
 import framework
 from framework import InferRequest, load_engine
 
-RUN_ELSEWHERE = {"models.md": "tests/native/test_family_plugin.py", "remote.md": "tests/remote/test_remote_docs.py"}
+RUN_ELSEWHERE = {"models.md", "remote.md"}  # by tests/native/test_family_plugin.py and tests/remote/test_remote_docs.py
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MESSAGES = [{"role": "user", "content": "Hi"}]
 
