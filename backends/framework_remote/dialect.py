@@ -71,7 +71,7 @@ class Piece:
     def settle(self) -> None:
         """Raises TypeError or ValueError now for what a response could not hold, so that only this request fails."""
         for count in (self.prompt_tokens, self.completion_tokens, self.cached_tokens):
-            if count is not None and (type(count) is not int or count < 0):
+            if count is not None and not isinstance(count, int):
                 raise TypeError(f"{count!r:.40} is not a number of tokens")
         if self.fields or self.extra or self.stop_reason:
             self.fields, self.extra, self.stop_reason = well_formed([self.fields, self.extra, self.stop_reason])

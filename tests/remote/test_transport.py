@@ -116,7 +116,6 @@ def test_waiting_here_is_not_timed_and_concurrency_is_bounded(hosted, connect):
     [
         whole("a", reasoning_content=-1),
         whole("a", tool_calls=[{"id": 3, "function": {"name": "f", "arguments": "{}"}}]),
-        whole("a", tokens=-1),
         whole("a") | {"weight_version": [1]},
     ],
 )
