@@ -61,8 +61,8 @@ def some(features, chance):
     return {name: value for variant in variants for name, value in variant.items()}
 
 
-def random_job(chance):
-    fields = some(REQUEST_FEATURES, chance)
+def random_job(chance, **given):
+    fields = some(REQUEST_FEATURES, chance) | given
     text = chance.choice(LEADS) + "<image>" * len(fields.get("images", ())) + chance.choice(["Why?", "abab ab"])
     config = {"seed": chance.randrange(99), "max_tokens": chance.randint(10, 40), **some(CONFIG_FEATURES, chance)}
     return InferRequest([{"role": "user", "content": text}], **fields), config
@@ -143,7 +143,8 @@ def check_mix(stage, seed, way):
     chance = random.Random(f"{way} {seed}")
     arithmetic = [{"dtype": "float32"}, {"dtype": "bfloat16"}, {"quantization": "int8"}][seed % 3]
     crowding = random_crowding(chance) | {"speculative": {"draft": stage.draft, "ahead": "off"}.get(way, way)}
-    jobs = [random_job(chance) for _ in range(16)]
+    jobs = [random_job(chance) for _ in range(14)]
+    look_alikes = [random_job(random.Random(seed), images=[image]) for image in IMAGES[:2]]  # the same ids
     with running_ahead() if way == "ahead" else contextlib.nullcontext():
         crowded = stage.engine(**arithmetic, **crowding)
     with crowded, stage.engine(**arithmetic, **PLAIN, threads=1) as plain:
@@ -151,7 +152,7 @@ def check_mix(stage, seed, way):
             assert plain.update_weights(weights) == crowded.update_weights(weights)
             chance.shuffle(jobs)
             # Guesses need a quiet moment, and preemption a busy one.
-            for group in (jobs[:2], jobs[2:4], jobs[4:]):
+            for group in (look_alikes, jobs[:2], jobs[2:]):
                 doomed = crowded.submit(group[0][0], {"n": 2, "seed": 0})
                 started = [start(crowded, *job) for job in group]
                 next(iter(doomed))
