@@ -1,5 +1,7 @@
 """Real checkpoints beside plain transformers. These download about 1.5 GB the first time."""
 
+import functools
+
 import pytest
 import torch
 from checks import assert_greedy_like, logprobs_of, one, oracle_logprobs
@@ -7,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from framework import InferRequest, load_engine
 
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 PROMPTS = [
     InferRequest(prompt="A lighthouse keeper wrote"),
     InferRequest(prompt="def fibonacci(n):\n    "),
@@ -21,31 +23,43 @@ PROMPTS = [
 GREEDY = {"temperature": 0, "max_tokens": 24, "logprobs": True}
 
 
-@pytest.fixture(scope="module", params=[SMALL, "HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2"])
+@pytest.fixture(scope="module", params=[SMALL, LARGER, "openai-community/gpt2"])
 def name(request):
     return request.param
 
 
+class Oracle:
+    """A model that reads each text once, since engines mostly write the same ones and a pass takes seconds."""
+
+    def __init__(self, name, dtype):
+        self.model = model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        self.read = functools.cache(lambda ids: model(torch.tensor([ids]), use_cache=False))
+
+    def __call__(self, ids):
+        return self.read(tuple(ids[0].tolist()))
+
+
 @pytest.fixture(scope="module")
 def oracle(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return Oracle(name, torch.float32)
 
 
-@pytest.mark.parametrize("backend_name", ["native", "transformers"])
-def test_float32_equals_transformers(name, oracle, backend_name):
+def test_float32_equals_transformers(name, oracle):
     tokenizer = AutoTokenizer.from_pretrained(name)
-    with load_engine(name, backend_name, dtype="float32") as engine:
-        responses = engine.infer(PROMPTS, GREEDY)
-    for response in responses:
-        assert_greedy_like(oracle, response)
-        assert response.text == tokenizer.decode(response.choices[0].token_ids, skip_special_tokens=True)
-    prompt = torch.tensor([responses[0].prompt_token_ids])
-    generated = oracle.generate(prompt, do_sample=False, max_new_tokens=24)
-    assert responses[0].choices[0].token_ids == generated[0, prompt.shape[1] :].tolist()
+    prompt = tokenizer(PROMPTS[0].prompt, return_tensors="pt").input_ids
+    generated = oracle.model.generate(prompt, do_sample=False, max_new_tokens=24)
+    # To the transformers backend, the larger model differs from the small one only in size.
+    for backend in ["native"] if name == LARGER else ["native", "transformers"]:
+        with load_engine(name, backend, dtype="float32", max_num_batched_tokens=512) as engine:
+            responses = engine.infer(PROMPTS, GREEDY)
+        for response in responses:
+            assert_greedy_like(oracle, response)
+            assert response.text == tokenizer.decode(response.choices[0].token_ids, skip_special_tokens=True)
+        assert responses[0].prompt_token_ids + responses[0].choices[0].token_ids == generated[0].tolist()
 
 
 def test_the_fast_paths_are_no_less_accurate_than_transformers_in_bf16(name, oracle):
-    narrow = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    narrow = Oracle(name, torch.bfloat16)
     for dtype in ("auto", "bfloat16"):  # auto is one or the other of float32 and bfloat16, by the processor
         with load_engine(name, "native", dtype=dtype) as engine:
             responses = engine.infer(PROMPTS[4:], {"seed": 0, "max_tokens": 24, "logprobs": True})
