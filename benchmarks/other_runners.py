@@ -1,6 +1,7 @@
-"""The rows whose figure is not a rate: the time to start, and perplexity."""
+"""The rows that are not one engine's plain rate: the time to start, perplexity, and a busy neighbour."""
 
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -38,6 +39,26 @@ class Command:
 
     def close(self) -> None:
         """Nothing stays running between measurements."""
+
+
+@dataclass(frozen=True)
+class Crowded:
+    """Beside a process that keeps one core busy."""
+
+    native: Worker
+
+    def version(self) -> str:
+        return self.native.version()
+
+    def measure(self, task: Task) -> Figures:
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+            try:
+                return self.native.measure(task)
+            finally:
+                neighbour.kill()
+
+    def close(self) -> None:
+        self.native.close()
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.errors import NotInstalledError
 from benchmarks.limits import Limits
-from benchmarks.other_runners import PERPLEXITY, Command, Perplexity
+from benchmarks.other_runners import PERPLEXITY, Command, Crowded, Perplexity
 from benchmarks.runner import Runner
 from benchmarks.variants import PEERS, Setup, Variants, llama_bench, native
 from framework.bench.workloads import OUTPUT_RATE, PROMPT_RATE, SECONDS, WORKLOADS, Workload
@@ -109,6 +109,13 @@ ROWS = {
     "avx2-prefill": _avx2("prefill", trial_factor=1),
     "avx2-batch": _avx2("batch"),
     "start": Row(_FIRST_TOKEN, {BEST_PEER: 1 / 0.75}, _run_command, {"transformers": _plain_script}),
+    "neighbour": Row(
+        WORKLOADS["decode"],
+        {"native, alone": 0.5},
+        lambda setup: Crowded(native(setup, speculative="off")),
+        peers={},
+        references={"native, alone": _plain()},
+    ),
     "queue": Row(
         _QUEUE,
         {"native, 1,000 queued": 0.95},

@@ -139,13 +139,20 @@ def _vllm(setup: Setup, workload: Workload) -> Variants:
         "VLLM_NO_USAGE_STATS": "1",
     }
     long = WORKLOADS["long"]
-    common = {"dtype": "bfloat16", "max_model_len": (long.prompt_tokens or 0) + 2 * long.output_tokens}
+    context = (long.prompt_tokens or 0) + 2 * long.output_tokens
     settings: dict[str, dict[str, Any]] = {"compiled": {}}
     if workload.name == "edit":
         lookup = {"method": "ngram", "num_speculative_tokens": 16, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
         settings["eager, prompt lookup"] = {"enforce_eager": True, "speculative_config": lookup}
     return {
-        name: setup.pool.worker(python, "vllm_worker", environment, folder=str(setup.folder), arguments=common | extra)
+        f"{dtype}, {name}": setup.pool.worker(
+            python,
+            "vllm_worker",
+            environment,
+            folder=str(setup.folder),
+            arguments={"dtype": dtype, "max_model_len": context, **extra},
+        )
+        for dtype in ("bfloat16", "float32")
         for name, extra in settings.items()
     }
 
