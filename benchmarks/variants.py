@@ -135,6 +135,7 @@ def _vllm(setup: Setup, workload: Workload) -> Variants:
     environment = {
         "VLLM_CPU_KVCACHE_SPACE": "2",
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
+        "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400",  # its clock runs on while it is suspended
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",
     }
