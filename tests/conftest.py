@@ -1,5 +1,6 @@
 import faulthandler
 import gc
+import signal
 
 import gpu_environment  # noqa: F401 (before torch and Triton are imported)
 import pytest
@@ -12,6 +13,8 @@ from framework import load_engine
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
+# A background job starts with Ctrl-C ignored, and tests that send it would wait in vain.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -95,11 +95,9 @@ def test_closing_again_after_an_interrupt_still_waits_for_the_step(folder, backe
     stepper.run = lambda plan: (inside.set(), release.wait(30), run(plan))[-1]
     _handle = engine.submit("Hi")
     inside.wait(30)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
         engine.close()
-    signal.signal(signal.SIGINT, previous)
     threading.Timer(0.1, release.set).start()
     engine.close()
     assert release.is_set()
