@@ -21,9 +21,9 @@ from benchmarks.rows import ROWS
 from benchmarks.tasks import Tasks
 from benchmarks.trials import Trials
 from benchmarks.variants import Setup
+from framework.apps.bench.texts import DATA_FLAGS, Texts
 from framework.backend import available_cores
-from framework.bench.texts import DATA_FLAGS, Texts
-from framework.errors import InferError
+from framework.contract.errors import InferError
 
 _ENGINES, _MEMORY = [NATIVE, *PEER_NAMES], "memory"
 

@@ -10,7 +10,7 @@ from typing import Self
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.runner import Figures, Task
-from framework.bench.workloads import Run, Workload
+from framework.apps.bench.workloads import Run, Workload
 
 _COMPILE = ("c++", "-O2", "-std=c++17", "-march=native", "-ffp-contract=fast", "-fopenmp")
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.errors import BenchmarkError
 from benchmarks.peers import LLAMA_CPP_PYTHON_VERSION
 from benchmarks.runner import Figures, Task, check_lengths
-from framework.bench.workloads import Run
+from framework.apps.bench.workloads import Run
 
 _MIN_CONTEXT = 32  # The tool aborts if the context cannot hold its own warm-up.
 _MICRO_BATCH = 512

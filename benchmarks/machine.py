@@ -1,5 +1,5 @@
 """Facts about the CPU that belong beside every figure."""
 
-from framework.bench.cpu import cpu_name
+from framework.apps.bench.cpu import cpu_name
 
 __all__ = ["cpu_name"]

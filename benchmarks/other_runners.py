@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.runner import Figures, Task, Worker
-from framework.bench.workloads import SECONDS
+from framework.apps.bench.workloads import SECONDS
 
 PERPLEXITY = "perplexity"
 

@@ -11,8 +11,8 @@ from benchmarks.results import Entry, RowResult, merit
 from benchmarks.rows import LIMIT, Row
 from benchmarks.runner import Figures, Runner, Task, check_lengths
 from benchmarks.trials import Trials
-from framework.bench.report import rounded
-from framework.bench.workloads import Workload
+from framework.apps.bench.report import rounded
+from framework.apps.bench.workloads import Workload
 
 __all__ = ["Heat", "Lane", "Race", "Rules", "check_lengths"]
 

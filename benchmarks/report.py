@@ -11,7 +11,7 @@ from benchmarks.other_runners import PERPLEXITY
 from benchmarks.peers import PEER_NAMES
 from benchmarks.results import NATIVE, Entry, Results, RowResult
 from benchmarks.rows import BEST_PEER, LIMIT
-from framework.bench.report import rounded
+from framework.apps.bench.report import rounded
 
 _MB = 10**6
 _OVERHEAD_ALLOWANCE_MB = 600

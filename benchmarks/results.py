@@ -10,7 +10,7 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.other_runners import PERPLEXITY
 from benchmarks.rows import BEST_PEER, LIMIT
 from benchmarks.runner import Figures
-from framework.bench.workloads import SECONDS
+from framework.apps.bench.workloads import SECONDS
 
 NATIVE = "native"
 _SHARE_OF_LIMIT = 0.9  # meets a target that lies beyond the hardware

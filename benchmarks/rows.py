@@ -12,7 +12,7 @@ from benchmarks.limits import Limits
 from benchmarks.other_runners import PERPLEXITY, Command, Crowded, Perplexity
 from benchmarks.runner import Runner
 from benchmarks.variants import PEERS, Setup, Variants, llama_bench, native
-from framework.bench.workloads import OUTPUT_RATE, PROMPT_RATE, SECONDS, WORKLOADS, Workload
+from framework.apps.bench.workloads import OUTPUT_RATE, PROMPT_RATE, SECONDS, WORKLOADS, Workload
 
 BEST_PEER, LIMIT = "best peer", "limit"
 _FIRST_TOKEN = Workload("first token", requests=1, prompt_tokens=1, output_tokens=1, counted="seconds")
@@ -66,7 +66,7 @@ def _perplexity(setup: Setup, **options: Any) -> Runner:
 
 
 def _run_command(setup: Setup) -> Runner:
-    command = (sys.executable, "-m", "framework.cli", "run", "--model", str(setup.folder), "--backend", "native")
+    command = (sys.executable, "-m", "framework.apps.cli", "run", "--model", str(setup.folder), "--backend", "native")
     return Command("framework-infer run", (*command, "--max-tokens", "1", "--temperature", "0", _PROMPT))
 
 

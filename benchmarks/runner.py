@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self, TypeAlias
 from benchmarks.errors import BenchmarkError
 from benchmarks.worker_process import WorkerProcess
 from benchmarks.workers.protocol import Job
-from framework.bench.workloads import Run, Workload
+from framework.apps.bench.workloads import Run, Workload
 
 Figures: TypeAlias = dict[str, float]  # by unit
 

@@ -79,7 +79,7 @@ class Reader(asyncio.Protocol):
 @contextlib.contextmanager
 def serving(model: str, options: dict[str, Any]) -> Iterator[httpx2.Client]:
     flags = [f"-o{name}={value}" for name, value in options.items()]
-    command = [sys.executable, "-m", "framework.cli", "serve", "--port=0", "--backend=native", "-m", model, *flags]
+    command = [sys.executable, "-m", "framework.apps.cli", "serve", "--port=0", "--backend=native", "-m", model, *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             line = ""

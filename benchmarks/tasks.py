@@ -8,8 +8,8 @@ from typing import Any
 
 from benchmarks.checkpoint import vocab_size
 from benchmarks.runner import Task
-from framework.bench.texts import Texts
-from framework.bench.workloads import Workload
+from framework.apps.bench.texts import Texts
+from framework.apps.bench.workloads import Workload
 
 
 class Tasks:

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.peers import Peers
 from benchmarks.runner import Pool, Runner, Worker
-from framework.bench.texts import Texts
-from framework.bench.workloads import WORKLOADS, Workload
+from framework.apps.bench.texts import Texts
+from framework.apps.bench.workloads import WORKLOADS, Workload
 
 Variants: TypeAlias = Mapping[str, Runner]
 

@@ -1,7 +1,7 @@
 """The three shortest workloads, for scripts that compare the native engine with itself."""
 
-from framework.bench import workloads
-from framework.bench.workloads import Workload
+from framework.apps.bench import workloads
+from framework.apps.bench.workloads import Workload
 
 __all__ = ["WORKLOADS", "Workload"]
 

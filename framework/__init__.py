@@ -43,27 +43,28 @@ __all__ = [
 
 # Names load on first use, lightest module first, so that `--help` and plugins' entry points need no request models.
 _MODULES = (
-    "errors",
-    "capabilities",
-    "hooks",
-    "registry",
-    "requests",
-    "responses",
-    "reports",
-    "metrics",
-    "base",
-    "handle",
-    "engine",
-    "comparison",
-    "jobs.batch",
+    "contract.errors",
+    "contract.capabilities",
+    "plugins.hooks",
+    "plugins.registry",
+    "runtime.load",
+    "contract.requests",
+    "contract.responses",
+    "contract.reports",
+    "contract.metrics",
+    "contract.base",
+    "runtime.handle",
+    "runtime.engine",
+    "apps.comparison",
+    "apps.jobs.batch",
 )
 
 if TYPE_CHECKING:
-    from framework.base import BaseInferEngine
-    from framework.capabilities import Capabilities
-    from framework.comparison import Comparison, compare
-    from framework.engine import InferEngine
-    from framework.errors import (
+    from framework.apps.comparison import Comparison, compare
+    from framework.apps.jobs.batch import run_batch
+    from framework.contract.base import BaseInferEngine
+    from framework.contract.capabilities import Capabilities
+    from framework.contract.errors import (
         AccessError,
         BatchError,
         EngineError,
@@ -74,14 +75,10 @@ if TYPE_CHECKING:
         ResultTimeoutError,
         UnsupportedError,
     )
-    from framework.handle import InferHandle
-    from framework.hooks import Backend, hookimpl
-    from framework.jobs.batch import run_batch
-    from framework.metrics import InferStats, Metric
-    from framework.registry import list_backends, load_engine
-    from framework.reports import EngineInfo, EngineStats
-    from framework.requests import InferRequest, RequestConfig
-    from framework.responses import (
+    from framework.contract.metrics import InferStats, Metric
+    from framework.contract.reports import EngineInfo, EngineStats
+    from framework.contract.requests import InferRequest, RequestConfig
+    from framework.contract.responses import (
         ChatCompletionResponse,
         ChatCompletionResponseChoice,
         ChatCompletionResponseStreamChoice,
@@ -92,6 +89,11 @@ if TYPE_CHECKING:
         ToolCall,
         UsageInfo,
     )
+    from framework.plugins.hooks import Backend, hookimpl
+    from framework.plugins.registry import list_backends
+    from framework.runtime.engine import InferEngine
+    from framework.runtime.handle import InferHandle
+    from framework.runtime.load import load_engine
 else:
 
     def __getattr__(name: str) -> object:

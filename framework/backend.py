@@ -1,35 +1,53 @@
-"""What a backend or a tool format is built from. docs/architecture.md lists the other public modules."""
+"""What a backend or another plugin is built from. docs/plugins.md says what each name is for."""
 
-from framework.capabilities import NEUTRAL_VALUES
-from framework.errors import engine_error, one_line, unknown_name
-from framework.loading.checkpoint import Checkpoint, context_length, given_tokenizer
-from framework.loading.failures import explain_failures
-from framework.loading.machine import available_cores, available_memory, require_memory
-from framework.options import EngineOptions, LocalOptions
-from framework.output.choice import Token
-from framework.output.generation import Generation
-from framework.prepare.preparer import ModelText, PreparedRequest
-from framework.responses import FinishReason, TokenLogprob, TopLogprob
-from framework.running.async_engine import AsyncEngine, LoopThread, Worker
-from framework.running.step_loop import Stepper
-from framework.running.stepping import SteppingEngine
-from framework.tools.formats import ToolFormat, WrittenCall
-from framework.vision.urls import with_image_parts
-from framework.vocabulary import Vocabulary
+from framework.contract.capabilities import NEUTRAL_VALUES
+from framework.contract.errors import engine_error, missing_extra, one_line, unknown_name
+from framework.contract.image_data import with_image_parts
+from framework.contract.options import EngineOptions, LocalOptions
+from framework.contract.responses import FinishReason, TokenLogprob, TopLogprob
+from framework.contract.schema import StrictModel
+from framework.contract.seeds import RepeatSeeds, fresh_seed
+from framework.contract.tool_definitions import with_arguments_as
+from framework.pipeline.background import Background
+from framework.pipeline.constraints.grammars import arguments_schema, whole_grammar
+from framework.pipeline.constraints.schemas import schema_of
+from framework.pipeline.loading.checkpoint import Checkpoint, context_length, given_tokenizer
+from framework.pipeline.loading.companions import load_companions
+from framework.pipeline.loading.failures import explain_failures
+from framework.pipeline.loading.machine import available_cores, available_memory, require_memory, torch_dtype
+from framework.pipeline.loading.named_tensors import named_tensors, unwrapped
+from framework.pipeline.output.choice import Token, parse_answer
+from framework.pipeline.output.deltas import merge_delta
+from framework.pipeline.output.generation import Generation
+from framework.pipeline.output.thinking import ThoughtSplitter
+from framework.pipeline.prepare.preparer import ModelText, PreparedRequest
+from framework.pipeline.tools.formats import ToolFormat, WrittenCall
+from framework.pipeline.vision.prompts import ImagePrompts, PromptImage
+from framework.pipeline.vocabulary import Vocabulary
+from framework.plugins.discovery import registered
+from framework.runtime.async_engine import AsyncEngine, LoopThread, Worker
+from framework.runtime.step_loop import Stepper
+from framework.runtime.stepping import SteppingEngine
 
 __all__ = [
     "NEUTRAL_VALUES",
     "AsyncEngine",
+    "Background",
     "Checkpoint",
     "EngineOptions",
     "FinishReason",
     "Generation",
+    "ImagePrompts",
     "LocalOptions",
     "LoopThread",
     "ModelText",
     "PreparedRequest",
+    "PromptImage",
+    "RepeatSeeds",
     "Stepper",
     "SteppingEngine",
+    "StrictModel",
+    "ThoughtSplitter",
     "Token",
     "TokenLogprob",
     "ToolFormat",
@@ -37,14 +55,27 @@ __all__ = [
     "Vocabulary",
     "Worker",
     "WrittenCall",
+    "arguments_schema",
     "available_cores",
     "available_memory",
     "context_length",
     "engine_error",
     "explain_failures",
+    "fresh_seed",
     "given_tokenizer",
+    "load_companions",
+    "merge_delta",
+    "missing_extra",
+    "named_tensors",
     "one_line",
+    "parse_answer",
+    "registered",
     "require_memory",
+    "schema_of",
+    "torch_dtype",
     "unknown_name",
+    "unwrapped",
+    "whole_grammar",
+    "with_arguments_as",
     "with_image_parts",
 ]

@@ -1,5 +1,5 @@
 """What a plugin's command is built from. Importing this imports nothing slow."""
 
-from framework.cli.flags import Setup, parse_adapters, with_controller_flags, with_engine_flags, with_shared_flags
+from framework.apps.cli.flags import Setup, parse_adapters, with_controller_flags, with_engine_flags, with_shared_flags
 
 __all__ = ["Setup", "parse_adapters", "with_controller_flags", "with_engine_flags", "with_shared_flags"]

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Sequence
 from concurrent import futures
 from typing import Any, NamedTuple
 
-from framework.constraints.guide import Guide
-from framework.errors import EngineError
-from framework.output.choice import Token
-from framework.output.generation import Generation
-from framework.running.background import Background
-from framework.running.processors import process_logits
+from framework.contract.errors import EngineError
+from framework.pipeline.background import Background
+from framework.pipeline.constraints.guide import Guide
+from framework.pipeline.output.choice import Token
+from framework.pipeline.output.generation import Generation
+from framework.runtime.processors import process_logits
 from framework.sampling import Draw, SamplingRules, no_token_error
 
 __all__ = ["Sequel", "Writer", "wait_for_any"]

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from framework import seeds
-from framework.errors import EngineError
-from framework.output.choice import Token
-from framework.prepare.preparer import PreparedRequest
-from framework.requests import LogprobsMode
+from framework.contract import seeds
+from framework.contract.errors import EngineError
+from framework.contract.requests import LogprobsMode
+from framework.pipeline.output.choice import Token
+from framework.pipeline.prepare.preparer import PreparedRequest
 
 __all__ = ["Draw", "SamplingRules", "no_token_error", "ruled_out", "sample"]
 

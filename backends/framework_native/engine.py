@@ -10,9 +10,17 @@ from typing import Any
 import torch
 
 from framework import Capabilities, EngineInfo, InvalidRequestError
-from framework.backend import ModelText, PreparedRequest, SteppingEngine, context_length, explain_failures
+from framework.backend import (
+    ImagePrompts,
+    ModelText,
+    PreparedRequest,
+    SteppingEngine,
+    context_length,
+    explain_failures,
+    load_companions,
+    torch_dtype,
+)
 from framework.decoding import Writer
-from framework.internal import ImagePrompts, load_companions, torch_dtype
 from framework_native import CAPABILITIES
 from framework_native.adapters import Adapters
 from framework_native.blueprint import Blueprint, Loaded

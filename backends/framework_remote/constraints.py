@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from framework import InferRequest, InvalidRequestError
-from framework.backend import PreparedRequest, ToolFormat, WrittenCall
-from framework.internal import arguments_schema, schema_of
+from framework.backend import PreparedRequest, ToolFormat, WrittenCall, arguments_schema, schema_of
 
 _REGEX_SYNTAX = frozenset(r"\.+*?()|[]{}^$")
 

@@ -9,8 +9,7 @@ from collections.abc import AsyncGenerator, Callable
 from typing import TypeAlias
 
 from framework import UnsupportedError
-from framework.backend import PreparedRequest, Token, Vocabulary
-from framework.internal import ThoughtSplitter
+from framework.backend import PreparedRequest, ThoughtSplitter, Token, Vocabulary
 from framework_remote.dialect import Call, Piece
 
 Ask: TypeAlias = Callable[[Call], AsyncGenerator[Piece]]

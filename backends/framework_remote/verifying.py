@@ -8,8 +8,7 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from framework import EngineError, InvalidRequestError
-from framework.backend import PreparedRequest, Vocabulary, one_line
-from framework.internal import whole_grammar
+from framework.backend import PreparedRequest, Vocabulary, one_line, whole_grammar
 from framework_remote.constraints import Constraint, must_call
 from framework_remote.dialect import Call, Piece
 

@@ -10,8 +10,15 @@ import torch
 from pydantic import Field
 
 from framework import EngineInfo
-from framework.backend import Checkpoint, LocalOptions, ModelText, SteppingEngine, context_length, explain_failures
-from framework.internal import load_companions
+from framework.backend import (
+    Checkpoint,
+    LocalOptions,
+    ModelText,
+    SteppingEngine,
+    context_length,
+    explain_failures,
+    load_companions,
+)
 from framework_transformers import CAPABILITIES
 from framework_transformers.loading import check_given_model, load_model
 from framework_transformers.probe import fastest_faithful

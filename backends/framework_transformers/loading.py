@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from framework import InvalidRequestError, LoadError, UnsupportedError
-from framework.backend import Checkpoint, LocalOptions, explain_failures, one_line, require_memory
-from framework.internal import torch_dtype
+from framework.backend import Checkpoint, LocalOptions, explain_failures, one_line, require_memory, torch_dtype
 
 
 def load_model(checkpoint: Checkpoint, config: Any, options: LocalOptions) -> Any:

@@ -8,9 +8,8 @@ from typing import Any, TypeAlias
 import torch
 
 from framework import EngineError, EngineStats
-from framework.backend import Generation, Token, engine_error
+from framework.backend import Generation, ImagePrompts, Token, engine_error
 from framework.decoding import Writer, wait_for_any
-from framework.internal import ImagePrompts
 from framework.sampling import sample
 from framework_transformers.causal_model import CausalModel, Wanted
 from framework_transformers.seq2seq_model import Seq2SeqModel

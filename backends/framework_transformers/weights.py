@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from framework import InvalidRequestError
-from framework.backend import Checkpoint, LocalOptions, unknown_name
-from framework.internal import named_tensors
+from framework.backend import Checkpoint, LocalOptions, named_tensors, unknown_name
 from framework_transformers.loading import load_model
 
 

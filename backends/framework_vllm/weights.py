@@ -6,8 +6,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from framework import InvalidRequestError
-from framework.backend import Checkpoint, LocalOptions, explain_failures
-from framework.internal import named_tensors
+from framework.backend import Checkpoint, LocalOptions, explain_failures, named_tensors
 
 
 def stage_weights(given: Any, original: Checkpoint, options: LocalOptions) -> TemporaryDirectory[str]:

@@ -18,7 +18,7 @@ def __getattr__(name: str) -> Any:
     if name != "FrameworkLM":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if importlib.util.find_spec("lm_eval") is None:
-        from framework.internal import missing_extra
+        from framework.backend import missing_extra
 
         raise missing_extra("lm-eval", "lm-eval")
     from framework_lm_eval.model import FrameworkLM

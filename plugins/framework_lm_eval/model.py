@@ -15,7 +15,7 @@ from pydantic import Field
 from tqdm import tqdm
 
 from framework import InferEngine, InferError, InferRequest, InvalidRequestError, RequestConfig, load_engine
-from framework.internal import StrictModel
+from framework.backend import StrictModel
 from framework_lm_eval.generating import config_for, text_of
 from framework_lm_eval.prompts import Prompts
 

@@ -14,7 +14,7 @@ CAPABILITIES = Capabilities.steered("images", "extra_body", "adapter", "return_h
 def _engine(model: Any, /, **given: Any) -> Any:
     from importlib.util import find_spec
 
-    from framework.internal import missing_extra
+    from framework.backend import missing_extra
 
     if find_spec("ray") is None:
         raise missing_extra("the ray backend", "ray")

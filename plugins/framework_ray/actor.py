@@ -63,7 +63,7 @@ class ReplicaActor:
         finally:
             logger.removeHandler(log)
         # The engine in front works the defaults out again, and logs them itself.
-        logged = [(each.levelno, each.getMessage()) for each in log.buffer if each.name != "framework.prepare.defaults"]
+        logged = [(each.levelno, each.getMessage()) for each in log.buffer if each.name != "framework.defaults"]
         if not isinstance(engine, InferEngine):
             info = getattr(engine, "info", None) or EngineInfo(backend=backend, version="", model="", max_model_len=0)
             return Description(info, getattr(engine, "capabilities", CAPABILITIES), False, {}, None, logged)

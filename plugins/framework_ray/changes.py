@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from framework import InvalidRequestError
-from framework.internal import named_tensors
+from framework.backend import named_tensors
 from framework_ray.actor import Folder
 from framework_ray.replica import require_ray
 

@@ -7,8 +7,7 @@ from typing import Any, ClassVar, Self
 from pydantic import Field
 
 from framework import InvalidRequestError
-from framework.backend import unknown_name
-from framework.internal import StrictModel
+from framework.backend import StrictModel, unknown_name
 
 
 class RayOptions(StrictModel):

@@ -9,8 +9,7 @@ from framework import (
     EngineError,
     UnsupportedError,
 )
-from framework.backend import Generation, PreparedRequest, one_line
-from framework.internal import parse_answer, schema_of
+from framework.backend import Generation, PreparedRequest, one_line, parse_answer, schema_of
 from framework_ray.routing import prefix_keys
 from framework_ray.wire import Order, pack
 

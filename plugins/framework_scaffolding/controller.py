@@ -8,8 +8,7 @@ from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
 from pydantic import BeforeValidator, ConfigDict
 
 from framework import InferRequest, RequestConfig
-from framework.backend import one_line
-from framework.internal import StrictModel
+from framework.backend import StrictModel, one_line
 from framework_scaffolding.tasks import Generate, Output
 
 Result = TypeVar("Result")

@@ -18,8 +18,7 @@ from framework import (
     InvalidRequestError,
     UnsupportedError,
 )
-from framework.backend import AsyncEngine, EngineOptions, Generation, LoopThread, PreparedRequest
-from framework.internal import StrictModel
+from framework.backend import AsyncEngine, EngineOptions, Generation, LoopThread, PreparedRequest, StrictModel
 from framework_scaffolding.controller import Controller, ControllerLike, Result
 from framework_scaffolding.result import ControllerHandle, ScaffoldingResponse, ScaffoldingResult
 from framework_scaffolding.reward import RewardModel

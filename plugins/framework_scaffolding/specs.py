@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from framework import InvalidRequestError
-from framework.backend import unknown_name
-from framework.internal import registered
+from framework.backend import registered, unknown_name
 from framework_scaffolding.controller import Controller, ControllerLike
 
 MAX_SPEC_LENGTH = 16_384

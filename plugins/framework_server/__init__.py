@@ -24,7 +24,7 @@ def create_app(engine: "BaseInferEngine", **options: Any) -> "FastAPI":
 
 
 def _require_extra() -> None:
-    from framework.internal import missing_extra
+    from framework.backend import missing_extra
 
     if not all(map(importlib.util.find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
         raise missing_extra("the server", "server")

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from framework import BaseInferEngine, InferEngine, InferRequest, InvalidRequestError, RequestConfig, UnsupportedError
-from framework.backend import ModelText, Vocabulary, unknown_name
-from framework.internal import RepeatSeeds, fresh_seed
+from framework.backend import ModelText, RepeatSeeds, Vocabulary, fresh_seed, unknown_name
 from framework_server.failures import HttpError
 from framework_server.options import ServerOptions
 

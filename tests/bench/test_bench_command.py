@@ -6,11 +6,12 @@ import pytest
 from scripted import ScriptedEngine
 
 import framework
-from framework import InvalidRequestError, cli
-from framework.bench.report import Latency
-from framework.bench.session import benchmark
-from framework.bench.texts import Texts
-from framework.bench.workloads import WORKLOADS, Run
+from framework import InvalidRequestError
+from framework.apps import cli
+from framework.apps.bench.report import Latency
+from framework.apps.bench.session import benchmark
+from framework.apps.bench.texts import Texts
+from framework.apps.bench.workloads import WORKLOADS, Run
 
 TEXTS = Texts([f"q{n}" for n in range(80)], [(f"p{n}", f"a{n}") for n in range(69)])
 

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from framework.bench.workloads import OUTPUT_RATE, PROMPT_RATE, SECONDS, WORKLOADS
+from framework.apps.bench.workloads import OUTPUT_RATE, PROMPT_RATE, SECONDS, WORKLOADS
 
 sys.path.insert(0, str(Path(__file__).parents[2]))  # the benchmarks are not installed
 from benchmarks.chart import as_svg

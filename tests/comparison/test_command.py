@@ -4,7 +4,7 @@ import sys
 import pytest
 from tiny import TEMPLATE
 
-from framework.cli import flags, main
+from framework.apps.cli import flags, main
 
 SECOND = ["-b", "block_size=8"]
 

@@ -10,10 +10,10 @@ import torch
 from toy import HostedEngine, SteeredEngine, SteeredModel, ToyEngine, ToyModel, with_logits, with_rules
 
 from framework import Capabilities, InferRequest, RequestConfig, UnsupportedError
+from framework.apps.conformance.checks import cancelling
 from framework.backend import Token
 from framework.sampling import sample
 from framework.testing import check_engine, list_checks
-from framework.testing.checks import cancelling
 
 
 def sampling(change):

@@ -13,7 +13,7 @@ import pytest
 from toy import HostedEngine, ToyEngine, ToyModel, with_logits, with_rules
 
 from framework import Capabilities, InvalidRequestError
-from framework.cli import flags, main
+from framework.apps.cli import flags, main
 from framework.testing import check_engine, list_checks
 
 ROOT = Path(__file__).parents[2]

@@ -23,7 +23,7 @@ def test_pip_installs_it_and_it_passes_the_kit(tmp_path, folder):
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", site, source], check=True)
     shutil.rmtree(source)
 
-    command = [sys.executable, "-m", "framework.cli", "check", "--backend", "plain", "-m", folder, "--json"]
+    command = [sys.executable, "-m", "framework.apps.cli", "check", "--backend", "plain", "-m", folder, "--json"]
     environment = os.environ | {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}  # threads only slow a tiny model
     result = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

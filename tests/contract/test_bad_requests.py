@@ -6,7 +6,7 @@ import torch
 from checks import ids, is_idle, one, token_ids, wait_until
 
 from framework import BatchError, EngineError, InferRequest, InferStats, InvalidRequestError, RequestConfig, load_engine
-from framework.prepare.prompts import PromptEncoder
+from framework.pipeline.prepare.prompts import PromptEncoder
 
 SHORT = {"max_tokens": 3, "temperature": 0}
 

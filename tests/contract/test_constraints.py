@@ -14,8 +14,8 @@ from checks import bits, is_idle, one, token_ids
 from schemas import DIGIT, RECURSIVE, SCHEMAS, record
 
 from framework import EngineError, InferRequest, InvalidRequestError, decoding, load_engine
-from framework.constraints import compiler
-from framework.constraints.guide import Guide
+from framework.pipeline.constraints import compiler
+from framework.pipeline.constraints.guide import Guide
 
 FORM = record(
     **{"the good night river": DIGIT, "on Thursday": {"type": "boolean"}, "and the colour": {"const": "blue"}}

@@ -11,7 +11,7 @@ from PIL import Image
 from seeing import asking, assert_like_transformers, drawn, oracle_inputs, save_seeing_model
 
 from framework import EngineError, InferRequest, InvalidRequestError, UnsupportedError, load_engine
-from framework.vision import pixels
+from framework.pipeline.vision import pixels
 from framework_native.vision.tower import Tower
 
 GREEDY = {"temperature": 0, "max_tokens": 6, "logprobs": True}

@@ -12,7 +12,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 from framework import InvalidRequestError, LoadError, UnsupportedError, load_engine
-from framework.loading import machine
+from framework.pipeline.loading import machine
 
 
 def assert_refused(error, message, *arguments, **options):
@@ -88,7 +88,7 @@ def test_a_failed_download(folder, backend, monkeypatch, name, error, message):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(
-        "framework.loading.checkpoint.Checkpoint.source", {"pretrained_model_name_or_path": str(folder)}
+        "framework.pipeline.loading.checkpoint.Checkpoint.source", {"pretrained_model_name_or_path": str(folder)}
     )
     assert_refused(LoadError, message, "owner/model", backend)
 
@@ -108,7 +108,7 @@ def test_a_cached_sharded_model_needs_no_network(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(
-        "framework.loading.checkpoint.Checkpoint.source", {"pretrained_model_name_or_path": str(snapshot)}
+        "framework.pipeline.loading.checkpoint.Checkpoint.source", {"pretrained_model_name_or_path": str(snapshot)}
     )
     with load_engine("owner/model", "native") as engine:
         assert engine.info.revision == commit

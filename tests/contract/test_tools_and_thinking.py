@@ -7,9 +7,10 @@ from checks import bits, one
 from schemas import DIGIT, record
 from scripted import ScriptedEngine
 
-from framework import InferRequest, InvalidRequestError, UnsupportedError, hookimpl, load_engine, plugins
+from framework import InferRequest, InvalidRequestError, UnsupportedError, hookimpl, load_engine
 from framework.backend import ToolFormat, WrittenCall
-from framework.output.deltas import merge_delta
+from framework.pipeline.output.deltas import merge_delta
+from framework.plugins import discovery
 
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }} in <tool_call>;{% endfor %}"
@@ -250,7 +251,7 @@ def test_a_plugin_adds_a_format(monkeypatch):
         name, load = "shout", lambda self: self
         register_tool_formats = hookimpl(lambda self, register: register(Shout()))
 
-    monkeypatch.setattr(plugins, "installed_plugins", lambda: plugins.Plugins([Point()]))
+    monkeypatch.setattr(discovery, "installed_plugins", lambda: discovery.Plugins([Point()]))
     engine = ScriptedEngine("Now. CALL ping", chat_template=TEMPLATE.replace("<tool_call>", "CALL"))
     message = one(engine, asking(tools=TOOLS)).choices[0].message
     assert (message.content, message.tool_calls[0].function.name) == ("Now.", "ping")

@@ -10,7 +10,7 @@ import pytest
 import typer
 from manual import ROOT, examples, pages_with
 
-from framework.cli import build_app, main
+from framework.apps.cli import build_app, main
 
 # They need a server, a cluster, a data set or a plugin, or take long. Each has tests of its own.
 ONLY_PARSED = re.compile(r"^framework-infer (serve|check|bench|lm-eval)|base_url|backend[ =](openai|ray|plain)")

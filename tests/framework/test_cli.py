@@ -9,7 +9,7 @@ from scripted import ScriptedEngine
 from seeing import drawn, save_seeing_model
 
 from framework import InferRequest, RequestConfig, load_engine
-from framework.cli import answer, flags, main
+from framework.apps.cli import answer, flags, main
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
 

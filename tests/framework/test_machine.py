@@ -1,6 +1,6 @@
 import pytest
 
-from framework.loading import machine
+from framework.pipeline.loading import machine
 
 
 @pytest.fixture

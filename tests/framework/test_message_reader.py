@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from framework import RequestConfig
-from framework.output.deltas import merge_delta
-from framework.output.message_reader import MessageReader, Reply
-from framework.output.thinking import KNOWN_TAGS, Thinking
-from framework.tools.formats import find_format
-from framework.tools.reader import Calling
+from framework.pipeline.output.deltas import merge_delta
+from framework.pipeline.output.message_reader import MessageReader, Reply
+from framework.pipeline.output.thinking import KNOWN_TAGS, Thinking
+from framework.pipeline.tools.formats import find_format
+from framework.pipeline.tools.reader import Calling
 
 THINK, MAGISTRAL = KNOWN_TAGS
 

@@ -58,7 +58,7 @@ def cli(tmp_path_factory):
         (record / "entry_points.txt").write_text(f"[framework_infer]\n{name} = plugin_{name}\n")
     environment = {**os.environ, "PYTHONPATH": str(site)}
     return lambda *arguments: subprocess.run(
-        [sys.executable, "-m", "framework.cli", *arguments], env=environment, capture_output=True, text=True
+        [sys.executable, "-m", "framework.apps.cli", *arguments], env=environment, capture_output=True, text=True
     )
 
 

@@ -29,7 +29,10 @@ PUBLIC = {
         SteppingEngine Stepper AsyncEngine Worker LoopThread EngineOptions LocalOptions NEUTRAL_VALUES
         ModelText Vocabulary PreparedRequest Generation Token TokenLogprob TopLogprob FinishReason with_image_parts
         Checkpoint context_length given_tokenizer available_cores available_memory require_memory
-        engine_error explain_failures one_line unknown_name ToolFormat WrittenCall""",
+        engine_error explain_failures one_line unknown_name ToolFormat WrittenCall
+        StrictModel missing_extra registered Background RepeatSeeds fresh_seed
+        load_companions torch_dtype named_tensors unwrapped ImagePrompts PromptImage
+        schema_of parse_answer whole_grammar arguments_schema with_arguments_as ThoughtSplitter merge_delta""",
     "framework.sampling": "Draw SamplingRules no_token_error ruled_out sample",
     "framework.decoding": "Sequel Writer wait_for_any",
     "framework.commands": "Setup parse_adapters with_controller_flags with_engine_flags with_shared_flags",
@@ -70,8 +73,8 @@ def test_the_base_has_two_abstract_methods_with_ms_swifts_arguments():
 
 
 def test_no_public_name_imports_torch():
-    modules = modules_after("from framework import *\nimport framework.backend, framework.internal\nlist_backends()")
-    assert "framework.engine" in modules
+    modules = modules_after("from framework import *\nimport framework.backend\nlist_backends()")
+    assert "framework.runtime.engine" in modules
     assert not modules & {"torch", "transformers", "numpy"}
 
 
@@ -83,6 +86,6 @@ def test_the_kit_needs_neither_pytest_nor_torch():
     "arguments", [["--help"], ["run", "--help"], ["compare", "--help"], ["check", "--help"], ["backends"]]
 )
 def test_help_imports_nothing_slow(arguments):
-    modules = modules_after(f"from framework.cli import main\nsys.argv[1:] = {arguments}\nassert main() == 0")
-    assert not modules & {"torch", "transformers", "numpy", "rich", "asyncio", "framework.requests"}
+    modules = modules_after(f"from framework.apps.cli import main\nsys.argv[1:] = {arguments}\nassert main() == 0")
+    assert not modules & {"torch", "transformers", "numpy", "rich", "asyncio", "framework.contract.requests"}
     assert "pydantic" not in modules or arguments != ["--help"]  # typer itself imports it to read any flag

@@ -6,7 +6,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from framework import seeds
+from framework.contract import seeds
 from framework.sampling import SamplingRules, _uniform, sample
 
 

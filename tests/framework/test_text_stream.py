@@ -9,7 +9,7 @@ from scripted import ScriptedEngine
 from transformers import ByT5Tokenizer
 
 from framework import InferRequest
-from framework.output.text_stream import TextStream
+from framework.pipeline.output.text_stream import TextStream
 
 TEXT = st.text("abé🙂 ", max_size=24)
 STOPS = st.lists(st.text("abé🙂 ", min_size=1, max_size=4), max_size=3)

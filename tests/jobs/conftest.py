@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from framework.cli import main
+from framework.apps.cli import main
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from pathlib import Path
 from transformers import AutoTokenizer, LlamaConfig  # noqa: F401
 
 import framework_native.engine  # noqa: F401
-from framework.cli import main
+from framework.apps.cli import main
 
 model, source, output = sys.argv[1:]
 flags = ["--field", "question", "--max-tokens", "8", "--max-in-flight", "8", "-m", model, "-o", "threads=1"]

@@ -9,7 +9,7 @@ from echo_engine import EchoEngine
 from scripted import ScriptedEngine
 
 from framework import Capabilities, InferRequest, InvalidRequestError, UnsupportedError, load_engine, run_batch
-from framework.jobs.batch import row_seed
+from framework.apps.jobs.batch import row_seed
 from framework_scaffolding import ScaffoldingLlm
 
 

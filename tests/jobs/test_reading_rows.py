@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from framework import InvalidRequestError
-from framework.jobs import json_rows, reading
-from framework.jobs.reading import read_rows
-from framework.jobs.row import as_json
+from framework.apps.jobs import json_rows, reading
+from framework.apps.jobs.reading import read_rows
+from framework.apps.jobs.row import as_json
 
 ROWS = [{"id": "1", "prompt": 'café, "au"; lait\nplease'}, {"id": "2", "prompt": "a\u2028b"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -22,8 +22,8 @@ from mock_server import Reply
 from toy import ToyEngine, with_logits
 
 from framework import AccessError, EngineError, InferError, InvalidRequestError, load_engine, run_batch
-from framework.cli import flags
-from framework.jobs.flight import Streaks
+from framework.apps.cli import flags
+from framework.apps.jobs.flight import Streaks
 
 SEED = {"seed": 5}
 

@@ -8,9 +8,9 @@ from echo_engine import EchoEngine
 from hypothesis import given
 from hypothesis import strategies as st
 
-from framework.cli import flags
-from framework.jobs import long_text
-from framework.jobs.windows import sliding_windows
+from framework.apps.cli import flags
+from framework.apps.jobs import long_text
+from framework.apps.jobs.windows import sliding_windows
 
 TEXT = "good night, blue river; café Thursday 東京\n\n" * 4
 

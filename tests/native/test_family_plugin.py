@@ -9,7 +9,7 @@ import tiny
 from checks import assert_greedy_like, one
 
 from framework import UnsupportedError, load_engine
-from framework.plugins import installed_plugins
+from framework.plugins.discovery import installed_plugins
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 

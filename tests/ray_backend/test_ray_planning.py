@@ -4,7 +4,7 @@ from scripted import ScriptedEngine
 
 from framework import Capabilities, InferRequest, InvalidRequestError, LoadError, load_engine
 from framework.backend import EngineOptions, Token
-from framework.prepare.preparer import TokenPreparer
+from framework.pipeline.prepare.preparer import TokenPreparer
 
 pytest.importorskip("ray")
 

@@ -10,7 +10,7 @@ from mock_openai import CHAT, MockOpenAI
 from mock_server import Reply
 
 from framework import EngineError, InferError, InvalidRequestError
-from framework.cli import main
+from framework.apps.cli import main
 from framework_remote.options import OpenAIOptions
 
 KEY = "sk-made-up-for-this-test"

@@ -13,7 +13,7 @@ from mock_openai import CHAT, FIELDS, chunk, usage, whole
 from mock_server import Reply
 
 from framework import InferRequest, InvalidRequestError, UnsupportedError
-from framework.output.deltas import merge_delta
+from framework.pipeline.output.deltas import merge_delta
 
 COMPLETIONS = "/v1/completions"
 PNG = b"\x89PNG\r\n\x1a\n and so on"

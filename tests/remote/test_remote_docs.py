@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mock_sglang import MockSGLang
 
-from framework.cli.backends import backends
+from framework.apps.cli.backends import backends
 from framework_remote.options import OpenAIOptions
 
 PAGE = (Path(__file__).parents[2] / "docs/remote.md").read_text()

@@ -8,7 +8,8 @@ import pytest
 from answering import by_sample
 from scripted import ScriptedEngine
 
-from framework import EngineError, InvalidRequestError, hookimpl, plugins
+from framework import EngineError, InvalidRequestError, hookimpl
+from framework.plugins import discovery
 from framework_scaffolding import BestOfN, Controller, Generate, MajorityVote, ScaffoldingLlm, StepBeamSearch
 from framework_scaffolding.specs import parse_spec
 
@@ -68,16 +69,15 @@ class Plugin:
 
 def test_a_plugin_registers_a_controller(monkeypatch):
     monkeypatch.setattr(EntryPoint, "load", lambda self: Plugin)
-    monkeypatch.setattr(plugins, "installed_plugins", lambda: plugins.Plugins([EntryPoint("mine", "mine", "")]))
+    monkeypatch.setattr(discovery, "installed_plugins", lambda: discovery.Plugins([EntryPoint("mine", "mine", "")]))
     with ScaffoldingLlm("shout:marks=2", ScriptedEngine("hello")) as llm:
         assert llm.generate("Hi").text == "HELLO!!"
         assert (llm.info.controller, llm.info.controller_arguments) == ("shout", {"marks": 2})
 
 
 def test_listing_the_backends_loads_no_controller():
-    code = (
-        "import framework, sys; print('controller' in framework.list_backends(), 'framework.requests' in sys.modules)"
-    )
+    code = """import framework, sys
+print('controller' in framework.list_backends(), 'framework.contract.requests' in sys.modules)"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["True", "False"]
 
 

@@ -13,7 +13,7 @@ import tiny
 from checks import one
 
 from framework import InferRequest
-from framework.cli import main
+from framework.apps.cli import main
 
 
 def test_it_serves_an_adapter_behind_a_key_and_drains_on_sigterm(folder, model, native, tmp_path):
@@ -21,7 +21,7 @@ def test_it_serves_an_adapter_behind_a_key_and_drains_on_sigterm(folder, model, 
     native.load_adapter("tuned", tmp_path)
     asked = {"max_tokens": 500, "ignore_eos": True, "seed": 1}
     tuned, base = (one(native, InferRequest(prompt="a", adapter=name), **asked).text for name in ("tuned", None))
-    command = [sys.executable, "-m", "framework.cli", "serve", "--port", "0", "-m", str(folder), "-o", "threads=1"]
+    command = [sys.executable, "-m", "framework.apps.cli", "serve", "--port", "0", "-m", str(folder), "-o", "threads=1"]
     environment = {**os.environ, "FRAMEWORK_INFER_API_KEY": "sesame"}
     with subprocess.Popen(
         [*command, f"--adapter=tuned={tmp_path}"], env=environment, stderr=subprocess.PIPE, text=True

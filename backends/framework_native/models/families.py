@@ -5,8 +5,7 @@ import pkgutil
 from typing import Any
 
 from framework import UnsupportedError
-from framework.backend import Checkpoint, LocalOptions
-from framework.internal import registered
+from framework.backend import Checkpoint, LocalOptions, registered
 from framework_native.family import Family
 from framework_native.models.architecture import Architecture
 from framework_native.models.settings import Settings

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from framework import InvalidRequestError, UnsupportedError
-from framework.backend import Checkpoint, LocalOptions, explain_failures
-from framework.internal import named_tensors, unwrapped
+from framework.backend import Checkpoint, LocalOptions, explain_failures, named_tensors, unwrapped
 from framework_native.models.architecture import Architecture
 from framework_native.models.families import describe, describe_config
 from framework_native.models.weights import WeightFiles, Weights, WeightsInMemory

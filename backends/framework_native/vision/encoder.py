@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from framework import EngineError, InferError
-from framework.backend import Generation, engine_error
-from framework.internal import Background, ImagePrompts, PromptImage
+from framework.backend import Background, Generation, ImagePrompts, PromptImage, engine_error
 from framework_native.scheduling.plan import Embedded
 from framework_native.vision.tower import Tower
 

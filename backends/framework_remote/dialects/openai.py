@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from framework import Capabilities, InvalidRequestError, UnsupportedError
-from framework.backend import NEUTRAL_VALUES, ModelText, PreparedRequest, with_image_parts
-from framework.internal import with_arguments_as
+from framework.backend import NEUTRAL_VALUES, ModelText, PreparedRequest, with_arguments_as, with_image_parts
 from framework_remote import capabilities
 from framework_remote.constraints import Constraint
 from framework_remote.dialect import Call, Dialect, Piece

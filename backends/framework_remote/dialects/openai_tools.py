@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from framework import EngineError, InferRequest
-from framework.internal import arguments_schema, merge_delta
+from framework.backend import arguments_schema, merge_delta
 from framework_remote.constraints import callable_functions, must_call
 from framework_remote.dialect import Piece
 from framework_remote.verifying import schema_problem

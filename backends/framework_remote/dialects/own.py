@@ -5,8 +5,7 @@ import json
 import re
 from typing import Any
 
-from framework.backend import PreparedRequest
-from framework.internal import whole_grammar
+from framework.backend import PreparedRequest, whole_grammar
 from framework_remote import capabilities
 from framework_remote.dialect import Call
 from framework_remote.dialects.vllm import VLLMDialect

@@ -1,0 +1,5 @@
+import sys
+
+from framework.apps.cli import main
+
+sys.exit(main())

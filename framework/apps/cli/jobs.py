@@ -1,0 +1,47 @@
+"""What `batch` and `score` share: their flags, and running a job to its report."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from framework.apps.cli.flags import Setup, parse_adapters
+
+if TYPE_CHECKING:
+    from framework.apps.jobs.job import Job
+
+Input = Annotated[Path, typer.Argument(metavar="INPUT", help="JSONL, JSON, CSV, TSV, Parquet, or one text a line.")]
+Output = Annotated[Path, typer.Argument(metavar="OUTPUT", help="JSON Lines, one for each row.")]
+Limit = Annotated[int | None, typer.Option(help="Only the first rows. A later run can go on to the rest.")]
+OutputPrefix = Annotated[str, typer.Option(help="Put before the names of the columns that are added.")]
+RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Try the output's failed rows again.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Drop an earlier job's output, and start again.")]
+MaxInFlight = Annotated[int | None, typer.Option(help="Most rows to work on at once.")]
+Adapters = Annotated[
+    list[str] | None,
+    typer.Option("--adapter", metavar="NAME=PATH", help="Load an adapter, for rows that name it. Repeatable."),
+]
+
+
+def run_job(job: Job, setup: Setup, adapters: list[str] | None, report: Callable[[], None] = lambda: None) -> None:
+    loaded_with = {name: getattr(setup, name) for name in ("model", "backend", "options", "controller")}
+    with job:
+        with setup.load(parse_adapters(adapters)) as engine:
+            try:
+                summary = job.run(engine, loaded_with)
+            except KeyboardInterrupt:
+                print("interrupted; the same command goes on from here", file=sys.stderr)
+                raise
+        resumed = f", {summary.resumed} of them from an earlier run" if summary.resumed else ""
+        print(f"{summary.rows} {'row' if summary.rows == 1 else 'rows'} in {job.output.path}{resumed}", file=sys.stderr)
+        report()
+    if summary.cut_off:
+        print(f'{summary.cut_off} ran out of tokens (finish_reason is "length"); see --max-tokens', file=sys.stderr)
+    if summary.failed:
+        print(f"{summary.failed} failed, first {summary.first_failure}", file=sys.stderr)
+        print("--retry-failed tries them again", file=sys.stderr)
+        raise typer.Exit(1)

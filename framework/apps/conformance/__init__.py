@@ -1,0 +1,1 @@
+"""The conformance kit, which `framework.testing` publishes."""

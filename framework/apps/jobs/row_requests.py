@@ -1,0 +1,134 @@
+"""From a row's columns to a request and its sampling options."""
+
+import contextlib
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from framework.apps.jobs.openai_rows import body_fields, body_of
+from framework.apps.jobs.row import Row, is_null, listed, usual_name
+from framework.apps.jobs.template import Template, text_of
+from framework.contract.errors import InvalidRequestError
+from framework.contract.image_data import IMAGE_PART, image_of
+from framework.contract.requests import InferRequest, RequestConfig
+
+PROMPT_FORMS = ("messages", "prompt", "prompt_token_ids")
+REQUEST_FIELDS = frozenset(InferRequest.model_fields) - {"id"}
+CONFIG_FIELDS = frozenset(RequestConfig.model_fields) - {"stream", "logits_processors"}
+
+_ALWAYS_TEXT = ("prompt", "regex", "grammar", "structured_outputs_regex", "adapter")
+
+
+class RowRequests:
+    def __init__(
+        self,
+        folder: Path,
+        field: str | None,
+        template: str | None,
+        system: str | None,
+        raw: bool,
+        keep: Collection[str],
+    ) -> None:
+        if field is not None and template is not None:
+            raise InvalidRequestError("give --field or --template, not both")
+        if raw and system is not None:
+            raise InvalidRequestError("--system needs the chat template, which --raw turns off")
+        self._folder, self._field, self._system, self._raw = folder, field, system, raw
+        self._template = None if template is None else Template(template)
+        named = self._template.columns if self._template else [] if field is None else [field]
+        self.wanted = named or PROMPT_FORMS
+        data = {*map(usual_name, [*named, *keep]), *(PROMPT_FORMS if named else ())}
+        self._meaningful = (REQUEST_FIELDS | CONFIG_FIELDS) - data
+        self._is_named = bool(named)
+
+    def fields(self, row: Row, *, chat: bool = True) -> dict[str, Any]:
+        """The request's and config's fields that the row sets. `chat` is whether the model has a chat template."""
+        if not self._is_named and (body := body_of(row)) is not None:
+            fields = body_fields(row, body)
+        else:
+            names = [name for name in map(usual_name, row.columns) if name in self._meaningful]
+            fields = {name: _typed(name, value) for name in names if not _is_unset(value := row.get(name))}
+        if self._is_named or isinstance(row.value, str):
+            fields |= self._prompt(row, chat)
+        elif not fields.keys() & set(PROMPT_FORMS):
+            if any(map(row.column_named, PROMPT_FORMS)):
+                raise InvalidRequestError("the prompt is empty")
+            raise InvalidRequestError(
+                f"there is no messages or prompt column (the row has {listed(row.columns)}); "
+                "name the user's message with --field or --template"
+            )
+        return self._with_system(fields)
+
+    def request(self, fields: Mapping[str, Any], row: Row) -> InferRequest:
+        """Reads the row's images."""
+        own = {name: value for name, value in fields.items() if name in REQUEST_FIELDS}
+        if "images" in own:
+            images = own["images"] if isinstance(own["images"], list) else [own["images"]]
+            own["images"] = [self._located(image) for image in images]
+        if isinstance(own.get("messages"), list):
+            own["messages"] = [self._message(message) for message in own["messages"]]
+        name = row.columns.get("custom_id", row.columns.get("id"))
+        return InferRequest(**own, id=name if type(name) in (str, int) else None)
+
+    def _prompt(self, row: Row, chat: bool) -> dict[str, Any]:
+        value = self._template.fill(row) if self._template else row.require(self._field or "text")
+        if isinstance(value, list) and not self._raw:
+            return {"messages": value}
+        if isinstance(value, dict | list):
+            raise InvalidRequestError(f"the column {self._field!r} holds no text; --template writes it as JSON")
+        if not (text := text_of(value)).strip():
+            raise InvalidRequestError("the prompt is empty")
+        if self._raw or not (chat or self._system is not None):
+            return {"prompt": text}
+        return {"messages": [{"role": "user", "content": text}]}
+
+    def _with_system(self, fields: dict[str, Any]) -> dict[str, Any]:
+        if self._system is None:
+            return fields
+        match fields.get("messages"):
+            case [{"role": "system" | "developer"}, *_]:
+                return fields
+            case [*messages]:
+                return fields | {"messages": [{"role": "system", "content": self._system}, *messages]}
+        raise InvalidRequestError("--system needs messages; if the prompt is a user's message, add --field prompt")
+
+    def _message(self, message: Any) -> Any:
+        message = _without_nulls(message)
+        match message:
+            case {"content": [*parts]}:
+                return {**message, "content": [self._part(_without_nulls(part)) for part in parts]}
+        return message
+
+    def _part(self, part: Any) -> Any:
+        if (image := image_of(part)) is None or image is IMAGE_PART:
+            return part
+        return {"type": "image", "image": self._located(image)}
+
+    def _located(self, image: Any) -> Any:
+        if isinstance(image, dict):  # as the datasets library stores one
+            image = image.get("bytes") or image.get("path")
+        if isinstance(image, str) and not image.startswith(("data:", "http://", "https://", "~")):
+            return str(self._folder / image)
+        return image
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every message the fields of all the others, and chat templates ask only whether one is there."""
+    return {name: each for name, each in value.items() if each is not None} if isinstance(value, dict) else value
+
+
+def _is_unset(value: object) -> bool:
+    return is_null(value) or value == ""
+
+
+def _typed(name: str, value: Any) -> Any:
+    """A table's cell holds a list or an object as JSON. Numbers and booleans are read by the request itself."""
+    if name == "prompt" and type(value) in (int, float):
+        return text_of(value)
+    if isinstance(value, str) and name not in _ALWAYS_TEXT and value.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError, RecursionError):
+            parsed = json.loads(value)
+            if name != "stop" or (isinstance(parsed, list) and parsed and all(type(each) is str for each in parsed)):
+                return parsed
+    return value

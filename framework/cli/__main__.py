@@ -1,5 +1,0 @@
-import sys
-
-from framework.cli import main
-
-sys.exit(main())

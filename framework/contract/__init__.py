@@ -1,0 +1,1 @@
+"""What callers and engines agree on: requests, responses, options and errors."""

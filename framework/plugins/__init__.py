@@ -1,0 +1,1 @@
+"""The hooks, and the installed plugins and backends."""

@@ -1,1 +1,0 @@
-"""The threads and event loops that backends run on."""
