@@ -15,6 +15,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 256
 MAX_BEAMS = 64
+MAX_SALT_LENGTH = 1024
 MAX_GRAMMAR_LENGTH = 1 << 20
 MAX_REGEX_LENGTH = 1 << 15
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
@@ -74,6 +75,7 @@ class InferRequest(StrictModel):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     adapter: str | None = Field(default=None, min_length=1)  # a name given to `load_adapter`
+    cache_salt: str | None = Field(default=None, min_length=1, max_length=MAX_SALT_LENGTH, repr=False)
 
     def __init__(self, messages: Sequence[Any] | None = None, **fields: Any) -> None:
         for name in ("audios", "videos", "objects"):  # ms-swift's rows have these, mostly empty

@@ -72,6 +72,11 @@ class PreparedRequest:
     continuations: Sequence[list[int]] = ()  # each choice's tokens, where they are scored and not drawn
 
     @property
+    def cache_salt(self) -> str | None:
+        """Requests may share cached work only where this is equal."""
+        return self.source.cache_salt
+
+    @property
     def max_tokens(self) -> int:
         """How many tokens to produce. For `config.max_tokens` 0 it is 1, and that token is dropped as it arrives."""
         limit = self.config.max_tokens
