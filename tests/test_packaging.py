@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from framework import list_backends, load_engine
-from framework_native.kernels import instruction_sets
+from framework_native.kernels.choice import instruction_sets
 
 ROOT = Path(__file__).parents[1]
 

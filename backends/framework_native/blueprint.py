@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from framework_native.kernels.interface import CacheShape
+from framework_native.kernels.runner import CacheShape
 from framework_native.models.architecture import Architecture
 from framework_native.models.shard import Shard
 from framework_native.models.weights import Weights

@@ -25,8 +25,8 @@ from framework_native import CAPABILITIES
 from framework_native.adapters import Adapters
 from framework_native.blueprint import Blueprint, Loaded
 from framework_native.intake import Intake
-from framework_native.kernels import choose_kernels
-from framework_native.kernels.interface import HostKernels, Runner
+from framework_native.kernels.choice import choose_kernels
+from framework_native.kernels.runner import HostKernels, Runner
 from framework_native.loading import load_on_cpu, load_rank
 from framework_native.models.adapter import read_adapter
 from framework_native.models.shard import Shard

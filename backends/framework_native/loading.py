@@ -2,8 +2,8 @@
 
 from framework.backend import available_memory, require_memory
 from framework_native.blueprint import Blueprint, Loaded
-from framework_native.kernels import choose_kernels
-from framework_native.kernels.interface import HostKernels, Runner
+from framework_native.kernels.choice import choose_kernels
+from framework_native.kernels.runner import HostKernels, Runner
 from framework_native.models.decoder import Decoder
 from framework_native.models.shard import Shard
 from framework_native.parallel import collectives
@@ -28,7 +28,7 @@ def load_on_cpu(blueprint: Blueprint, shard: Shard, kernels: HostKernels | None 
     block_bytes = [blueprint.cache_shape(each).block_bytes(kernels.dtype) for each in shard.everyone()]
     blocks = _pool_blocks(blueprint, sum(block_bytes), weight_bytes)
     if shard.ranks > 1:
-        blocks = collectives.least(blocks)
+        blocks = collectives.all_reduce_min(blocks)
 
     decoder = Decoder(blueprint.architecture, weights, kernels, shard, blueprint.only_dtype(kernels.dtype))
     return kernels.runner(decoder, blueprint.cache_shape(shard), blocks, blueprint.max_tokens), Loaded(

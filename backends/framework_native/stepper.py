@@ -14,7 +14,7 @@ from framework import EngineError, EngineStats, InvalidRequestError
 from framework.backend import Generation, Token
 from framework.decoding import Writer, wait_for_any
 from framework_native.intake import Intake, Sequence
-from framework_native.kernels.interface import ReadTokens, Runner, StepError
+from framework_native.kernels.runner import ReadTokens, Runner, StepError
 from framework_native.models.weights import Weights
 from framework_native.scheduling.plan import placeholder
 from framework_native.scheduling.scheduler import Scheduler, Step

@@ -21,7 +21,7 @@ from framework.sampling import SamplingRules
 from framework_native.blueprint import Blueprint
 from framework_native.kernels import cuda as cuda_kernels
 from framework_native.kernels.cuda import choice, loading
-from framework_native.kernels.interface import Rope
+from framework_native.kernels.operations import Rope
 from framework_native.models.adapter import Adapter, LowRank
 from framework_native.models.sources import open_model
 from framework_native.options import NativeOptions

@@ -6,7 +6,7 @@ import torch
 from runners import assert_like, driver, eventful_life
 
 from framework import InvalidRequestError
-from framework_native.kernels.interface import StepError
+from framework_native.kernels.runner import StepError
 from framework_native.scheduling.plan import Embedded
 
 IDS = tiny.random_ids(6)

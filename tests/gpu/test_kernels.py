@@ -17,7 +17,8 @@ from framework_native.kernels.cuda.attention import TritonAttention
 from framework_native.kernels.cuda.batch import Batch, Buckets, pack
 from framework_native.kernels.cuda.product import TILES, Product, tiles_agree
 from framework_native.kernels.cuda.weights import Matrix
-from framework_native.kernels.interface import Attention, CacheShape
+from framework_native.kernels.operations import Attention
+from framework_native.kernels.runner import CacheShape
 from framework_native.scheduling.plan import Chunk, Plan, placeholder
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}

@@ -9,7 +9,7 @@ from runners import assert_like, driver
 from safetensors.torch import load_file, save_file
 
 from framework import InvalidRequestError, LoadError, UnsupportedError
-from framework_native.kernels import instruction_sets
+from framework_native.kernels.choice import instruction_sets
 from framework_native.models.adapter import read_adapter
 from framework_native.models.sources import open_model
 from framework_native.options import NativeOptions

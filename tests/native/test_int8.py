@@ -7,7 +7,7 @@ from checks import bits, ids, logprobs_of, one, oracle_logprobs
 from runners import driver
 
 from framework import InferRequest, InvalidRequestError, load_engine
-from framework_native.kernels import instruction_sets
+from framework_native.kernels.choice import instruction_sets
 
 PROMPT = tiny.random_ids(40)
 REQUESTS = [ids(PROMPT[:length]) for length in (1, 7, 40)]

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from framework import load_engine
-from framework_native.kernels import instruction_sets
+from framework_native.kernels.choice import instruction_sets
 
 PREFIX = tiny.random_ids(140)
 REQUESTS = [ids(PREFIX[:shared] + tiny.random_ids(own, own)) for shared in (0, 32, 140) for own in (1, 16, 45)]

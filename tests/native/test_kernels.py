@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from sampling_cases import RULES
 
 from framework.sampling import SamplingRules, sample
-from framework_native.kernels import instruction_sets
+from framework_native.kernels.choice import instruction_sets
 from framework_native.kernels.cpu import CpuKernels
-from framework_native.kernels.interface import Attention, CacheShape, Mixture, Rope
+from framework_native.kernels.operations import Attention, Mixture, Rope
 from framework_native.kernels.reference import ReferenceKernels
+from framework_native.kernels.runner import CacheShape
 from framework_native.scheduling.plan import Chunk, Plan
 
 pytestmark = pytest.mark.parametrize("name", instruction_sets())

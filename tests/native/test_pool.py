@@ -9,7 +9,8 @@ import torch
 from checks import bits, ids, one
 
 from framework import InvalidRequestError, LoadError, UnsupportedError, load_engine
-from framework_native import kernels, loading
+from framework_native import loading
+from framework_native.kernels import choice
 from framework_native.options import NativeOptions
 
 CONFIG = {"temperature": 0, "max_tokens": 4, "logprobs": True, "ignore_eos": True}
@@ -81,9 +82,9 @@ def test_the_default_pool_stays_within_half_the_memory(folder, monkeypatch, capl
     ],
 )
 def test_auto_takes_bf16_only_where_it_is_fast_and_keeps_the_weights(monkeypatch, has_dot, weights, expected):
-    name = next(iter(kernels.instruction_sets()))
-    monkeypatch.setattr(kernels, "instruction_sets", lambda: {name: has_dot})
-    assert kernels.choose_kernels(NativeOptions(), weights).dtype == expected
+    name = next(iter(choice.instruction_sets()))
+    monkeypatch.setattr(choice, "instruction_sets", lambda: {name: has_dot})
+    assert choice.choose_kernels(NativeOptions(), weights).dtype == expected
 
 
 def test_devices_and_promises_that_it_cannot_keep_are_refused(folder):
@@ -99,8 +100,8 @@ def test_devices_and_promises_that_it_cannot_keep_are_refused(folder):
 
 def test_without_the_extension_it_says_so_once_and_runs(folder, monkeypatch, caplog, request):
     monkeypatch.setitem(sys.modules, "framework_native.kernels._cpu", None)
-    kernels.instruction_sets.cache_clear()
-    request.addfinalizer(kernels.instruction_sets.cache_clear)
+    choice.instruction_sets.cache_clear()
+    request.addfinalizer(choice.instruction_sets.cache_clear)
     for _ in range(2):
         with load_engine(folder, "native") as engine:
             assert (engine.info.kernels, engine.info.batch_invariant) == ("reference", False)

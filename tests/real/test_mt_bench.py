@@ -8,7 +8,7 @@ from checks import bits
 from public_data import path_or_skip
 
 from framework import load_engine
-from framework_native.kernels import instruction_sets
+from framework_native.kernels.choice import instruction_sets
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMON = {"max_tokens": 12, "top_logprobs": 2}

@@ -11,8 +11,9 @@ from framework.backend import Token
 from framework.sampling import Draw
 from framework_native.kernels import _cpu
 from framework_native.kernels.inline import LOGIT_ROWS, InlineRunner
-from framework_native.kernels.interface import INT8_BLOCK, CacheShape, Correction, Model
 from framework_native.kernels.recorder import Recorder, Value
+from framework_native.kernels.runner import CacheShape, Model
+from framework_native.kernels.weights import INT8_BLOCK, LoraDelta
 from framework_native.scheduling.plan import Plan
 
 
@@ -111,9 +112,9 @@ class CpuRunner(InlineRunner[_cpu.Adapter]):
         program.run([], rows, {})
         return torch.from_numpy(states.array()[: len(rows)])
 
-    def pack_adapter(self, corrections: Iterable[Correction]) -> _cpu.Adapter:
+    def pack_adapter(self, deltas: Iterable[LoraDelta]) -> _cpu.Adapter:
         adapter = _cpu.Adapter(self._runtime)
-        for matrix, down, up in corrections:
+        for matrix, down, up in deltas:
             adapter.add(matrix, down.numpy(), up.numpy())
         return adapter
 

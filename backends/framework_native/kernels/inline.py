@@ -3,18 +3,17 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 
 from framework.backend import Token
 from framework.sampling import Draw
-from framework_native.kernels.interface import Correction, Model, ReadTokens, with_states
+from framework_native.kernels.runner import Model, ReadTokens, with_states
+from framework_native.kernels.weights import LoraDelta
+from framework_native.models.adapter import Adapter
+from framework_native.models.weights import Weights
 from framework_native.scheduling.plan import Plan
-
-if TYPE_CHECKING:
-    from framework_native.models.adapter import Adapter
-    from framework_native.models.weights import Weights
 
 # Logits are computed this many rows at a time, so their memory does not grow with the batch.
 LOGIT_ROWS = 64
@@ -46,7 +45,7 @@ class InlineRunner(ABC, Generic[Packed]):
         """As `compute_logits`, but the hidden states after the final norm."""
 
     @abstractmethod
-    def pack_adapter(self, corrections: Iterable[Correction]) -> Packed: ...
+    def pack_adapter(self, deltas: Iterable[LoraDelta]) -> Packed: ...
 
     def start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
         self.forward(plan)
@@ -61,12 +60,12 @@ class InlineRunner(ABC, Generic[Packed]):
             tokens += sampled
         return lambda: tokens
 
-    def update_weights(self, weights: "Weights") -> int:
+    def update_weights(self, weights: Weights) -> int:
         return self._model.update(weights)
 
-    def load_adapter(self, adapter: "Adapter") -> None:
+    def load_adapter(self, adapter: Adapter) -> None:
         if adapter.digest not in self._adapters:
-            self._adapters[adapter.digest] = self.pack_adapter(self._model.corrections(adapter))
+            self._adapters[adapter.digest] = self.pack_adapter(self._model.lora_deltas(adapter))
 
     def unload_adapter(self, digest: str) -> None:
         self._adapters.pop(digest, None)

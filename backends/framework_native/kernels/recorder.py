@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from framework_native.kernels import _cpu
-from framework_native.kernels.interface import Activation, Attention, Mixture, Rope
+from framework_native.kernels.operations import Activation, Attention, Mixture, Rope
 from framework_native.parallel import collectives
 
 
@@ -90,12 +90,12 @@ class Recorder:
     def select(self, rows: Value) -> Value:
         return self._record(_cpu.Program.select, Value(rows.width, selected=True), rows)
 
-    def join(self, rows: Value, widths: Sequence[int], residual: Value | None = None) -> Value:
+    def all_gather(self, rows: Value, widths: Sequence[int], residual: Value | None = None) -> Value:
         output = Value(sum(widths), rows.selected)
-        return self._record(_exchange, output, rows, lambda part: collectives.join(part, widths), residual)
+        return self._record(_exchange, output, rows, lambda part: collectives.all_gather(part, widths), residual)
 
-    def total(self, rows: Value, residual: Value | None = None) -> Value:
-        return self._record(_exchange, Value(rows.width, rows.selected), rows, collectives.total, residual)
+    def all_reduce(self, rows: Value, residual: Value | None = None) -> Value:
+        return self._record(_exchange, Value(rows.width, rows.selected), rows, collectives.all_reduce, residual)
 
     def build(self, result: Value, capacity: int, given: dict[Value, _cpu.Rows]) -> tuple[_cpu.Program, _cpu.Rows]:
         """Gives every value a buffer, reusing those of values no longer needed so that all layers share a few."""

@@ -14,16 +14,9 @@ from torch.nn import functional
 from framework import sampling
 from framework.backend import Token
 from framework_native.kernels.inline import InlineRunner
-from framework_native.kernels.interface import (
-    INT8_BLOCK,
-    Activation,
-    Attention,
-    CacheShape,
-    Correction,
-    Mixture,
-    Model,
-    Rope,
-)
+from framework_native.kernels.operations import Activation, Attention, Mixture, Rope
+from framework_native.kernels.runner import CacheShape, Model
+from framework_native.kernels.weights import INT8_BLOCK, LoraDelta
 from framework_native.parallel import collectives
 from framework_native.scheduling.plan import Plan
 
@@ -57,7 +50,7 @@ class _Norm:
         return rows if self.bias is None else rows + self.bias
 
 
-_Adapter: TypeAlias = dict[_Matrix, Correction]
+_Adapter: TypeAlias = dict[_Matrix, LoraDelta]
 
 
 def _own_floats(tensor: Tensor) -> Tensor:
@@ -149,8 +142,8 @@ class ReferenceRunner(InlineRunner[_Adapter]):
         states: Tensor = self._model.states(self._operations, self._hidden[rows.start : rows.stop])
         return states
 
-    def pack_adapter(self, corrections: Iterable[Correction]) -> _Adapter:
-        return {correction.matrix: correction for correction in corrections}
+    def pack_adapter(self, deltas: Iterable[LoraDelta]) -> _Adapter:
+        return {delta.matrix: delta for delta in deltas}
 
     def sleep(self) -> None:
         vars(self).pop("_operations", None)  # it holds the cache
@@ -203,9 +196,9 @@ class _Operations:
         rounded = _in_eight_bits(inputs, are_weights=False) if matrix.int8 else inputs.to(self._cache.dtype).float()
         rows = functional.linear(rounded, matrix.weight, matrix.bias)
         for adapter, uses in self._adapted:
-            if correction := adapter.get(matrix):
+            if delta := adapter.get(matrix):
                 own = uses[self._plan.logit_rows] if self._selected else uses
-                rows[own] += inputs[own] @ correction.down.T @ correction.up.T
+                rows[own] += inputs[own] @ delta.down.T @ delta.up.T
         if matrix.gated:
             gate, up = rows.chunk(2, dim=-1)
             rows = _ACTIVATIONS[activation](gate) * up
@@ -255,12 +248,12 @@ class _Operations:
         self._selected = True
         return rows[self._plan.logit_rows]
 
-    def join(self, rows: Tensor, widths: Sequence[int], residual: Tensor | None = None) -> Tensor:
-        rows = collectives.join(rows, widths)
+    def all_gather(self, rows: Tensor, widths: Sequence[int], residual: Tensor | None = None) -> Tensor:
+        rows = collectives.all_gather(rows, widths)
         return rows if residual is None else rows + residual
 
-    def total(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
-        rows = collectives.total(rows)
+    def all_reduce(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
+        rows = collectives.all_reduce(rows)
         return rows if residual is None else rows + residual
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Literal
 
-from framework_native.kernels.interface import Activation, Rope
+from framework_native.kernels.operations import Activation, Rope
 
 # What DistributedDataParallel, torch.compile and activation checkpointing put into names.
 _WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|\b(_orig_mod|_checkpoint_wrapped_module)\.")

@@ -6,7 +6,8 @@ from functools import partial
 import torch
 
 from framework import InvalidRequestError
-from framework_native.kernels.interface import Correction, Kernels, Matrix, Mixture, Norm, Operations, Rows
+from framework_native.kernels.operations import Mixture, Operations, Rows
+from framework_native.kernels.weights import Kernels, LoraDelta, Matrix, Norm
 from framework_native.models.adapter import Adapter
 from framework_native.models.architecture import Architecture
 from framework_native.models.parts import Layer, PartLoader
@@ -67,7 +68,7 @@ class Decoder:
         logits = operations.linear(hidden, self._head, norm=self._final_norm)
         if self._logit_softcap is not None:
             logits = operations.cap(logits, self._logit_softcap)
-        return logits if self._shard.ranks == 1 else operations.join(logits, self._logit_widths)
+        return logits if self._shard.ranks == 1 else operations.all_gather(logits, self._logit_widths)
 
     def states(self, operations: Operations, hidden: Rows) -> Rows:
         return operations.norm(hidden, self._final_norm)
@@ -77,15 +78,15 @@ class Decoder:
             raise InvalidRequestError(f"give both {' and '.join(self._untied)}: the checkpoint's differed, though tied")
         return self._slots.update(weights)
 
-    def corrections(self, adapter: Adapter) -> Iterator[Correction]:
-        return self._slots.corrections(adapter)
+    def lora_deltas(self, adapter: Adapter) -> Iterator[LoraDelta]:
+        return self._slots.lora_deltas(adapter)
 
     def _embed(self, operations: Operations) -> Rows:
         if self._shard.ranks == 1:
             return operations.embed(self._embedding, self._positions, None, self._embedding_scale)
         # Exact: one rank has the token, one has the position, and the rest add zeros.
         own = operations.embed(self._embedding, self._positions, self._first_token, self._embedding_scale)
-        return operations.total(own)
+        return operations.all_reduce(own)
 
     def _add_mlp(self, operations: Operations, rows: Rows, layer: Layer, residual: Rows | None) -> Rows:
         if not isinstance(mlp := layer.mlp, Mixture):
@@ -93,9 +94,9 @@ class Decoder:
             return self._add_product(operations, inner, self._inner_widths, mlp.second, residual)
         results = operations.experts(rows, mlp, layer.mlp_norm, self._activation)
         if self._shard.splits_sums:
-            return operations.total(operations.fold(results, mlp.chosen), residual)
+            return operations.all_reduce(operations.fold(results, mlp.chosen), residual)
         if self._shard.ranks > 1:  # exact: one rank has each expert's result, and the rest add zeros
-            results = operations.total(results)
+            results = operations.all_reduce(results)
         return operations.fold(results, mlp.chosen, residual)
 
     def _add_product(
@@ -105,8 +106,10 @@ class Decoder:
         if self._shard.ranks == 1:
             return operations.linear(rows, matrix, residual=residual)
         if self._shard.splits_sums:
-            return operations.total(operations.linear(rows, matrix), residual)
-        return operations.join(operations.linear(operations.join(rows, widths), matrix), self._hidden_widths, residual)
+            return operations.all_reduce(operations.linear(rows, matrix), residual)
+        return operations.all_gather(
+            operations.linear(operations.all_gather(rows, widths), matrix), self._hidden_widths, residual
+        )
 
 
 def _add_block(operations: Operations, hidden: Rows, add_to: Callable[[Rows | None], Rows], norm: Norm | None) -> Rows:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from framework import InvalidRequestError
-from framework_native.kernels.interface import Attention, Kernels, Matrix, Mixture, Norm, Rope
+from framework_native.kernels.operations import Attention, Mixture, Rope
+from framework_native.kernels.weights import Kernels, Matrix, Norm
 from framework_native.models.architecture import Architecture, Experts
 from framework_native.models.shard import Shard
 from framework_native.models.slots import Piece, Slot, Slots

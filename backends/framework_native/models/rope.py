@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from framework_native.kernels.interface import Rope
+from framework_native.kernels.operations import Rope
 from framework_native.models.settings import Settings
 
 # float32, and in transformers' order of operations: at position 100,000 one ulp of a frequency is a visible angle.

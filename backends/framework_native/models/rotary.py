@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from framework_native.kernels.interface import Activation
+from framework_native.kernels.operations import Activation
 from framework_native.models.architecture import Architecture, TensorNames
 from framework_native.models.rope import read_rope
 from framework_native.models.settings import Settings

@@ -7,7 +7,7 @@ import torch
 
 from framework import InvalidRequestError
 from framework.backend import require_memory, unknown_name
-from framework_native.kernels.interface import Correction, Kernels, Matrix
+from framework_native.kernels.weights import Kernels, LoraDelta, Matrix
 from framework_native.models.adapter import Adapter
 from framework_native.models.weights import Entry, Weights
 
@@ -76,7 +76,7 @@ class Slots:
                     write(tensor)
         return sum(grown.values())
 
-    def corrections(self, adapter: Adapter) -> Iterator[Correction]:
+    def lora_deltas(self, adapter: Adapter) -> Iterator[LoraDelta]:
         """One for each matrix. Each module in it has ranks of its own, for which the others' outputs get zeros."""
         for matrix, pieces in self.matrices:
             modules = [module for module in dict.fromkeys(each.module for each in pieces) if module in adapter.modules]
@@ -91,7 +91,7 @@ class Slots:
                 ]
                 downs.append(pieces[0].own_inputs(down))
                 ups.append(torch.cat(parts))
-            yield Correction(matrix, torch.cat(downs), torch.cat(ups, dim=1))
+            yield LoraDelta(matrix, torch.cat(downs), torch.cat(ups, dim=1))
 
     def _checked_slot(self, name: str, entry: Entry) -> Slot:
         if (slot := self.by_name.get(name)) is None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, distributed
 
 
-def join(rows: Tensor, widths: Sequence[int]) -> Tensor:
+def all_gather(rows: Tensor, widths: Sequence[int]) -> Tensor:
     widest = max(widths)  # gloo and NCCL gather equal sizes only
     own = rows if rows.shape[1] == widest else torch.nn.functional.pad(rows, (0, widest - rows.shape[1]))
     parts = rows.new_empty(len(widths), len(rows), widest).unbind()
@@ -14,20 +14,21 @@ def join(rows: Tensor, widths: Sequence[int]) -> Tensor:
     return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
 
-def total(rows: Tensor) -> Tensor:
+def all_reduce(rows: Tensor) -> Tensor:
     """May overwrite `rows`."""
     rows = rows.contiguous()
     distributed.all_reduce(rows)
     return rows
 
 
-def least(number: int, device: torch.device | str = "cpu") -> int:
+def all_reduce_min(number: int, device: torch.device | str = "cpu") -> int:
     tensor = torch.tensor(number, device=device)
     distributed.all_reduce(tensor, distributed.ReduceOp.MIN)
     return int(tensor)
 
 
-def follow_first_rank(tensor: Tensor) -> None:
+def broadcast(tensor: Tensor) -> None:
+    """From the first rank."""
     distributed.broadcast(tensor, src=0)
 
 

@@ -20,7 +20,7 @@ from framework import EngineError, InferError, LoadError
 from framework.backend import Token, one_line
 from framework.sampling import Draw
 from framework_native.blueprint import Blueprint, Loaded
-from framework_native.kernels.interface import ReadTokens, Runner
+from framework_native.kernels.runner import ReadTokens, Runner
 from framework_native.models.adapter import Adapter
 from framework_native.models.weights import Weights
 from framework_native.scheduling.plan import Plan

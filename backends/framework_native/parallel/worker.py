@@ -34,7 +34,7 @@ def _serve(rank: int, count: int, folder: Path, engine: Connection) -> None:
     from framework import EngineError
     from framework.backend import explain_failures
     from framework_native.blueprint import Blueprint
-    from framework_native.kernels.interface import REFUSALS, ReadTokens, StepError
+    from framework_native.kernels.runner import REFUSALS, ReadTokens, StepError
     from framework_native.loading import load_rank
     from framework_native.parallel.ranks import Answer, Call
 

@@ -6,7 +6,7 @@ from typing import Any
 from framework import InvalidRequestError, UnsupportedError
 from framework.backend import explain_failures
 from framework_native.blueprint import Blueprint, Loaded
-from framework_native.kernels.interface import HostKernels
+from framework_native.kernels.runner import HostKernels
 from framework_native.loading import load_on_cpu
 from framework_native.models.shard import Shard
 from framework_native.models.sources import model_name, open_model

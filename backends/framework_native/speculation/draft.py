@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from framework.sampling import SamplingRules
 from framework_native.intake import Sequence
-from framework_native.kernels.interface import Runner
+from framework_native.kernels.runner import Runner
 from framework_native.scheduling.plan import Chunk, Plan
 
 _MOST_GUESSES = 6

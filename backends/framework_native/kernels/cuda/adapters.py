@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from framework_native.kernels.cuda.grouped import Groups, grouped_product
 from framework_native.kernels.cuda.weights import Matrix
-from framework_native.kernels.interface import Correction
+from framework_native.kernels.weights import LoraDelta
 
 _FEWEST_SLOTS = 2
 _RANK_ALIGNMENT = 16
@@ -28,11 +28,11 @@ class Adapters:
         self.capacity = 0
         self._stacks: dict[Matrix, _Stack] = {}
 
-    def add(self, digest: str, corrections: Iterable[Correction]) -> bool:
+    def add(self, digest: str, deltas: Iterable[LoraDelta]) -> bool:
         """Returns whether any tensor is new, so that graphs no longer see it. If this fails, nothing has changed."""
         slot = min(set(range(len(self.slots) + 1)) - set(self.slots.values()))
         capacity = max(self.capacity, _FEWEST_SLOTS, triton.next_power_of_2(slot + 1))
-        given = {correction.matrix: correction for correction in corrections}
+        given = {delta.matrix: delta for delta in deltas}
         stacks = {
             matrix: self._with_room(matrix, capacity, len(given[matrix].down) if matrix in given else 0)
             for matrix in self._stacks | given
@@ -40,14 +40,14 @@ class Adapters:
         for matrix, (down, up) in stacks.items():
             down[slot].zero_()
             up[slot].zero_()
-            if correction := given.get(matrix):
-                down[slot, : len(correction.down)].copy_(correction.down)
-                up[slot, :, : len(correction.down)].copy_(correction.up)
+            if delta := given.get(matrix):
+                down[slot, : len(delta.down)].copy_(delta.down)
+                up[slot, :, : len(delta.down)].copy_(delta.up)
         moved = any(stack is not self._stacks.get(matrix) for matrix, stack in stacks.items())
         self.slots[digest], self.capacity, self._stacks = slot, capacity, stacks
         return moved
 
-    def correct(self, outputs: Tensor, inputs: Tensor, matrix: Matrix, groups: Groups) -> None:
+    def add_delta(self, outputs: Tensor, inputs: Tensor, matrix: Matrix, groups: Groups) -> None:
         if stack := self._stacks.get(matrix):
             reduced = grouped_product(inputs, stack.down, groups, inputs.new_empty(len(inputs), stack.down.shape[1]))
             grouped_product(reduced, stack.up, groups, outputs, add=True)

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from framework_native.kernels.cuda.batch import Batch, Chunks
-from framework_native.kernels.interface import Attention
+from framework_native.kernels.operations import Attention
 
 # From queries [row, head, size] and a layer's keys and values [slot, head, size], to the shape of the queries.
 Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor, Attention], Tensor]

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from framework_native.kernels.interface import CacheShape
+from framework_native.kernels.runner import CacheShape
 
 _COPIED_AT_ONCE = 4096
 

@@ -10,7 +10,8 @@ from framework_native.blueprint import Blueprint
 from framework_native.kernels.cuda.attention import AttentionKernels, TritonAttention
 from framework_native.kernels.cuda.batch import Batch, Buckets, pack
 from framework_native.kernels.cuda.gpu import Gpu, is_out_of_memory
-from framework_native.kernels.interface import Attention, CacheShape
+from framework_native.kernels.operations import Attention
+from framework_native.kernels.runner import CacheShape
 from framework_native.scheduling.plan import Chunk, Plan
 
 _XFORMERS_HEAD_SIZES = (16, 32, 64, 128, 256)

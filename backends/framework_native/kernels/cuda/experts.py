@@ -7,7 +7,7 @@ from torch import Tensor
 
 from framework_native.kernels.cuda import rowwise
 from framework_native.kernels.cuda.grouped import Groups, grouped_product
-from framework_native.kernels.interface import Activation, Mixture
+from framework_native.kernels.operations import Activation, Mixture
 
 _FOLD_BLOCK = 1024
 

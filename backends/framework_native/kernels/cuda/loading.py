@@ -15,7 +15,7 @@ from framework_native.kernels.cuda.product import TILES, Product, tiles_agree
 from framework_native.kernels.cuda.runner import CudaRunner
 from framework_native.kernels.cuda.sampler import DRAWS_AT_ONCE
 from framework_native.kernels.cuda.weights import CudaKernels
-from framework_native.kernels.interface import StepError
+from framework_native.kernels.runner import StepError
 from framework_native.models.decoder import Decoder
 from framework_native.models.shard import Shard
 from framework_native.parallel import collectives
@@ -81,7 +81,7 @@ def _load(blueprint: Blueprint, rank: int, gpu: Gpu) -> tuple[CudaRunner, Loaded
         _require(used + block_bytes, budget, "the weights and one step")
         all_contexts = sequences * -(-blueprint.context // shape.block_size)
         blocks = min((budget - used) // block_bytes, all_contexts, most_blocks)
-        blocks = collectives.least(blocks, gpu.device) if ranks > 1 else blocks
+        blocks = collectives.all_reduce_min(blocks, gpu.device) if ranks > 1 else blocks
         gpu.release_cached_memory()
     elif blocks > most_blocks:
         raise InvalidRequestError(f"on a GPU, num_blocks is at most {most_blocks} at this block_size")

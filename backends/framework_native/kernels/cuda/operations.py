@@ -14,7 +14,7 @@ from framework_native.kernels.cuda.batch import Batch
 from framework_native.kernels.cuda.grouped import Groups
 from framework_native.kernels.cuda.product import Product
 from framework_native.kernels.cuda.weights import Matrix, Norm
-from framework_native.kernels.interface import Activation, Attention, Mixture, Rope
+from framework_native.kernels.operations import Activation, Attention, Mixture, Rope
 from framework_native.parallel import collectives
 
 
@@ -95,7 +95,7 @@ class CudaOperations:
                 owners = self._batch.adapters
                 owners = owners.index_select(0, self._batch.selected) if self._selected else owners
                 self._groups = Groups.of(owners, self._adapters.capacity)
-            self._adapters.correct(outputs, inputs, matrix, self._groups)
+            self._adapters.add_delta(outputs, inputs, matrix, self._groups)
         if matrix.gated or activation != "none":
             outputs = rowwise.activate(outputs, activation, matrix.gated)
         return _onto(residual, outputs)
@@ -128,13 +128,13 @@ class CudaOperations:
         self._selected, self._groups = True, None
         return rows.map(pick) if isinstance(rows, Stream) else pick(rows)
 
-    def join(self, rows: Tensor, widths: Sequence[int], residual: Stream | None = None) -> Tensor | Stream:
-        return _onto(residual, collectives.join(rows, widths))
+    def all_gather(self, rows: Tensor, widths: Sequence[int], residual: Stream | None = None) -> Tensor | Stream:
+        return _onto(residual, collectives.all_gather(rows, widths))
 
-    def total(self, rows: Tensor | Stream, residual: Stream | None = None) -> Tensor | Stream:
+    def all_reduce(self, rows: Tensor | Stream, residual: Stream | None = None) -> Tensor | Stream:
         if isinstance(rows, Tensor):
-            return _onto(residual, collectives.total(rows))
-        return Stream(collectives.total(rows.sum()), None if residual is None else residual.sum())
+            return _onto(residual, collectives.all_reduce(rows))
+        return Stream(collectives.all_reduce(rows.sum()), None if residual is None else residual.sum())
 
     def _inputs(self, rows: Tensor | Stream, norm: Norm | None) -> Tensor:
         if norm is None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from framework_native.kernels.cuda.batch import Batch
 from framework_native.kernels.cuda.weights import Norm
-from framework_native.kernels.interface import Activation, Attention
+from framework_native.kernels.operations import Activation, Attention
 
 _ACTIVATION_BLOCK = 1024
 

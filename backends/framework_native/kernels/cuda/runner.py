@@ -16,7 +16,7 @@ from framework_native.kernels.cuda.batch import Batch, Buckets, Layout, pack, pa
 from framework_native.kernels.cuda.cache import copy_block, new_cache
 from framework_native.kernels.cuda.gpu import Gpu, Result, is_out_of_memory
 from framework_native.kernels.cuda.operations import CudaOperations, Stream, Toolkit
-from framework_native.kernels.interface import CacheShape, Model, ReadTokens, StepError, with_states
+from framework_native.kernels.runner import CacheShape, Model, ReadTokens, StepError, with_states
 from framework_native.models.adapter import Adapter
 from framework_native.models.weights import Weights
 from framework_native.parallel import collectives
@@ -136,7 +136,7 @@ class CudaRunner:
 
     def _load_adapter(self, adapter: Adapter) -> None:
         self._gpu.wait()
-        if self._adapters.add(adapter.digest, self._model.corrections(adapter)):
+        if self._adapters.add(adapter.digest, self._model.lora_deltas(adapter)):
             self._graphs = {layout: graph for layout, graph in self._graphs.items() if not layout.adapted}
         if self._uses_graphs and not self._asleep:
             self.capture_graphs()
@@ -144,7 +144,9 @@ class CudaRunner:
     def _wake(self) -> None:
         self._gpu.release_cached_memory()  # what a trainer in this process has cached, too
         fits = self._blocks * self._shape.block_bytes(self._toolkit.dtype) <= self._gpu.memory()[0]
-        if not (collectives.least(int(fits), self._gpu.device) if self._ranks > 1 else fits):  # all wake, or none
+        if self._ranks > 1:  # all wake, or none
+            fits = bool(collectives.all_reduce_min(int(fits), self._gpu.device))
+        if not fits:
             raise StepError(_CANNOT_WAKE)
         self._cache = new_cache(self._shape, self._blocks, self._toolkit.dtype, self._gpu.device)
         if self._uses_graphs:
@@ -178,7 +180,7 @@ class CudaRunner:
 
         self._drawn = sampler.sample(self._gpu, logits, draws, self._drawn)
         if self._ranks > 1:  # GPUs of different kinds might round differently
-            collectives.follow_first_rank(self._drawn)
+            collectives.broadcast(self._drawn)
         read = self._gpu.download(self._drawn)
         if not (wanted := [draw.row for draw in draws if draw.rules.hidden_states]):
             return lambda: sampler.read_tokens(read())

@@ -13,7 +13,8 @@ from xformers.ops.fmha import attn_bias
 
 from framework_native.kernels.cuda.attention import Attend
 from framework_native.kernels.cuda.batch import Batch, Span
-from framework_native.kernels.interface import Attention, CacheShape
+from framework_native.kernels.operations import Attention
+from framework_native.kernels.runner import CacheShape
 
 _WANTED_PROGRAMS = 2048  # each has two warps, and it takes about this many to keep an H100 reading
 _MOST_SPLITS = 64

@@ -1,0 +1,91 @@
+"""What a model may ask of kernels in a forward pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+from framework_native.kernels.weights import Matrix, Norm, Stack
+
+Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "relu"]
+Rows: TypeAlias = Any  # activations, a row for each token, in the kernels' own form
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # one for each pair of a head's dimensions; with fewer, the last ones do not turn
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    layer: int
+    query_heads: int
+    scale: float
+    window: int | None = None  # how many positions a token sees, its own included
+    softcap: float | None = None  # scores become softcap * tanh(score / softcap)
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixture:
+    router: Matrix  # scores every expert
+    chosen: int  # how many experts a row goes through
+    normalised: bool  # their weights are a softmax over those alone, and not over all
+    first: int  # the number of the first expert that this rank holds
+    mlp_in: Stack
+    mlp_out: Stack
+
+
+class Operations(Protocol):
+    """The calls of one forward pass. They may be recorded once and replayed, so a model cannot branch on rows."""
+
+    def embed(
+        self, tokens: Matrix, positions: Matrix | None, first_token: int | None = None, scale: float = 1.0
+    ) -> Rows:
+        """Each token's row times `scale`, or the vector that its chunk gives instead, plus its position's row.
+
+        With `first_token`, the table is a shard that starts there, and tokens outside it give zeros. So do the given
+        vectors, except in the first shard.
+        """
+
+    def angles(self, rope: Rope) -> Rows:
+        """The cosines, then the sines, for each token's position."""
+
+    def linear(
+        self,
+        rows: Rows,
+        matrix: Matrix,
+        *,
+        norm: Norm | None = None,
+        activation: Activation = "none",
+        residual: Rows | None = None,
+    ) -> Rows:
+        """activation(norm(rows) @ matrix + bias) + residual. A gated matrix gives activation(gate) * up.
+
+        A row whose chunk names an adapter also gets its LoRA delta for the matrix.
+        """
+
+    def norm(self, rows: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
+        """norm(rows) + residual, in float32."""
+
+    def attention(self, qkv: Rows, angles: Rows | None, attention: Attention) -> Rows:
+        """Norms and rotates, writes keys and values to the cache, and attends to it. May overwrite `qkv`."""
+
+    def experts(self, rows: Rows, mixture: Mixture, norm: Norm, activation: Activation) -> Rows:
+        """Each chosen expert's weighted MLP of norm(rows), best first, side by side. Another rank's gives zeros."""
+
+    def fold(self, rows: Rows, count: int, residual: Rows | None = None) -> Rows:
+        """The sum of the `count` pieces that lie side by side in each row, plus `residual`."""
+
+    def cap(self, rows: Rows, limit: float) -> Rows:
+        """limit * tanh(rows / limit). May overwrite `rows`."""
+
+    def select(self, rows: Rows) -> Rows:
+        """Keeps the rows that want logits. From then on, a model works on no others."""
+
+    def all_gather(self, rows: Rows, widths: Sequence[int], residual: Rows | None = None) -> Rows:
+        """Every rank's columns side by side, plus `residual`. `widths` says how many each rank has."""
+
+    def all_reduce(self, rows: Rows, residual: Rows | None = None) -> Rows:
+        """The sum of every rank's rows, plus `residual`."""

@@ -1,0 +1,102 @@
+"""What the engine may ask of a loaded model: steps, and changes between them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+import torch
+
+from framework import EngineError, InvalidRequestError, LoadError, UnsupportedError
+from framework.backend import Token
+from framework.sampling import Draw
+from framework_native.kernels.operations import Operations, Rows
+from framework_native.kernels.weights import Kernels, LoraDelta
+from framework_native.models.adapter import Adapter
+from framework_native.models.weights import Weights
+from framework_native.scheduling.plan import Plan
+
+ReadTokens: TypeAlias = Callable[[], list[Token | None]]  # waits for a step, and gives a token for each draw
+
+
+class StepError(EngineError):
+    """A step could not run. Its requests fail, and the runner is fit for the next."""
+
+
+REFUSALS = (InvalidRequestError, UnsupportedError, LoadError, StepError)
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    block_size: int
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+    def block_bytes(self, dtype: torch.dtype) -> int:
+        return 2 * self.block_size * self.layers * self.kv_heads * self.head_dim * dtype.itemsize
+
+
+def with_states(
+    tokens: Sequence[Token | None], draws: Sequence[Draw], states: Sequence[Sequence[float]]
+) -> list[Token | None]:
+    """`states` has one for each draw that wants it."""
+    given = dict(zip((index for index, draw in enumerate(draws) if draw.rules.hidden_states), states, strict=True))
+    return [token and token._replace(hidden=given.get(index, ())) for index, token in enumerate(tokens)]
+
+
+class Model(Protocol):
+    def forward(self, operations: Operations) -> Rows:
+        """The hidden states of the rows that want logits."""
+
+    def logits(self, operations: Operations, hidden: Rows) -> Rows: ...
+
+    def states(self, operations: Operations, hidden: Rows) -> Rows:
+        """The hidden states after the final norm."""
+
+    def update(self, weights: Weights) -> int: ...
+
+    def lora_deltas(self, adapter: Adapter) -> Iterator[LoraDelta]: ...
+
+
+class Runner(Protocol):
+    """A model with its KV cache.
+
+    What changes the model or the cache is called between steps. One of `REFUSALS` then means that nothing changed.
+    """
+
+    runs_ahead: bool  # `start` returns while the step runs, and takes placeholders in tokens and histories
+
+    def start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
+        """The draws are in the order of their rows, which count the plan's `logit_rows`."""
+
+    def update_weights(self, weights: Weights) -> int:
+        """Replaces those of the model's tensors that `weights` has. Returns by how many bytes the weights grew."""
+
+    def load_adapter(self, adapter: Adapter) -> None:
+        """Chunks may then name its digest. Loading it again does nothing."""
+
+    def unload_adapter(self, digest: str) -> None: ...
+
+    def sleep(self) -> None:
+        """Gives the cache's memory back. Its contents are lost, and no step may start before `wake`."""
+
+    def wake(self) -> None: ...
+
+    def interrupt(self) -> None:
+        """From another thread, before `close`: ends any wait that might not end by itself."""
+
+    def close(self) -> None: ...
+
+
+class HostKernels(Kernels, Protocol):
+    """Kernels that run on the CPU."""
+
+    name: str
+    dtype: torch.dtype  # of the KV cache and the inputs of products; sums are always float32
+    threads: int
+    batch_invariant: bool
+
+    def bytes_per_weight(self, dtype: torch.dtype) -> float:
+        """The most that a weight of this dtype takes once it is stored."""
+
+    def runner(self, model: Model, shape: CacheShape, blocks: int, max_tokens: int) -> Runner: ...
