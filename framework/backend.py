@@ -11,11 +11,13 @@ from framework.contract.tool_definitions import with_arguments_as
 from framework.pipeline.background import Background
 from framework.pipeline.constraints.grammars import arguments_schema, whole_grammar
 from framework.pipeline.constraints.schemas import schema_of
-from framework.pipeline.loading.checkpoint import Checkpoint, context_length, given_tokenizer
+from framework.pipeline.loading.checkpoint import Checkpoint, context_length
 from framework.pipeline.loading.companions import load_companions
 from framework.pipeline.loading.failures import explain_failures
 from framework.pipeline.loading.machine import available_cores, available_memory, require_memory, torch_dtype
 from framework.pipeline.loading.named_tensors import named_tensors, unwrapped
+from framework.pipeline.loading.pretrained import load_pretrained
+from framework.pipeline.loading.tokenizers import given_tokenizer
 from framework.pipeline.output.choice import Token, parse_answer
 from framework.pipeline.output.deltas import merge_delta
 from framework.pipeline.output.generation import Generation
@@ -64,6 +66,7 @@ __all__ = [
     "fresh_seed",
     "given_tokenizer",
     "load_companions",
+    "load_pretrained",
     "merge_delta",
     "missing_extra",
     "named_tensors",

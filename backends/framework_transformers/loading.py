@@ -4,28 +4,35 @@ from typing import Any
 
 import torch
 
-from framework import InvalidRequestError, LoadError, UnsupportedError
-from framework.backend import Checkpoint, LocalOptions, explain_failures, one_line, require_memory, torch_dtype
+from framework import InvalidRequestError, UnsupportedError
+from framework.backend import (
+    Checkpoint,
+    LocalOptions,
+    explain_failures,
+    load_pretrained,
+    one_line,
+    require_memory,
+    torch_dtype,
+)
 
 
 def load_model(checkpoint: Checkpoint, config: Any, options: LocalOptions) -> Any:
+    checkpoint.require_language_model()
     kind = _auto_class(checkpoint, config)
     device = _device(options.device)
     saved_dtype = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
-    dtype = torch_dtype(options.dtype, saved_dtype, device)
+    # Merged into 16 bits, much of an adapter's change would be rounded away.
+    dtype = torch_dtype(options.dtype, torch.float32 if checkpoint.adapter else saved_dtype, device)
 
     with explain_failures(checkpoint.name):
-        saved_bytes = sum(file.stat().st_size for file in checkpoint.safetensors_files())
-        if device.type == "cpu":
+        if device.type == "cpu" and checkpoint.safetensors:
+            saved_bytes = sum(file.stat().st_size for file in set(checkpoint.safetensors.files.values()))
             needed = saved_bytes * dtype.itemsize // saved_dtype.itemsize
             require_memory(needed, f"the weights of {checkpoint.name}", "choose a smaller model or dtype")
         # Older releases choose an attention that drops the cap without a word.
         is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         attention = {"attn_implementation": "eager"} if is_capped else {}
-        model, report = kind.from_pretrained(**checkpoint.source, **attention, dtype=dtype, output_loading_info=True)
-        if report["missing_keys"]:  # transformers has filled them with random numbers
-            raise LoadError(f"cannot load {checkpoint.name}: its weights lack {min(report['missing_keys'])}")
-        return model.to(device).eval()
+        return load_pretrained(checkpoint, kind, **attention, dtype=dtype).to(device)
 
 
 def _auto_class(checkpoint: Checkpoint, config: Any) -> Any:

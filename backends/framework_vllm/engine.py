@@ -51,6 +51,8 @@ class VLLMEngine(AsyncEngine):
         _check_arguments(given, vllm.AsyncEngineArgs)
         _check_device(options.device)
         checkpoint = Checkpoint(model, options)
+        checkpoint.require_language_model()
+        checkpoint.require_plain()
         tokenizer, generation_config = checkpoint.tokenizer(), checkpoint.generation_config()
         arguments = {
             "model": checkpoint.source["pretrained_model_name_or_path"],

@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from framework import InvalidRequestError
-from framework.backend import Checkpoint, LocalOptions, explain_failures, named_tensors
+from framework.backend import Checkpoint, LocalOptions, explain_failures, load_pretrained, named_tensors
 
 
 def stage_weights(given: Any, original: Checkpoint, options: LocalOptions) -> TemporaryDirectory[str]:
@@ -40,8 +40,7 @@ def _tensors(given: Any, options: LocalOptions) -> Mapping[str, Any]:
     import transformers
 
     if isinstance(given, str | os.PathLike):
-        source = Checkpoint(given, LocalOptions(trust_remote_code=options.trust_remote_code)).source
-        with explain_failures(os.fspath(given)):
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(**source, output_loading_info=True)
-        return {name: tensor for name, tensor in model.state_dict().items() if name not in report["missing_keys"]}
+        checkpoint = Checkpoint(given, LocalOptions(trust_remote_code=options.trust_remote_code))
+        checkpoint.require_language_model()
+        given = load_pretrained(checkpoint, transformers.AutoModelForCausalLM)
     return dict(named_tensors(given))

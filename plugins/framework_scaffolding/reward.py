@@ -4,8 +4,8 @@ import os
 import threading
 from typing import Any
 
-from framework import InferRequest, InvalidRequestError, LoadError, UnsupportedError
-from framework.backend import Checkpoint, EngineOptions, LocalOptions, explain_failures, unknown_name
+from framework import InferRequest, InvalidRequestError, UnsupportedError
+from framework.backend import Checkpoint, EngineOptions, LocalOptions, explain_failures, load_pretrained, unknown_name
 
 
 class _Options(LocalOptions):
@@ -34,12 +34,7 @@ class RewardModel:
         device = options.device if options.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
         dtype = "float32" if options.dtype == "auto" and device == "cpu" else options.dtype
         with explain_failures(checkpoint.name):
-            loaded, report = AutoModelForSequenceClassification.from_pretrained(
-                **checkpoint.source, dtype=dtype, output_loading_info=True
-            )
-            if report["missing_keys"]:  # transformers has filled them with random numbers
-                lacking = min(report["missing_keys"])
-                raise LoadError(f"{checkpoint.name} is not a sequence classifier: its weights lack {lacking}")
+            loaded = load_pretrained(checkpoint, AutoModelForSequenceClassification, dtype=dtype)
             self._model = loaded.to(device).eval()
         self._tokenizer = checkpoint.tokenizer()
         labels = {str(name): index for index, name in sorted(loaded.config.id2label.items())}

@@ -84,6 +84,8 @@ def test_a_failed_download(folder, backend, monkeypatch, name, error, message):
     def download(repo, filename, revision):
         if filename == name:
             raise error
+        if not (folder / filename).exists():
+            raise hub_error(404)
         return folder / filename
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)

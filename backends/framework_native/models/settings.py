@@ -15,7 +15,7 @@ _HARMLESS = re.compile(
     | gradient_checkpointing | attn_implementation | transformers\.js_config | is_llama_config | unsloth_.* | n_ctx
     | max_sequence_length | is_decoder | do_sample | temperature | top_[kp] | repetition_penalty | max_length
     | length_penalty | num_beams | num_beam_groups | num_return_sequences | typical_p | cache_implementation
-    | router_aux_loss_coef | router_jitter_noise
+    | router_aux_loss_coef | router_jitter_noise | transformers_weights
     """,
     re.VERBOSE,
 )

@@ -8,6 +8,7 @@ import torch
 
 from framework import InvalidRequestError, UnsupportedError
 from framework.backend import Checkpoint, LocalOptions, explain_failures, named_tensors, unwrapped
+from framework_native.models.adapter import read_adapter
 from framework_native.models.architecture import Architecture
 from framework_native.models.families import describe, describe_config
 from framework_native.models.weights import WeightFiles, Weights, WeightsInMemory
@@ -34,8 +35,10 @@ def model_name(model: Any) -> str:
 def open_model(model: Any, options: LocalOptions) -> Source:
     if isinstance(model, str | os.PathLike):
         checkpoint = Checkpoint(model, options)
+        checkpoint.require_language_model()
         architecture = describe(checkpoint, options)
-        return Source(checkpoint.name, architecture, WeightFiles(checkpoint, architecture), checkpoint)
+        adapter = read_adapter(checkpoint.adapter, architecture) if checkpoint.adapter else None
+        return Source(checkpoint.name, architecture, WeightFiles(checkpoint, architecture, adapter), checkpoint)
 
     module, name = unwrapped(model), model_name(model)
     if not (isinstance(module, torch.nn.Module) and hasattr(module, "config")):

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from framework import InvalidRequestError, LoadError, UnsupportedError
 from framework.backend import Checkpoint
+from framework_native.models.adapter import Adapter, LowRank
 from framework_native.models.architecture import Architecture
 
 _SAVED_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -26,6 +27,7 @@ class Entry:
     dtype: torch.dtype | str  # a name, where it cannot be read
     shape: tuple[int, ...]
     part: tuple[int, slice] | tuple[()] = ()  # one expert's rows, where the source holds all the experts
+    delta: LowRank | None = None  # of an adapter that is stored with the model
 
     def readable_dtype(self) -> torch.dtype:
         if isinstance(self.dtype, str):
@@ -38,7 +40,7 @@ class Entry:
         # Mapped anew for each tensor: pages of one long-lived mapping would count as memory until the load ended.
         with safe_open(self.source, "pt") as tensors:
             tensor: torch.Tensor = tensors.get_tensor(self.key)
-        return tensor[self.part]
+        return tensor[self.part] if self.delta is None else _merged(tensor, self.delta)
 
     def shares_memory(self, other: "Entry") -> bool:
         if isinstance(self.source, Path) or isinstance(other.source, Path):
@@ -108,13 +110,16 @@ class Weights:
 
 
 class WeightFiles(Weights):
-    def __init__(self, checkpoint: Checkpoint, architecture: Architecture) -> None:
-        files = checkpoint.safetensors_files()
-        if not files:
+    def __init__(self, checkpoint: Checkpoint, architecture: Architecture, adapter: Adapter | None) -> None:
+        if (stored := checkpoint.safetensors) is None:
             if checkpoint.find("pytorch_model.bin.index.json") or checkpoint.find("pytorch_model.bin"):
                 raise UnsupportedError("it reads safetensors, and this model's weights are in PyTorch's own format")
             raise LoadError(f"cannot load {checkpoint.name}: model.safetensors is missing")
-        super().__init__(checkpoint.name, (entry for file in files for entry in _saved_entries(file)), architecture)
+        files = dict.fromkeys(stored.files.values())
+        entries = [entry for file in files for entry in _saved_entries(file) if stored.files[entry.key] == file]
+        if adapter:
+            entries = [_adapted(entry, adapter, architecture) for entry in entries]
+        super().__init__(checkpoint.name, entries, architecture)
 
 
 class WeightsInMemory(Weights):
@@ -147,6 +152,28 @@ def _by_expert(name: str, entry: Entry, architecture: Architecture) -> list[tupl
         for expert in range(experts.count)
         for own, rows in parts.items()
     ]
+
+
+def _adapted(entry: Entry, adapter: Adapter, architecture: Architecture) -> Entry:
+    """In float32, since 16 bits would round much of the change away."""
+    module, _, kind = (architecture.names.own_name(entry.key) or "").rpartition(".")
+    if kind != "weight" or (delta := adapter.modules.get(module)) is None:
+        return entry
+    entry.readable_dtype()
+    if architecture.names.transposed:
+        delta = LowRank(delta.up.T, delta.down.T)
+    return replace(entry, dtype=torch.float32, delta=delta)
+
+
+def _merged(weight: torch.Tensor, delta: LowRank) -> torch.Tensor:
+    """float64 holds each term exactly and they are added in order, so every machine gets the same bits."""
+    merged, down = torch.empty(weight.shape), delta.down.double()
+    for rows, saved, up in zip(*(each.split(32) for each in (merged, weight, delta.up.double())), strict=True):
+        total = saved.to(torch.float64, copy=True)
+        for column, row in zip(up.T, down, strict=True):
+            total.addr_(column, row)
+        rows.copy_(total)
+    return merged
 
 
 def _saved_entries(file: Path) -> Iterator[Entry]:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from framework.contract.errors import InferError, InvalidRequestError, UnsupportedError, missing_extra, one_line
 from framework.contract.options import LocalOptions
-from framework.pipeline.loading.checkpoint import Checkpoint, given_tokenizer
+from framework.pipeline.loading.checkpoint import Checkpoint
+from framework.pipeline.loading.tokenizers import given_tokenizer
 from framework.pipeline.vision.pixels import has_pillow
 from framework.pipeline.vision.prompts import ImagePrompts
 
@@ -28,9 +29,6 @@ def load_companions(origin: Checkpoint | Any, options: LocalOptions, image_confi
         tokenizer, generation_config = given_tokenizer(options), settings.to_diff_dict() if settings else {}
     if image_config is None:
         return Companions(tokenizer, generation_config, None)
-    # Older checkpoints keep the template with the processor alone.
-    if isinstance(origin, Checkpoint) and options.tokenizer is None and (path := origin.find("chat_template.json")):
-        tokenizer.chat_template = origin.read_json(path)["chat_template"]
     processor = _processor(origin, options, image_config)
     return Companions(tokenizer, generation_config, ImagePrompts(processor, image_config.image_token_id))
 

@@ -1,0 +1,111 @@
+"""Which file holds each of a checkpoint's tensors. Saving into a used folder can leave an older model beside it."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from framework.contract.errors import LoadError
+from framework.pipeline.loading.failures import explain_failures
+from framework.pipeline.loading.files import ModelFiles
+
+if TYPE_CHECKING:
+    import torch
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    name: str  # of the single file, or of the index
+    files: Mapping[str, Path]  # by the tensor's name
+    stray: str | None = None  # a tensor that is also in another shard than the index names
+
+    def tensors(self) -> Iterator[tuple[str, "torch.Tensor"]]:
+        for file in dict.fromkeys(self.files.values()):
+            yield from ((key, tensor) for key, tensor in _mapped(file).items() if self.files[key] == file)
+
+
+def find_safetensors(model: ModelFiles, named: str | None) -> StoredWeights | None:
+    """None where the weights are in no such file. `named` is a file that the config asks for."""
+    if named:
+        return _read(model, named)
+    index = model.find_rare(_INDEX)
+    single = (model.find_rare if index else model.find)(_SINGLE)
+    index = index or (None if single else model.find(_INDEX))
+    # Saving one file over shards deletes them, and leaves their index.
+    if index and not (single and not any(map(model.find, _shards(model, _INDEX)))):
+        chosen = _read(model, _INDEX)
+        if single and set(chosen.files.values()) != {single}:
+            _require_same(model, chosen, _read(model, _SINGLE))
+    elif single:
+        chosen = _read(model, _SINGLE)
+    else:
+        return None
+    # On the hub, safetensors beside PyTorch's files are their conversion, and comparing would download both.
+    for name in _PICKLED if model.folder else ():
+        other = None
+        with contextlib.suppress(LoadError):  # absent, or unreadable, as Git LFS's pointers are
+            other = _read(model, name)
+        if other:
+            _require_same(model, chosen, other)
+    return chosen
+
+
+def find_pickled(model: ModelFiles) -> StoredWeights | None:
+    return next((_read(model, name) for name in _PICKLED if model.find(name)), None)
+
+
+def _shards(model: ModelFiles, index: str) -> list[str]:
+    return sorted(set(model.read_json(model.require(index))["weight_map"].values()))
+
+
+def _read(model: ModelFiles, name: str) -> StoredWeights:
+    if not name.endswith(".json"):
+        file = model.require(name)
+        return StoredWeights(name, dict.fromkeys(_keys(model, file), file))
+    listed = model.read_json(model.require(name))["weight_map"]
+    holders: dict[str, list[str]] = {}
+    for shard in _shards(model, name):
+        for key in _keys(model, model.require(shard)):
+            holders.setdefault(key, []).append(shard)
+    repeated = [key for key, shards in holders.items() if len(shards) > 1]
+    for key in repeated:
+        if listed.get(key) not in holders[key]:
+            where = " and ".join(holders[key][:2])
+            raise LoadError(f"cannot load {model.name}: {key} is in both {where}, and {name} names neither")
+    find = functools.cache(model.require)
+    files = {key: find(shards[0] if len(shards) == 1 else listed[key]) for key, shards in holders.items()}
+    return StoredWeights(name, files, min(repeated, default=None))
+
+
+def _keys(model: ModelFiles, file: Path) -> list[str]:
+    from safetensors import safe_open
+
+    with explain_failures(f"{file.name} of {model.name}"):
+        return list(safe_open(file, "numpy").keys() if file.suffix == ".safetensors" else _mapped(file))
+
+
+def _mapped(file: Path) -> "dict[str, torch.Tensor]":
+    from transformers.modeling_utils import load_state_dict
+
+    return dict(load_state_dict(str(file), weights_only=True))
+
+
+def _require_same(model: ModelFiles, one: StoredWeights, other: StoredWeights) -> None:
+    """Times of change do not survive a copy or a download, so they cannot say which was saved last."""
+    mapped = functools.lru_cache(maxsize=2)(_mapped)
+    for key, tensor in one.tensors():
+        if key in other.files and not _same_values(tensor, mapped(other.files[key])[key]):
+            raise LoadError(
+                f"cannot load {model.name}: {one.name} and {other.name} are two models, which differ in {key}; "
+                "delete the older one"
+            )
+
+
+def _same_values(one: "torch.Tensor", other: "torch.Tensor") -> bool:
+    """Either may be the other, rounded to fewer bits."""
+    return one.equal(other.to(one.dtype)) or other.equal(one.to(other.dtype))
