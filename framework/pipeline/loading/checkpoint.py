@@ -64,9 +64,7 @@ class Checkpoint(ModelFiles):
         if self.safetensors and (stray := self.safetensors.stray):
             raise UnsupportedError(f"two shards of {self.name} hold {stray}; save the model again")
         if self._joined_config() != self.raw_config:
-            raise UnsupportedError(
-                f"it would misread {self.name}; move its rope_scaling into rope_parameters"
-            )
+            raise UnsupportedError(f"it would misread {self.name}; move its rope_scaling into rope_parameters")
 
     def config(self) -> Any:
         from transformers import CONFIG_MAPPING, AutoConfig

@@ -10,7 +10,7 @@ class PlainEngine(InferEngine):
     def __init__(self, model, **given):
         options = backend.EngineOptions(**given)  # refuses the options that this engine would not honour
         files = backend.Checkpoint(model, backend.LocalOptions())
-        self.model = AutoModelForCausalLM.from_pretrained(**files.source, dtype="float32")
+        self.model = backend.load_pretrained(files, AutoModelForCausalLM, dtype="float32")
         context, size = self.model.config.max_position_embeddings, self.model.config.vocab_size
         info = EngineInfo(backend="plain", version="1.0", model=files.name, dtype="float32", max_model_len=context)
         tokenizer, defaults = files.tokenizer(), files.generation_config()
