@@ -21,4 +21,5 @@ install_project() {
   python -m pip install --quiet "${PINS[@]}" --editable "$ROOT${1:+[$1]}" >&2
   rm -f "$VENV"/installed-*
   echo "$fingerprint" | tee "$VENV/installed-base" >"$stamp"
+  [[ ${1:-} != dev ]] || cp "$stamp" "$VENV/installed-gpu"  # dev includes it
 }
