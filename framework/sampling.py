@@ -12,7 +12,7 @@ from framework.contract.requests import LogprobsMode
 from framework.pipeline.output.choice import Token
 from framework.pipeline.prepare.preparer import PreparedRequest
 
-__all__ = ["Draw", "SamplingRules", "no_token_error", "ruled_out", "sample"]
+__all__ = ["Draw", "SamplingRules", "no_token_error", "ruled_out", "sample", "token_ranks"]
 
 _LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON cannot hold
 _LOWEST_TEMPERATURE = 1e-30  # below this, float32 would divide by zero
@@ -77,6 +77,11 @@ class Draw(NamedTuple):
     # Turns the row of logits into the scores that the other rules start from. Raw logprobs do not see it.
     process: Callable[[torch.Tensor], torch.Tensor] | None = None
 
+    @property
+    def wants_rank(self) -> bool:
+        """As the tokens of a prompt do."""
+        return self.given >= 0 and self.rules.logprobs_mode == "raw"
+
 
 def no_token_error() -> EngineError:
     """What a request fails with when a draw yields no token."""
@@ -107,7 +112,15 @@ def _sample_row(logits: torch.Tensor, draw: Draw) -> Token | None:
     divisor = 1.0 if rules.logprobs_mode == "raw" or rules.temperature == 0 else rules.temperature
     logprobs = ((source - source.max()) / divisor).double().log_softmax(0).float().nan_to_num(neginf=_LOWEST_LOGPROB)
     top = _best(source, rules.top_logprobs)
-    return Token(token, float(logprobs[token]), list(zip(top.tolist(), logprobs[top].tolist(), strict=True)))
+    rank = int(token_ranks(logits[None], _ids([token]))) if draw.wants_rank else None
+    return Token(token, float(logprobs[token]), list(zip(top.tolist(), logprobs[top].tolist(), strict=True)), (), rank)
+
+
+def token_ranks(logits: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
+    """For each row of logits, the rank of its token: 1 for the likeliest. The lower id wins a tie."""
+    own = logits.gather(1, token_ids[:, None])
+    is_earlier = torch.arange(logits.shape[1], device=logits.device) < token_ids[:, None]
+    return torch.where(is_earlier, logits >= own, logits > own).sum(1, dtype=torch.int32) + 1
 
 
 def _choose(scores: torch.Tensor, draw: Draw) -> int:

@@ -1,11 +1,12 @@
 """What a caller asks for. docs/contract.md gives each field's meaning."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, Field, JsonValue, field_serializer, field_validator, model_validator
 
-from framework.contract.errors import UnsupportedError
+from framework.contract.errors import InvalidRequestError, UnsupportedError
 from framework.contract.image_data import IMAGE_PART, MAX_IMAGES, as_data_url, gather_images, image_of
 from framework.contract.schema import StrictModel
 from framework.contract.tool_definitions import MAX_TOOLS, Tool, ToolChoice, check_tool_choice
@@ -31,20 +32,26 @@ TokenIds: TypeAlias = Annotated[list[int], BeforeValidator(_plain_list)]
 
 
 def _content(content: object) -> str | list[dict[str, str]]:
-    """Most chat templates want a string, so parts are joined into one unless there are images among them."""
+    """Most chat templates want a string, so text parts that no image separates become the lines of one."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
         raise ValueError(f"content must be text or a list of parts, not {type(content).__name__}")
-    parts = []
+    parts: list[Any] = []
     for part in content:
         if image_of(part) is not None:
             parts.append(dict(IMAGE_PART))
         elif isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str):
-            parts.append({"type": "text", "text": part["text"]})
+            parts.append(str(part["text"]))
         else:
             raise ValueError(f"only text and image parts are supported, not {part!r:.60}")
-    return parts if IMAGE_PART in parts else "".join(part["text"] for part in parts)
+    if IMAGE_PART not in parts:
+        return "\n".join(filter(None, parts))
+    joined: list[dict[str, str]] = []
+    for kind, group in itertools.groupby(parts, type):
+        run = list(filter(None, group))
+        joined += [{"type": "text", "text": "\n".join(run)}] if kind is str else run
+    return joined
 
 
 def _message(value: object) -> dict[str, Any]:
@@ -58,7 +65,8 @@ def _message(value: object) -> dict[str, Any]:
     kept = {name: field for name, field in value.items() if name not in ("malformed_tool_call", "parse_error")}
     if not kept.get("tool_calls"):  # templates take the key alone for a call
         kept.pop("tool_calls", None)
-    return {**kept, "content": _content("" if content is None else content)}
+    role = "system" if value["role"] == "developer" else value["role"]  # OpenAI's new name, which templates lack
+    return {**kept, "role": role, "content": _content("" if content is None else content)}
 
 
 class InferRequest(StrictModel):
@@ -190,3 +198,12 @@ class RequestConfig(StrictModel):
 
 RequestLike: TypeAlias = InferRequest | str | Mapping[str, Any] | Sequence[Any]
 ConfigLike: TypeAlias = RequestConfig | Mapping[str, Any] | None
+
+
+def require_list(value: object, of: str = "requests") -> None:
+    """Refuses what would be iterated as something other than its items, as a table is by its column names."""
+    kind = type(value).__name__
+    if hasattr(value, "columns"):
+        raise InvalidRequestError(f"expected a list of {of}, not a {kind}; pass one of its columns, or a list of rows")
+    if isinstance(value, str | bytes | Mapping | BaseModel) or not isinstance(value, Iterable):
+        raise InvalidRequestError(f"expected a list of {of}, not {kind}; put a single one in [ ]")

@@ -45,6 +45,10 @@ class TokenLogprob(TopLogprob):
     top_logprobs: list[TopLogprob] = Field(default_factory=list)
 
 
+class PromptLogprob(TokenLogprob):
+    rank: int | None = None  # 1 for the likeliest token; None from a server that does not tell
+
+
 class ChoiceLogprobs(_Keyed):
     content: list[TokenLogprob]
 
@@ -120,7 +124,7 @@ class _Completion(_Response):
     created: int = Field(default_factory=lambda: int(time.time()))
     model: str
     request_id: str | int | None = None
-    prompt_logprobs: list[TokenLogprob | None] | None = None  # in a stream, on the last chunk
+    prompt_logprobs: list[PromptLogprob | None] | None = None  # in a stream, on the last chunk
 
 
 class ChatCompletionResponse(_Completion):

@@ -58,6 +58,12 @@ class Vocabulary:
         token_id = self._added_ids.get(text)
         return token_id if token_id in self.special_ids else None
 
+    def special_tokens_in(self, texts: Sequence[str]) -> dict[int, str]:
+        """The special tokens whose whole text is in one of `texts`."""
+        if not (joined := "\0".join(texts)):
+            return {}
+        return {key: text for text, key in self._added_ids.items() if text in joined and key in self.special_ids}
+
     @functools.cached_property
     def mid_text(self) -> list[int]:
         """Tokens after which any other reads as it does in the middle of a text."""

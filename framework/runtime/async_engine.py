@@ -71,8 +71,14 @@ class LoopThread:
         task.add_done_callback(self._tasks.discard)
         return task
 
+    def refuse_own_thread(self) -> None:
+        """It would wait for itself."""
+        if threading.current_thread() is self._thread:
+            raise EngineError("a callback cannot wait for its own engine")
+
     def call(self, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
         """Waits, on another thread, for `work()` to run on the loop."""
+        self.refuse_own_thread()
         ended: concurrent.futures.Future[asyncio.Task[Result]] = concurrent.futures.Future()
         self.soon(lambda: self.spawn(work()).add_done_callback(ended.set_result))
         task = ended.result()
@@ -197,6 +203,7 @@ class AsyncEngine(InferEngine):
     def between_requests(self, work: Callable[[], Awaitable[Result]], *, drains: bool = True) -> Result:
         """For backends: runs `work()` on the loop while later requests wait. With `drains`, earlier ones end first."""
         self.require_usable()
+        self._loop.refuse_own_thread()
         with self._searches.paused():
             return self._loop.call(functools.partial(self._dispatcher.change, work, drains))
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from framework.contract.errors import BatchError, InferError, InvalidRequestError
 from framework.contract.metrics import Metric
-from framework.contract.requests import ConfigLike, InferRequest, RequestConfig, RequestLike
+from framework.contract.requests import ConfigLike, RequestConfig, RequestLike, require_list
 from framework.contract.responses import ChatCompletionResponse
 from framework.contract.seeds import RepeatSeeds
 from framework.runtime.handle import InferHandle
@@ -21,10 +21,7 @@ def pair_with_configs(
     requests: Iterable[RequestLike], configs: Configs
 ) -> Iterator[tuple[RequestLike, ConfigLike, RepeatSeeds | None]]:
     """Checks what it can at once, and reads the requests lazily."""
-    if isinstance(requests, str | bytes | Mapping | InferRequest) or not isinstance(requests, Iterable):
-        raise InvalidRequestError(
-            f"expected a list of requests, not {type(requests).__name__}; put a single one in [ ]"
-        )
+    require_list(requests)
     if configs is None or isinstance(configs, RequestConfig | Mapping | str) or not isinstance(configs, Iterable):
         shared, repeats = RequestConfig.snapshot({} if configs is None else configs), RepeatSeeds()
         return ((request, shared, repeats) for request in requests)
@@ -74,6 +71,8 @@ class Collector:
     def drain(self, down_to: int = 0) -> Iterator[tuple[int, Outcome]]:
         """Yields what has finished, and waits for more while over `down_to` requests are pending."""
         while len(self._pending) > down_to or not self._finished.empty():
+            if self._finished.empty() and isinstance(first := next(iter(self._pending.values())), InferHandle):
+                first.refuse_deadlock()
             index = self._finished.get()
             outcome = _outcome_of(self._pending.pop(index))
             if not isinstance(outcome, InferError):

@@ -15,7 +15,7 @@ from framework.contract.errors import EngineError, InferError, InvalidRequestErr
 from framework.contract.metrics import Metric
 from framework.contract.options import EngineOptions
 from framework.contract.reports import EngineInfo, EngineStats
-from framework.contract.requests import ConfigLike, InferRequest, RequestLike
+from framework.contract.requests import ConfigLike, InferRequest, RequestLike, require_list
 from framework.contract.responses import Score
 from framework.contract.seeds import RepeatSeeds
 from framework.pipeline.output.generation import Generation
@@ -277,6 +277,7 @@ class InferEngine(BaseInferEngine):
         is_list = isinstance(labels, list | tuple) and all(isinstance(label, str | int) for label in labels)
         if isinstance(contexts, str | Mapping | InferRequest) or not (is_list and labels):
             raise InvalidRequestError("expected a list of contexts, and a list of labels that are texts or token ids")
+        require_list(contexts, "contexts")
         labels = list(dict.fromkeys(labels))
         continuations = [label if isinstance(label, str) else [label] for label in labels]
         scoring = Scoring(self._token_preparer(), self._prepare, None, 0)

@@ -19,12 +19,21 @@ from framework.contract.responses import ChatCompletionResponse, ChatCompletionS
 from framework.pipeline.output.generation import Generation
 
 _NOTEBOOK_SECONDS = 0.2
+_calling_back = threading.local()  # its `engine` is the id of the one whose callback this thread is running
 
 
 def require_process(process: int) -> None:
     """A forked child has none of the engine's threads, and would wait for ever."""
     if os.getpid() != process:
         raise EngineError("an engine does not survive a fork; load one in this process, or start it with spawn")
+
+
+def _call_back(engine: int, callback: Callable[[], object]) -> None:
+    outer, _calling_back.engine = getattr(_calling_back, "engine", None), engine
+    try:
+        callback()
+    finally:
+        _calling_back.engine = outer
 
 
 class _Waker:
@@ -78,10 +87,17 @@ class InferHandle:
         return not self.finished and self._generation.fail(RequestCancelledError("the request was cancelled"))
 
     def when_finished(self, callback: Callable[[], object]) -> None:
-        """Calls `callback` once the request has ended, perhaps on the engine's thread. It must not block or raise."""
+        """Calls `callback` once the request has ended, perhaps on the engine's thread. What it raises is logged."""
         if not self.finished:
             require_process(self._process)
+            callback = functools.partial(_call_back, id(self._engine), callback)
         self._generation.watch(callback)
+
+    def refuse_deadlock(self) -> None:
+        """Raises EngineError if this thread may be the one that has to finish the request."""
+        is_callback = getattr(_calling_back, "engine", None) == id(self._engine)
+        if (is_callback or self._generation.thread is threading.current_thread()) and not self.finished:
+            raise EngineError("a callback or logits processor cannot wait for its own engine")
 
     def result(self, timeout: float | None = None) -> ChatCompletionResponse:
         """After `timeout` seconds raises ResultTimeoutError, and the request goes on."""
@@ -115,11 +131,13 @@ class InferHandle:
         return self._response
 
     def _wait(self, timeout: float | None = None, for_chunk: int | None = None) -> None:
+        self.refuse_deadlock()
         ready = threading.Event()
         with self._watching(ready.set, for_chunk):
             ready.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
 
     async def _await(self, timeout: float | None = None, for_chunk: int | None = None) -> None:
+        self.refuse_deadlock()
         loop = asyncio.get_running_loop()
         ready, waker = loop.create_future(), _wakers.get(loop) or _wakers.setdefault(loop, _Waker())
         with self._watching(functools.partial(waker.wake, ready), for_chunk):

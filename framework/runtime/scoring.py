@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from framework.contract.errors import InferError, InvalidRequestError, UnsupportedError
-from framework.contract.requests import InferRequest, RequestConfig, RequestLike
+from framework.contract.requests import InferRequest, RequestConfig, RequestLike, require_list
 from framework.contract.responses import ChatCompletionResponse, Score, TokenLogprob
 from framework.pipeline.prepare.preparer import PreparedRequest, TokenPreparer
 from framework.runtime.batch import raise_failures
@@ -50,8 +50,7 @@ class Scoring:
         self._results: dict[int, Score | InferError] = {}
 
     def plan(self, pairs: Iterable[Pair], return_exceptions: bool) -> list[PreparedRequest]:
-        if isinstance(pairs, str | bytes | Mapping) or not isinstance(pairs, Iterable):
-            raise InvalidRequestError(f"expected a list of (context, continuation) pairs, not {type(pairs).__name__}")
+        require_list(pairs, "(context, continuation) pairs")
         contexts: dict[Any, PreparedRequest] = {}
         groups: defaultdict[Any, list[tuple[int, list[int]]]] = defaultdict(list)
         for index, pair in enumerate(pairs):
@@ -97,8 +96,9 @@ class Scoring:
                 logprobs = outcome.choices[choice].logprobs
                 self._results[index] = self._score(logprobs.content if logprobs else [], outcome)
             else:
-                start = request.config.prompt_logprobs_start
-                self._results[index] = self._score((outcome.prompt_logprobs or [])[start:], outcome)
+                scored = (outcome.prompt_logprobs or [])[request.config.prompt_logprobs_start :]
+                entries = [each and TokenLogprob(**each.model_dump(exclude={"rank"})) for each in scored]
+                self._results[index] = self._score(entries, outcome)
 
     def ordered(self, return_exceptions: bool) -> list[Score | InferError]:
         results = [self._results[index] for index in range(len(self._results))]
@@ -135,7 +135,8 @@ class Scoring:
         if context.source.images:
             raise UnsupportedError("this backend cannot score after images; native and transformers can")
         ids = context.prompt_token_ids
-        request = InferRequest(prompt_token_ids=ids + continuation, adapter=context.source.adapter)
+        kept = context.source.model_dump(include={"adapter", "cache_salt"})
+        request = InferRequest(prompt_token_ids=ids + continuation, **kept)
 
         def prepared(top: int) -> PreparedRequest:
             scoring = {"prompt_logprobs": top, "prompt_logprobs_start": len(ids)}

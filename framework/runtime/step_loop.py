@@ -73,6 +73,7 @@ class StepLoop:
         def add_all(stepper: Stepper) -> None:
             self._news.put(None)
             for generation in generations:
+                generation.thread = self._thread
                 if self._held:
                     self._held.append(generation)
                 else:

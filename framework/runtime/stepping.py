@@ -38,6 +38,7 @@ class SteppingEngine(InferEngine):
 
     def flush_cache(self) -> None:
         self.require_usable()
+        self._loop.refuse_own_thread()
         self._loop.call(lambda stepper: stepper.flush_cache())
 
     @property

@@ -36,6 +36,15 @@ def test_a_prompts_logprobs(engine, model):
     assert_scores_prompt(engine, model, candidates=3)
 
 
+@pytest.mark.parametrize("search", [{}, {"num_beams": 2}])
+def test_every_prompt_token_has_its_rank(engine, model, search):
+    prompt = CONTEXTS[2]
+    with torch.no_grad():
+        order = model(torch.tensor([prompt])).logits[0].argsort(descending=True).tolist()
+    entries = one(engine, ids(prompt), max_tokens=1, prompt_logprobs=0, **search).prompt_logprobs[1:]
+    assert [entry.rank for entry in entries] == [row.index(token) + 1 for row, token in zip(order, prompt[1:])]  # noqa: B905
+
+
 def test_no_output_at_all(engine, model):
     full = tiny.random_ids(tiny.CONTEXT)
     response = one(engine, ids(full), max_tokens=0, prompt_logprobs=0, n=2)
@@ -71,7 +80,8 @@ def test_native_scores_repeat_the_logprobs_of_generation(folder, options):
             assert [score.tokens for score in scores] == [choice.logprobs.content for _, choice in rollouts]
         echoed = engine.infer([ids(a + b) for a, b in pairs], {"max_tokens": 0, "prompt_logprobs": 0})
         for (context, _), score, response in zip(pairs, engine.score(pairs), echoed, strict=True):
-            assert response.prompt_logprobs[len(context) :] == score.tokens
+            entries = [entry.model_dump(exclude={"rank"}) for entry in response.prompt_logprobs[len(context) :]]
+            assert entries == [token.model_dump() for token in score.tokens]
         assert is_idle(engine) and (engine.stats().preemptions > 0) == ("num_blocks" in options)
 
 

@@ -2,7 +2,9 @@ import asyncio
 
 import pytest
 import tiny
+import torch
 from checks import ids, is_idle, one, wait_until
+from scripted import ScriptedEngine
 
 from framework import load_engine
 
@@ -20,6 +22,10 @@ COMMA = tiny.byte_tokenizer().convert_tokens_to_ids(",")
         ({"stop": ",,"}, "", 2, "stop", ",,"),
         ({"stop": ",", "min_tokens": 5}, ",,,,,", 6, "stop", ","),
         ({"stop": ",,,,,,;"}, ",,,,,,", 6, "length", None),
+        ({"stop": "<|turn|>", "logit_bias": {tiny.USER: 100}}, "", 1, "stop", "<|turn|>"),
+        ({"stop": "</s>", "logit_bias": {tiny.EOS: 100}, "ignore_eos": True}, "", 1, "stop", "</s>"),
+        ({"stop": "<|turn|>", "logit_bias": {tiny.USER: 100}, "min_tokens": 2}, "", 3, "stop", "<|turn|>"),
+        ({"stop": "turn", "logit_bias": {tiny.USER: 100}}, "", 6, "length", None),
     ],
 )
 def test_each_way_to_end(engine, config, text, length, finish_reason, stop_reason):
@@ -28,6 +34,29 @@ def test_each_way_to_end(engine, config, text, length, finish_reason, stop_reaso
     assert (response.text, choice.finish_reason, choice.stop_reason) == (text, finish_reason, stop_reason)
     assert len(choice.token_ids) == len(choice.logprobs.content) == response.usage.completion_tokens == length
     assert is_idle(engine)
+
+
+@pytest.mark.parametrize(
+    ("written", "config", "text"),
+    [
+        ("a<|turn|>b<|turn|>user: c", {"stop": "<|turn|>user"}, "ab"),
+        ("a<|turn|>us", {"stop": "<|turn|>user"}, "aus"),
+        ("a<|turn|>b", {"stop": "<|turn|>", "include_stop_str_in_output": True}, "a<|turn|>"),
+        ("<think>a<|turn|>b</think>c<|turn|>d", {"stop": "<|turn|>"}, "c"),
+    ],
+)
+def test_a_special_token_counts_towards_a_stop_string_and_is_otherwise_skipped(written, config, text):
+    engine = ScriptedEngine(written)
+    assert one(engine, "Hi", **config).text == "".join(c.text for c in one(engine, "Hi", stream=True, **config)) == text
+
+
+def test_a_beam_ends_at_a_special_token_that_is_a_stop_string(tmp_path, model):
+    tokenizer, prompt = tiny.byte_tokenizer(), [5, 6, 7]
+    best = int(model(torch.tensor([prompt])).logits[0, -1].argmax())
+    tokenizer.add_special_tokens({"extra_special_tokens": [stop := tokenizer.convert_ids_to_tokens(best)]})
+    with load_engine(tiny.save(tmp_path, model, tokenizer)) as engine:
+        choice = one(engine, ids(prompt), num_beams=2, max_tokens=3, stop=stop, length_penalty=0).choices[0]
+    assert (choice.token_ids, choice.stop_reason) == ([best], stop)
 
 
 @pytest.mark.parametrize("generation_config", ["auto", "neutral"])

@@ -16,7 +16,7 @@ import pytest
 import torch
 from checks import one, token_ids, wait_until
 
-from framework import EngineError, load_engine
+from framework import EngineError, InferStats, load_engine
 
 CONFIG = {"seed": 3, "max_tokens": 12}
 PROMPTS = [f"{'word ' * index}end" for index in range(16)]
@@ -132,3 +132,44 @@ def test_a_forked_child_gets_a_clear_error_and_both_exit_cleanly(folder, backend
     assert result.stdout.count("does not survive a fork") == 2
     assert result.stdout.endswith("0 2\n")
     assert (result.returncode, "Traceback" in result.stderr) == (0, False)
+
+
+@pytest.mark.parametrize("fault", ["raises", "exits", "waits", "infers", "flushes"])
+def test_a_callback_harms_no_request(engine, caplog, fault):
+    def hold(_, scores):
+        assert ready.wait(30)
+
+    ready = threading.Event()
+    handle = engine.submit("a", {"max_tokens": 1, "logits_processors": [hold]})
+    other = engine.submit("b", CONFIG | {"ignore_eos": True})
+    faults = {"raises": lambda: 1 / 0, "exits": sys.exit, "waits": other.result, "flushes": engine.flush_cache}
+    handle.when_finished(faults.get(fault, lambda: engine.infer(["c"])))
+    handle.when_finished((later := threading.Event()).set)
+    ready.set()
+    assert handle.result(30).usage.completion_tokens == 1 and later.wait(30)
+    assert other.result(30).usage.completion_tokens == CONFIG["max_tokens"]
+    assert "callback raised" in caplog.text
+
+
+def test_a_logits_processor_that_waits_for_its_engine_fails_alone(engine):
+    def wait(_, scores):
+        assert ready.wait(30)
+        other.result()
+
+    ready = threading.Event()
+    handle = engine.submit("a", {"max_tokens": 1, "logits_processors": [wait]})
+    other = engine.submit("b", CONFIG | {"ignore_eos": True})
+    ready.set()
+    with pytest.raises(EngineError, match="cannot wait for its own engine"):
+        handle.result(30)
+    assert other.result(30).usage.completion_tokens == CONFIG["max_tokens"]
+
+
+def test_a_metric_raises_to_its_own_caller(engine):
+    class Faulty(InferStats):
+        def update(self, response):
+            raise KeyError(threading.current_thread().name)
+
+    with pytest.raises(KeyError, match=threading.current_thread().name):
+        engine.infer(["a"], CONFIG, [Faulty()])
+    assert one(engine, "a", **CONFIG).choices

@@ -7,8 +7,17 @@ from checks import one, wait_until
 from scripted import ScriptedEngine
 from tiny import EOS
 
-from framework import EngineError, InferError, InferStats, RequestCancelledError, ResultTimeoutError
+from framework import (
+    EngineError,
+    InferError,
+    InferStats,
+    InvalidRequestError,
+    RequestCancelledError,
+    ResultTimeoutError,
+    compare,
+)
 from framework.backend import Token
+from framework.pipeline.output.message_reader import MessageReader
 
 
 def test_every_view_gives_the_same_answer():
@@ -172,3 +181,27 @@ def test_a_callback_is_called_once_however_late_it_comes():
     assert not calls and handle.cancel()
     handle.when_finished(lambda: calls.append("late"))
     assert calls == ["early", "late"]
+
+
+def test_a_table_is_not_taken_for_its_column_names():
+    table, engine = pytest.importorskip("pandas").DataFrame({"question": ["a", "b", "c"]}), ScriptedEngine("x")
+    for call in (
+        lambda: engine.infer(table),
+        lambda: list(engine.infer_iter(table)),
+        lambda: engine.score(table),
+        lambda: engine.label_probabilities(table, ["a"]),
+        lambda: compare(engine, engine, table),
+    ):
+        with pytest.raises(InvalidRequestError, match="not a DataFrame; pass one of its columns"):
+            call()
+    assert len(engine.infer(table["question"], use_tqdm=False)) == 3
+
+
+def test_a_fault_in_reading_a_reply_fails_that_request_alone(monkeypatch):
+    engine = ScriptedEngine("x")
+    with monkeypatch.context() as patch:
+        patch.setattr(MessageReader, "push", lambda *_, **__: 1 / 0)
+        handle = engine.submit("a")
+    with pytest.raises(EngineError, match="ZeroDivisionError"):
+        handle.result(0)
+    assert engine.submit("a").result().text == "x"

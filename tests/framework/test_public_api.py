@@ -33,7 +33,7 @@ PUBLIC = {
         StrictModel missing_extra registered Background RepeatSeeds fresh_seed
         load_companions torch_dtype named_tensors unwrapped ImagePrompts PromptImage
         schema_of parse_answer whole_grammar arguments_schema with_arguments_as ThoughtSplitter merge_delta""",
-    "framework.sampling": "Draw SamplingRules no_token_error ruled_out sample",
+    "framework.sampling": "Draw SamplingRules no_token_error ruled_out sample token_ranks",
     "framework.decoding": "Sequel Writer wait_for_any",
     "framework.commands": "Setup parse_adapters with_controller_flags with_engine_flags with_shared_flags",
     "framework.testing": "check_engine list_checks ConformanceSuite CheckReport CheckResult",

@@ -63,7 +63,7 @@ def test_a_bad_request_is_named(fields, message):
 def test_the_forms_people_pass():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     request = InferRequest([{"role": "user", "content": parts}, ChatMessage(content="c")])
-    assert request.messages == [{"role": "user", "content": "ab"}, {"role": "assistant", "content": "c"}]
+    assert request.messages == [{"role": "user", "content": "a\nb"}, {"role": "assistant", "content": "c"}]
     for array in (np.array([4, 5]), torch.tensor([4, 5]), (4, 5)):
         assert InferRequest(prompt_token_ids=array).prompt_token_ids == [4, 5]
     assert RequestConfig(logit_bias={"7": 1}, stop=None, n=None) == RequestConfig(logit_bias={7: 1.0})

@@ -80,7 +80,7 @@ def test_a_returned_message_can_be_sent_back(client, native):
     plain = [
         {"role": "system", "content": "Be brief"},
         {"role": "assistant", "content": first.content},
-        {"role": "user", "content": "Go on"},
+        {"role": "user", "content": "Go \non"},
     ]
     reply = client.chat.completions.create(model="tiny", messages=history, **SAMPLED)
     assert reply.choices[0].message.content == one(native, plain, **SAMPLED).text

@@ -44,3 +44,5 @@ def assert_scores_prompt(engine, model, candidates, tolerance=1e-3):
         for row, entry in zip(expected[first - 1 :], response.prompt_logprobs[first:], strict=False):
             wanted = [row[entry.token_id].item(), *row.topk(candidates).values.tolist()]
             assert _numbers(entry) == pytest.approx(wanted, abs=tolerance)
+            if entry.rank is not None:
+                assert (row > entry.logprob + tolerance).sum() < entry.rank <= (row > entry.logprob - tolerance).sum()

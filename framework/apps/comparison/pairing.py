@@ -1,7 +1,7 @@
 """The same prompts through two engines."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import cast
 
@@ -23,7 +23,7 @@ from framework.apps.reporting.records import EngineSummary
 from framework.apps.reporting.rounding import tolerance_for, widened
 from framework.contract.base import BaseInferEngine
 from framework.contract.errors import InferError, InvalidRequestError, one_line, unknown_name
-from framework.contract.requests import ConfigLike, InferRequest, RequestLike
+from framework.contract.requests import ConfigLike, InferRequest, RequestLike, require_list
 from framework.pipeline.prepare.prompts import to_request
 
 MAX_PROMPTS = 1000
@@ -77,10 +77,7 @@ def checked_verdicts(names: Iterable[str]) -> list[Verdict]:
 
 def checked_requests(requests: Iterable[RequestLike]) -> list[str | InferRequest]:
     """Bare text stays bare, since each engine decides whether it is a message."""
-    if isinstance(requests, str | bytes | Mapping | InferRequest) or not isinstance(requests, Iterable):
-        raise InvalidRequestError(
-            f"expected a list of requests, not {type(requests).__name__}; put a single one in [ ]"
-        )
+    require_list(requests)
     given = list(itertools.islice(requests, MAX_PROMPTS + 1))
     if not 0 < len(given) <= MAX_PROMPTS:
         raise InvalidRequestError(f"compare takes from 1 to {MAX_PROMPTS} prompts")

@@ -11,6 +11,7 @@ from framework.contract.responses import (
     ChatCompletionResponseChoice,
     ChoiceLogprobs,
     FinishReason,
+    PromptLogprob,
     TokenLogprob,
     TopLogprob,
 )
@@ -27,6 +28,7 @@ class Token(NamedTuple):
     logprob: float = 0.0
     top: Sequence[tuple[int, float]] = ()
     hidden: Sequence[float] = ()  # the last layer's state, after the final norm, from which the logits came
+    rank: int | None = None  # of a prompt's token: 1 for the likeliest. Unset, it is its place in `top`, if it has one
 
 
 def logprob_entry(vocabulary: Vocabulary, token: Token, before: Sequence[int]) -> TokenLogprob:
@@ -36,6 +38,11 @@ def logprob_entry(vocabulary: Vocabulary, token: Token, before: Sequence[int]) -
 
     top = [TopLogprob(**entry(*candidate)) for candidate in token.top]
     return TokenLogprob(**entry(token.id, token.logprob), top_logprobs=top)
+
+
+def prompt_logprob_entry(vocabulary: Vocabulary, token: Token, before: Sequence[int]) -> PromptLogprob:
+    places = (place for place, (token_id, _) in enumerate(token.top, 1) if token_id == token.id)
+    return PromptLogprob(**dict(logprob_entry(vocabulary, token, before)), rank=token.rank or next(places, None))
 
 
 def parse_answer(schema: Any, content: str, stop_reason: str | int | None) -> tuple[Any, str | None]:
@@ -132,13 +139,15 @@ class TokenChoice(Choice):
         may_stop = position >= config.min_tokens
         is_stop = may_stop and token.id in request.stop_ids
         is_last = is_stop or position + 1 == self._length
-        hidden = (is_stop and not config.include_stop_str_in_output) or (
+        is_skipped = (
             config.skip_special_tokens
             and token.id in self._vocabulary.special_ids
             and token.id not in request.reply.marks
         )
+        hidden = is_skipped or (is_stop and not config.include_stop_str_in_output)
         piece = b"" if hidden else self._vocabulary.piece(token.id, self._before(position))
-        self._release(*self._reader.push(piece, may_stop=may_stop, last=is_last))
+        skipped = request.stop_specials.get(token.id, "") if is_skipped and not is_stop else ""
+        self._release(*self._reader.push(piece, may_stop=may_stop, last=is_last, skipped=skipped))
         self._tokens.append(token)
         self.token_count += 1
 

@@ -1,15 +1,18 @@
 """One request in flight. A backend writes tokens into it from its own thread, and handles read them from theirs."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from framework.contract import responses
-from framework.contract.errors import InferError
-from framework.pipeline.output.choice import Choice, TextChoice, Token, TokenChoice, WholeChoice, logprob_entry
+from framework.contract.errors import InferError, engine_error
+from framework.pipeline.output.choice import Choice, TextChoice, Token, TokenChoice, WholeChoice, prompt_logprob_entry
 from framework.pipeline.prepare.preparer import PreparedRequest
 from framework.pipeline.vocabulary import CONTEXT_TOKENS, Vocabulary
+
+logger = logging.getLogger(__name__)
 
 
 class Generation:
@@ -30,6 +33,7 @@ class Generation:
         self.extra: dict[str, Any] = {}  # a server's own fields, kept on the response
         self.arrives_whole = False  # so the time between tokens is not known
         self.weight_version: int | str | None = None
+        self.thread: threading.Thread | None = None  # the step loop's, where one writes it
         self.done = False
         self.error: InferError | None = None
         self._vocabulary = vocabulary
@@ -98,14 +102,14 @@ class Generation:
             raise TypeError("scoring a prompt needs a tokenizer")
         self._prompt_scores = tokens
 
-    def _prompt_logprobs(self) -> list[responses.TokenLogprob | None] | None:
+    def _prompt_logprobs(self) -> list[responses.PromptLogprob | None] | None:
         """Made by the reader, since the backend's thread has better things to do."""
         if (tokens := self._prompt_scores) is None or (vocabulary := self._vocabulary) is None:
             return None
         prompt = self.request.prompt_token_ids
         start = len(prompt) - len(tokens)
         scored = [
-            logprob_entry(vocabulary, token, prompt[max(0, position - CONTEXT_TOKENS) : position])
+            prompt_logprob_entry(vocabulary, token, prompt[max(0, position - CONTEXT_TOKENS) : position])
             for position, token in enumerate(tokens, start)
         ]
         return [*[None] * start, *scored]
@@ -131,13 +135,17 @@ class Generation:
         with self.lock:
             if self.done or choice.finish_reason:
                 return False
-            step(*arguments)
-            ends = choice.finish_reason is not None
-            self._events.append((choice, len(choice.texts) - 1, ends))
-            self._unfinished -= ends
-            self.done = self.done or self._unfinished == 0
+            try:
+                step(*arguments)
+            except Exception as error:  # a plugin's tool format runs here, on the engine's thread
+                self.error, self.done = engine_error("reading the reply failed", error), True
+            else:
+                ends = choice.finish_reason is not None
+                self._events.append((choice, len(choice.texts) - 1, ends))
+                self._unfinished -= ends
+                self.done = self.done or self._unfinished == 0
         self.notify()
-        return not ends and not self.done
+        return not (choice.finish_reason or self.done)
 
     def fail(self, error: InferError) -> bool:
         """Ends every choice with `error`. Returns False, and does nothing, if the request had already ended."""
@@ -154,7 +162,7 @@ class Generation:
             if not self.done and (for_chunk is None or not self.has_chunk(for_chunk)):
                 (self._done_watchers if for_chunk is None else self._token_watchers).append(callback)
                 return
-        callback()
+        _call(callback)
 
     def unwatch(self, callback: Callable[[], object]) -> None:
         with self.lock:
@@ -169,7 +177,7 @@ class Generation:
                 # In the order they came, so that the backend hears of a cancel before any caller does.
                 watchers, self._done_watchers = self._done_watchers + watchers, []
         for callback in watchers:
-            callback()
+            _call(callback)
 
     def has_chunk(self, number: int) -> bool:
         return number < len(self._events)
@@ -231,3 +239,13 @@ class Generation:
             time_between_tokens=writing / gaps if gaps else None,
             total_time=max(choice.last_token_time for choice in self._choices) - self._start_time,
         )
+
+
+def _call(callback: Callable[[], object]) -> None:
+    """A caller's callback must not end the engine's thread, nor keep the other watchers from waking."""
+    try:
+        callback()
+    except BaseException as error:
+        if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
+            raise  # Ctrl-C
+        logger.exception("a request's callback raised")

@@ -39,19 +39,26 @@ class MessageReader:
     def stopped_by(self) -> str | None:
         return self._text.stopped_by
 
-    def push(self, piece: bytes, *, may_stop: bool = True, last: bool = False) -> tuple[str, Mapping[str, Any]]:
-        """Returns the content that `piece` releases, and the message's other fields."""
+    @property
+    def _is_undecided(self) -> bool:
+        return self._thoughts is not None and self._thoughts.state == "undecided"
+
+    def push(
+        self, piece: bytes, *, may_stop: bool = True, last: bool = False, skipped: str = ""
+    ) -> tuple[str, Mapping[str, Any]]:
+        """Returns the content that `piece` releases, and the message's other fields. `skipped` is as in TextStream."""
         fields: dict[str, Any] = {}
         if self._is_before_space:
             piece, self._is_before_space = piece.removeprefix(b" "), False
         if self._thoughts is not None:
-            thought, piece = self._thoughts.push(piece, last)
+            thought, piece = self._thoughts.push(piece, last or bool(skipped and self._is_undecided))
+            skipped = "" if self._thoughts.state == "thought" else skipped
             is_over = last or self._thoughts.state in ("gap", "answer")
             if thought_text := self._thought_text.push(thought, last=is_over):
                 fields["reasoning_content"] = thought_text
             if self._thoughts.state == "answer":
                 self._thoughts = None
-        text = self._text.push(piece, may_stop=may_stop, last=last)
+        text = self._text.push(piece, may_stop=may_stop, last=last, skipped=skipped)
         if self._calls is not None:
             text = self._calls.push(text)
             if last or self.stopped_by is not None:

@@ -58,6 +58,7 @@ class PreparedRequest:
     config: RequestConfig  # a sampling field is None only where it is left to a server
     stream: bool
     stop_ids: frozenset[int]  # the request's own, and the EOS ids unless it ignores them
+    stop_specials: Mapping[int, str] = field(default_factory=dict)  # the special tokens that stop strings hold
     ids_without_token: tuple[int, ...]
     length_reason: str | None  # the option to blame, if `max_tokens` is all that the context has room for
     inexact: tuple[str, ...]
@@ -216,6 +217,10 @@ class TokenPreparer:
         is_open = request.messages is None or request.continue_final_message
         continues_prompt = is_open and not self.text.encoder_decoder
         reply, guidance, near = self._replies.plan(request, config, encoded, starts_text=not continues_prompt)
+        stop_specials = self.vocabulary.special_tokens_in(config.stop)
+        if stop_specials and not self.text.answers_in_ids and config.skip_special_tokens:
+            reason = "it holds a special token, which a server that answers only in text may leave out"
+            near = [*near, self._support.comes_near("stop", reason)]
         return PreparedRequest(
             id=request.id,
             prompt_token_ids=prompt,
@@ -223,6 +228,7 @@ class TokenPreparer:
             config=config,
             stream=asked.stream,
             stop_ids=frozenset(config.stop_token_ids) | (frozenset() if config.ignore_eos else self._eos_ids),
+            stop_specials=stop_specials,
             ids_without_token=self.vocabulary.ids_without_token,
             length_reason=self.text.context_option if 0 < max_tokens == room else None,
             inexact=(*inexact, *near),

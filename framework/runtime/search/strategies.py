@@ -59,7 +59,8 @@ def beam_search(request: PreparedRequest, vocabulary: Vocabulary) -> Strategy:
             if len(running) == width:
                 break
             token = as_token(candidate, entry.top_logprobs[: config.top_logprobs])
-            text = beam.tail + (b"" if token.id in hidden_ids else bytes(candidate.bytes))
+            is_hidden = token.id in hidden_ids and token.id not in request.stop_specials
+            text = beam.tail + (b"" if is_hidden else bytes(candidate.bytes))
             longer = _Beam((*beam.tokens, token), beam.logprob + token.logprob, text[-tail_length:] if stops else b"")
             has_stop = any(stop in text[max(len(beam.tail) - len(stop) + 1, 0) :] for stop in stops)
             met_stop = has_stop and _is_stopped(request, vocabulary, longer)
@@ -84,7 +85,7 @@ def _is_stopped(request: PreparedRequest, vocabulary: Vocabulary, beam: _Beam) -
 
 
 def as_token(entry: TopLogprob, top: Sequence[TopLogprob], hidden: Sequence[float] = ()) -> Token:
-    return Token(_id(entry), entry.logprob, [(_id(each), each.logprob) for each in top], hidden)
+    return Token(_id(entry), entry.logprob, [(_id(each), each.logprob) for each in top], hidden, entry.get("rank"))
 
 
 def _rank(logprob: float, length: int, length_penalty: float) -> float:

@@ -195,6 +195,15 @@ class RowSampler {
     sample.logprob = logprob(source[sample.token]);
     sample.top = best(source, size, draw.top_logprobs);
     for (Candidate& candidate : sample.top) candidate.second = logprob(candidate.second);
+    if (draw.given >= 0 && draw.mode == LogprobsMode::raw) sample.rank = rank_of(draw.given);
+  }
+
+  // 1 for the likeliest token; the lower id wins a tie.
+  Index rank_of(int32_t token) {
+    const float own = logits[token];
+    Index rank = 1;
+    for (int32_t other : tokens_at_least(logits, own)) rank += logits[other] > own || other < token;
+    return rank;
   }
 };
 

@@ -35,6 +35,7 @@ struct Sample {
   int32_t token = 0;
   float logprob = 0;
   std::vector<Candidate> top;
+  std::optional<Index> rank;  // of a given token, where logprobs are raw
 };
 
 // A draw yields nothing where its logits hold NaN or leave no token to choose.

@@ -64,8 +64,9 @@ inline nb::list sample_rows(Runtime& runtime, Rows logits, nb::sequence objects,
     samples = sample(runtime, logits, draws);
   }
   nb::list results;
-  for (const auto& result : samples) {
-    results.append(result ? nb::object(nb::make_tuple(result->token, result->logprob, result->top)) : nb::none());
+  for (const auto& each : samples) {  // the fields of a framework.backend.Token, with no hidden state
+    results.append(each ? nb::object(nb::make_tuple(each->token, each->logprob, each->top, nb::tuple(), each->rank))
+                        : nb::none());
   }
   return results;
 }

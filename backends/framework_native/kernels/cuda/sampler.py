@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from framework.backend import Token
-from framework.sampling import Draw, ruled_out
+from framework.sampling import Draw, ruled_out, token_ranks
 from framework_native.kernels.cuda import sampler_kernels as kernels
 from framework_native.kernels.cuda.gpu import Gpu, Ints
 
@@ -26,13 +26,16 @@ def fill_placeholders(ids: Tensor, drawn: Tensor | None) -> None:
 
 
 def sample(gpu: Gpu, logits_of: Callable[[slice], Tensor], draws: Sequence[Draw], drawn: Tensor | None) -> Tensor:
-    """A row for each draw: its token or -1, its logprob's bits, then the id and logprob of each top candidate."""
+    """A row for each draw: its token or -1, its logprob's bits, then the id and logprob of each top candidate.
+
+    If any draw wants its token's rank, every row has one more column, which holds the rank or 0.
+    """
     packed, first_id = _pack(draws)
     buffer = gpu.upload(packed)
     if any(draw.history for draw in draws):
         fill_placeholders(buffer[first_id:], drawn)
     top = max((draw.rules.top_logprobs for draw in draws if draw.rules.logprobs_mode), default=0)
-    results = buffer.new_empty(len(draws), 2 + 2 * top)
+    results = buffer.new_empty(len(draws), 2 + 2 * top + (has_ranks := any(draw.wants_rank for draw in draws)))
 
     for first in range(0, len(draws), DRAWS_AT_ONCE):
         group = draws[first : first + DRAWS_AT_ONCE]
@@ -51,6 +54,8 @@ def sample(gpu: Gpu, logits_of: Callable[[slice], Tensor], draws: Sequence[Draw]
         _put_given(gpu, results[first : first + len(group), 0], group)
         if any(draw.rules.logprobs_mode for draw in group):
             kernels.report[len(group),](*common, logits, group[0].row, **sizes)
+        if has_ranks:
+            results[first : first + len(group), -1] = _ranks(gpu, logits, group, scores)
     return results
 
 
@@ -69,12 +74,23 @@ def _put_given(gpu: Gpu, chosen: Tensor, draws: Sequence[Draw]) -> None:
         chosen.copy_(torch.where((given >= 0) & (chosen >= 0), given, chosen))
 
 
+def _ranks(gpu: Gpu, logits: Tensor, draws: Sequence[Draw], spare: Tensor) -> Tensor:
+    """`spare` has a row for each draw, and is overwritten."""
+    wanted = [(draw.row - draws[0].row, draw.given if draw.wants_rank else -1) for draw in draws]
+    rows, given = gpu.upload(np.array(wanted, np.int32).T.flatten()).long().view(2, -1)
+    torch.index_select(logits, 0, rows, out=spare)
+    return torch.where(given >= 0, token_ranks(spare, given.clamp(min=0)), 0)
+
+
 def read_tokens(results: Ints) -> list[Token | None]:
+    width = results.shape[1] // 2 * 2
+    ranks = results[:, width].tolist() if width < results.shape[1] else [0] * len(results)
+    columns = results[:, :width:2].tolist(), results.view(np.float32)[:, 1::2].tolist(), ranks
     tokens: list[Token | None] = []
-    for ids, logprobs in zip(results[:, ::2].tolist(), results.view(np.float32)[:, 1::2].tolist(), strict=True):
+    for ids, logprobs, rank in zip(*columns, strict=True):
         found = ids.index(-1) if -1 in ids else len(ids)
         top = list(zip(ids[1:found], logprobs[1:], strict=False)) if found > 1 else ()
-        tokens.append(Token(ids[0], logprobs[0], top) if found else None)
+        tokens.append(Token(ids[0], logprobs[0], top, (), rank or None) if found else None)
     return tokens
 
 
