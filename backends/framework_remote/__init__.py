@@ -1,11 +1,22 @@
 """The entry point of the backends that speak to a server. It imports nothing heavy."""
 
+import pkgutil
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
 
 from framework import Backend, hookimpl
 from framework_remote import capabilities
+from framework_remote.capabilities import vllm_capabilities
 
-__all__: list[str] = []
+if TYPE_CHECKING:
+    from framework import InferEngine
+
+__all__ = ["connect_vllm", "vllm_capabilities"]
+
+
+def connect_vllm(model: Any, /, **options: Any) -> "InferEngine":
+    """An engine on the vLLM server at `base_url`."""
+    return cast("InferEngine", pkgutil.resolve_name("framework_remote.engine:vllm_engine")(model, **options))
 
 
 @hookimpl

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from framework import InferError, InvalidRequestError, LoadError, UnsupportedError
 from framework.backend import unknown_name
 from framework_remote.endpoint import Endpoint
-from framework_remote.failures import NoSuchRouteError, TransientError, UnreachableError
+from framework_remote.failures import ForbiddenError, NoSuchRouteError, TransientError, UnreachableError
 from framework_remote.transport import Transport
 
 # Where each kind of server has the routes, and what it must have been started with.
@@ -74,7 +74,8 @@ class Adapters:
             await endpoint.fetch(f"{endpoint.root}{prefix}/{action}_lora_adapter", body, parse=False)
         except UnreachableError:
             raise
-        except (NoSuchRouteError, TransientError, InvalidRequestError) as error:  # vLLM answers 500 to a bad adapter
+        # vLLM answers 500 to a bad adapter.
+        except (NoSuchRouteError, ForbiddenError, TransientError, InvalidRequestError) as error:
             if isinstance(error, NoSuchRouteError) and body["lora_name"] not in str(error):
                 raise UnsupportedError(f"{endpoint.url} loads adapters only if started with {flags}") from None
             raise LoadError(f"cannot {action} the adapter: {error}") from None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -155,7 +155,11 @@ OWN_TEXT = answering_in_text(without(OWN, "min_tokens", "logprobs_mode"))
 OWN_TEXT = replace(OWN_TEXT, exact=OWN_TEXT.exact | {"images", "thinking_token_budget"})
 
 
-def vllm_with_processed_logprobs(capabilities: Capabilities) -> Capabilities:
+def vllm_capabilities(*, processed_logprobs: bool = False, lacking: Iterable[str] = ()) -> Capabilities:
+    """vLLM's, less the options in `lacking`. `processed_logprobs` is for an engine with that `logprobs_mode`."""
+    capabilities = without(VLLM, *lacking)
+    if not processed_logprobs:
+        return capabilities
     caveats = tuple(caveat for caveat in capabilities.caveats if caveat.option != "logprobs")
     return replace(capabilities, exact=capabilities.exact | {"logprobs_mode"}, caveats=caveats).refused_when(
         "logprobs", _logprobs_differ(_STEPS["processed"]), "this engine was loaded to give processed ones"

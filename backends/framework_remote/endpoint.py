@@ -1,9 +1,11 @@
-"""One server: its pool of connections, its key, and single exchanges with it."""
+"""One server: its pool of connections, its key, and single requests to it."""
 
 import asyncio
 import contextlib
 import ipaddress
 import json
+import time
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import Any
 
@@ -12,6 +14,7 @@ import httpx2
 from framework import EngineError, InferError
 from framework.backend import one_line
 from framework_remote.failures import (
+    ForbiddenError,
     NoSuchRouteError,
     TransientError,
     UnreachableError,
@@ -45,8 +48,11 @@ class Endpoint:
         self.root = url.removesuffix("/v1")  # where a server's own routes are
         self.api = f"{url}/v1" if parsed.path == "/" else url  # where OpenAI's are
         self._timeout = options.timeout
-        self._facts: dict[str, Any] = {}
+        self._cache: dict[str, Any] = {}
         self._asking = asyncio.Lock()
+        self._connections: weakref.WeakSet[Any] = weakref.WeakSet()
+        # Awaited with the time of sending, before a reply on a new connection is read: the server may have restarted.
+        self.on_new_connection: Callable[[float], Awaitable[None]] | None = None
 
         headers = httpx2.Headers({name: value.get_secret_value() for name, value in options.extra_headers.items()})
         if (key := options.key_for(url)) is not None:
@@ -67,16 +73,16 @@ class Endpoint:
     async def aclose(self) -> None:
         await self._client.aclose()
 
-    async def fact(self, name: str, find: Callable[["Endpoint"], Awaitable[Any]]) -> Any:
+    async def cached(self, name: str, find: Callable[["Endpoint"], Awaitable[Any]]) -> Any:
         """Something about this server that is found out once, however many requests need it."""
-        if name not in self._facts:
+        if name not in self._cache:
             async with self._asking:
-                if name not in self._facts:
-                    self._facts[name] = await find(self)
-        return self._facts[name]
+                if name not in self._cache:
+                    self._cache[name] = await find(self)
+        return self._cache[name]
 
-    def forget(self) -> None:
-        self._facts.clear()
+    def clear_cache(self) -> None:
+        self._cache.clear()
 
     def quote(self, text: object) -> str:
         """A server's words, fit for an error: one printable line, with no key in it."""
@@ -98,12 +104,12 @@ class Endpoint:
         """None where the route is missing, as it is on older servers and behind many gateways."""
         try:
             return await self.fetch(url, body)
-        except NoSuchRouteError:
+        except (NoSuchRouteError, ForbiddenError):
             return None
 
     async def replies(self, url: str, body: Any, *, stream: bool) -> AsyncGenerator[Any]:
         """A stream's events, or the one whole reply. Closing this hangs up, which tells the server to stop."""
-        async with contextlib.aclosing(await self._send(url, body)) as response:
+        async with contextlib.aclosing(await self._send(url, body, generates=True)) as response:
             kind = response.headers.get("content-type", "")
             if not (stream and "text/event-stream" in kind):
                 yield self._parsed(await self._read(response), is_json="json" in kind)
@@ -118,15 +124,22 @@ class Endpoint:
                 if event.data and event.data != "[DONE]":
                     yield self._parsed(event.data, is_json=True)
 
-    async def _send(self, url: str, body: Any) -> httpx2.Response:
-        request = self._client.build_request("GET" if body is None else "POST", url, json=body)
+    async def _send(self, url: str, body: Any, *, generates: bool = False) -> httpx2.Response:
+        request, sent = self._client.build_request("GET" if body is None else "POST", url, json=body), time.monotonic()
         with self._explaining():
             async with asyncio.timeout(self._timeout):
                 response = await self._client.send(request, stream=True)
-        if response.is_success:
-            return response
-        async with contextlib.aclosing(response):
-            raise self._refusal(response, (await self._read(response)).decode(errors="replace"))
+        try:
+            connection = response.extensions["network_stream"]
+            if generates and self.on_new_connection and connection not in self._connections:
+                await self.on_new_connection(sent)
+                self._connections.add(connection)
+            if not response.is_success:
+                raise self._refusal(response, (await self._read(response)).decode(errors="replace"))
+        except BaseException:
+            await response.aclose()
+            raise
+        return response
 
     async def _read(self, response: httpx2.Response) -> bytes:
         data = bytearray()

@@ -1,5 +1,6 @@
-"""Puts a backend together from the transport and a dialect."""
+"""Puts a backend together from the transport and a client."""
 
+import dataclasses
 import functools
 import logging
 import os
@@ -9,43 +10,53 @@ from typing import Any
 from framework import EngineError, EngineInfo, InvalidRequestError, LoadError, UnsupportedError
 from framework.backend import AsyncEngine, LoopThread, ModelText, PreparedRequest
 from framework_remote.adapters import Adapters
-from framework_remote.dialect import Dialect
-from framework_remote.dialects import llama_cpp, openai, own, sglang, tgi, vllm
+from framework_remote.clients import framework_infer, llama_cpp, openai_chat, sglang, tgi, vllm
+from framework_remote.clients.base import ServerClient
 from framework_remote.endpoint import Endpoint
+from framework_remote.inexact import InexactOptions
+from framework_remote.model_names import ANY_MODEL, require_model
 from framework_remote.model_text import find_model_text
 from framework_remote.options import OpenAIOptions, RemoteOptions
-from framework_remote.relay import Relay, estimated_tokens
-from framework_remote.servers import OWN_KIND, Server
-from framework_remote.steering import steerable
+from framework_remote.relay.structured import adapt_request
+from framework_remote.server_info import OWN_KIND, ServerInfo
 from framework_remote.transport import Transport
+from framework_remote.worker import RemoteWorker, estimated_tokens
 
 logger = logging.getLogger("framework.remote")
 
 # The servers whose own routes tell token ids.
-_ID_DIALECTS: dict[str, Callable[[Server, ModelText], Dialect]] = {
-    OWN_KIND: own.OwnDialect,
-    "llama.cpp": llama_cpp.LlamaCppDialect,
-    "sglang": sglang.SGLangDialect,
-    "tgi": tgi.TGIDialect,
-    "vllm": vllm.VLLMDialect,
+_ID_CLIENTS: dict[str, Callable[[ServerInfo, ModelText], ServerClient]] = {
+    OWN_KIND: framework_infer.FrameworkInferClient,
+    "llama.cpp": llama_cpp.LlamaCppClient,
+    "sglang": sglang.SGLangClient,
+    "tgi": tgi.TGIClient,
+    "vllm": vllm.VLLMClient,
 }
 _SAMPLE = "Seven quick foxes, 1234 caf\u00e9s and \u6771\u4eac!"
 
 
 class RemoteEngine(AsyncEngine):
     def __init__(
-        self, backend: str, model: Any, options: RemoteOptions, describe: Callable[[str, Endpoint], Awaitable[Server]]
+        self,
+        backend: str,
+        model: Any,
+        options: RemoteOptions,
+        describe: Callable[[str, Endpoint], Awaitable[ServerInfo]],
     ) -> None:
         if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
             raise InvalidRequestError(f"the {backend} backend needs the name of the model that its server runs")
         with LoopThread(f"framework-{backend}") as loop:
             transport = Transport(options, functools.partial(describe, name))
             loop.at_close(transport.aclose)
-            server = loop.call(transport.greet)
-            self._dialect = dialect = _choose_dialect(backend, name, server, options)
-            if dialect.text is not None:
-                loop.call(functools.partial(_require_same_tokenizer, transport, dialect, dialect.text))
-                _ = dialect.vocabulary  # built here, since it would hold up the loop
+            server = loop.call(transport.discover)
+            if name in ANY_MODEL:
+                name = server.model
+            elif server.states_model:
+                require_model(name, server.model, server.source)
+            self._client = client = _choose_client(backend, os.fspath(model), server, options)
+            if client.text is not None:
+                loop.call(functools.partial(_require_same_tokenizer, transport, client, client.text))
+                _ = client.vocabulary  # built here, since it would hold up the loop
             self._adapters = Adapters(transport, server.kind)
             loop.at_close(self._adapters.unload_all)
             self._tokens_per_minute = options.tokens_per_minute
@@ -53,20 +64,21 @@ class RemoteEngine(AsyncEngine):
             info = EngineInfo(
                 backend=backend,
                 version=server.version,
-                model=server.name_for(name),
+                model=name,
                 revision=server.revision,
                 dtype=server.dtype,
-                max_model_len=dialect.text.context if dialect.text else server.context,
+                max_model_len=client.text.context if client.text else server.context,
                 **told,
             )
-            relay = Relay(transport, dialect, self._adapters)
-            super().__init__(loop, relay, info, dialect.capabilities, dialect.text, options)
+            self._inexact = InexactOptions(backend, refuses=options.on_inexact == "error")
+            worker = RemoteWorker(transport, client, self._adapters, self._inexact)
+            super().__init__(loop, worker, info, client.capabilities, client.text, options)
         logger.info("%s: a %s server at %s", info.model, server.kind, ", ".join(options.urls()))
 
     def check_request(self, request: PreparedRequest) -> None:
         if (rate := self._tokens_per_minute) and (tokens := estimated_tokens(request)) > rate:
             raise InvalidRequestError(f"the prompt and max_tokens come to {tokens}, above tokens_per_minute ({rate:g})")
-        self._dialect.check(request)
+        self._client.check(request)
 
     @property
     def adapters(self) -> Mapping[str, str]:
@@ -84,42 +96,45 @@ class RemoteEngine(AsyncEngine):
         self.between_requests(functools.partial(self._adapters.unload, name))
 
     def adapt_request(self, request: PreparedRequest) -> PreparedRequest:
-        return request if self._dialect.steers_itself else steerable(request, self.capabilities)
+        if request.cache_salt and not self._client.isolates_cache:
+            self._inexact.report("cache_salt", "the server has no way to keep its prefix cache apart")
+            request = dataclasses.replace(request, inexact=(*request.inexact, "cache_salt"))
+        return request if self._client.follows_contract else adapt_request(request, self.capabilities)
 
 
-def _choose_dialect(backend: str, model: str, server: Server, options: RemoteOptions) -> Dialect:
-    id_dialect = _ID_DIALECTS.get(server.kind) if server.answers_in_ids else None
+def _choose_client(backend: str, model: str, server: ServerInfo, options: RemoteOptions) -> ServerClient:
+    id_client = _ID_CLIENTS.get(server.kind) if server.answers_in_ids else None
     text = None
-    if options.tokenizer is not False and (id_dialect or options.tokenizer is not None):
-        if not (id_dialect or openai.takes_ids(server)):
+    if options.tokenizer is not False and (id_client or options.tokenizer is not None):
+        if not (id_client or openai_chat.takes_ids(server)):
             raise UnsupportedError(f"a {server.kind} server takes no token ids, so a tokenizer cannot be used")
-        text = find_model_text(model, server, options, answers_in_ids=id_dialect is not None)
-    if id_dialect and text:
-        return id_dialect(server, text)
+        text = find_model_text(model, server, options, answers_in_ids=id_client is not None)
+    if id_client and text:
+        return id_client(server, text)
     if backend != "openai":
         raise LoadError(f"the {backend} backend needs the model's tokenizer; pass its hub id or folder as tokenizer=")
     for name in ("revision", "max_model_len", "trust_remote_code"):
         if text is None and getattr(options, name):
             raise InvalidRequestError(f"{name} needs a tokenizer; load the engine with tokenizer=")
-    return openai.OpenAIDialect(server, text)
+    return openai_chat.OpenAIChatClient(server, text)
 
 
-async def _require_same_tokenizer(transport: Transport, dialect: Dialect, text: ModelText) -> None:
+async def _require_same_tokenizer(transport: Transport, client: ServerClient, text: ModelText) -> None:
     token_ids = text.tokenizer.encode(_SAMPLE, add_special_tokens=False)
     try:
-        shared = await transport.run(lambda endpoint: dialect.shares_tokenizer(endpoint, _SAMPLE, token_ids))
+        shared = await transport.run(lambda endpoint: client.shares_tokenizer(endpoint, _SAMPLE, token_ids))
     except (EngineError, InvalidRequestError) as error:
-        raise LoadError(f"the server does not answer as a {dialect.server.kind} server does: {error}") from None
+        raise LoadError(f"the server does not answer as a {client.server.kind} server does: {error}") from None
     if not shared:
         raise LoadError(
-            f"the server runs {dialect.server.model!r:.200}, which has another tokenizer than the one loaded here; "
+            f"the server runs {client.server.model!r:.200}, which has another tokenizer than the one loaded here; "
             "name that model, or pass its hub id or folder as tokenizer="
         )
 
 
 def openai_engine(model: Any, /, **given: Any) -> RemoteEngine:
     options = OpenAIOptions(**given)
-    return RemoteEngine("openai", model, options, functools.partial(openai.describe, options.server))
+    return RemoteEngine("openai", model, options, functools.partial(openai_chat.describe, options.server))
 
 
 def vllm_engine(model: Any, /, **given: Any) -> RemoteEngine:

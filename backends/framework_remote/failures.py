@@ -9,6 +9,8 @@ from typing import Any
 from framework import AccessError, EngineError, InferError, InvalidRequestError, UnsupportedError
 
 _TGI_STATUSES = {"validation": 422, "generation": 424, "overloaded": 429}
+_NO_ACCESS = {"insufficient_quota", "invalid_api_key", "billing_error", "billing_hard_limit_reached"}
+_MODERATED = {"content_filter", "content_policy_violation", "moderation_blocked"}
 
 
 class TransientError(EngineError):
@@ -23,19 +25,32 @@ class UnreachableError(TransientError):
     """No request reached the model."""
 
 
+class ModelChangedError(UnreachableError):
+    """The server runs another model than at load. Callers see a LoadError, once no other server can answer."""
+
+
+class ForbiddenError(AccessError):
+    """A revoked key, or a route that a gateway keeps closed."""
+
+
 class NoSuchRouteError(EngineError):
-    """The server lacks the route, or a gateway keeps it closed."""
+    """The server lacks the route."""
 
 
 def error_for(status: int, message: str, reply: Any = None, retry_after: float | None = None) -> InferError:
-    if status == 402 or "insufficient_quota" in (_details(reply).get("code"), _details(reply).get("type")):
-        return AccessError(message)
-    if status in (400, 413, 422):
-        return InvalidRequestError(message)
-    if status in (403, 404, 405, 501):
-        return NoSuchRouteError(message)
+    details = _details(reply)
+    codes = {str(details.get(name)) for name in ("code", "type")}
     if status == 401:
         return AccessError(f"{message} (pass api_key or api_key_env)")
+    if status == 402 or codes & _NO_ACCESS:
+        return AccessError(message)
+    is_moderated = codes & _MODERATED or "flagged_input" in str(details.get("metadata"))  # the second is OpenRouter's
+    if status in (400, 413, 422) or (status == 403 and is_moderated):
+        return InvalidRequestError(message)
+    if status == 403:
+        return ForbiddenError(message)
+    if status in (404, 405, 501):
+        return NoSuchRouteError(message)
     if status in (408, 425, 429) or status >= 500:
         return TransientError(message, retry_after)
     return EngineError(message)

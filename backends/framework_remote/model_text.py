@@ -8,7 +8,7 @@ from typing import Any
 from framework import InvalidRequestError, LoadError
 from framework.backend import Checkpoint, LocalOptions, ModelText, context_length, given_tokenizer
 from framework_remote.options import RemoteOptions
-from framework_remote.servers import Server
+from framework_remote.server_info import ServerInfo
 
 logger = logging.getLogger("framework.remote")
 
@@ -18,7 +18,7 @@ def _could_be_checkpoint(name: str) -> bool:
     return ("/" in name and not name.endswith(".gguf")) or Path(name).expanduser().is_dir()
 
 
-def _find_checkpoint(model: str, server: Server, options: RemoteOptions) -> Checkpoint | LoadError:
+def _find_checkpoint(model: str, server: ServerInfo, options: RemoteOptions) -> Checkpoint | LoadError:
     local = LocalOptions(**options.model_dump(include={"revision", "trust_remote_code"}), tokenizer=options.tokenizer)
     names = [model] if _could_be_checkpoint(model) else []
     if isinstance(options.tokenizer, str | os.PathLike):
@@ -34,7 +34,9 @@ def _find_checkpoint(model: str, server: Server, options: RemoteOptions) -> Chec
     return failures[0] if failures else LoadError(f"{model!r} names no checkpoint")
 
 
-def find_model_text(model: str, server: Server, options: RemoteOptions, *, answers_in_ids: bool) -> ModelText | None:
+def find_model_text(
+    model: str, server: ServerInfo, options: RemoteOptions, *, answers_in_ids: bool
+) -> ModelText | None:
     """None, with the reason logged, where no tokenizer was given and none is found."""
     checkpoint = _find_checkpoint(model, server, options)
     config: dict[str, Any] = {}

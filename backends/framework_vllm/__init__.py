@@ -5,15 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from framework import Backend, hookimpl
-from framework_remote.capabilities import VLLM
+from framework_remote import connect_vllm, vllm_capabilities
 
 __all__: list[str] = []
 
 
 def _engine(model: Any, /, **options: Any) -> Any:
-    in_process = options.get("base_url") is None
-    name = "framework_vllm.engine:VLLMEngine" if in_process else "framework_remote.engine:vllm_engine"
-    return pkgutil.resolve_name(name)(model, **options)
+    if options.get("base_url") is not None:
+        return connect_vllm(model, **options)
+    return pkgutil.resolve_name("framework_vllm.engine:VLLMEngine")(model, **options)
 
 
 @hookimpl
@@ -23,6 +23,6 @@ def register_backends(register: Callable[[Backend], None]) -> None:
             name="vllm",
             engine=_engine,
             summary="vLLM in this process, or with base_url its server",
-            capabilities=VLLM,
+            capabilities=vllm_capabilities(),
         )
     )

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import logging
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,18 +21,16 @@ from framework.backend import (
     explain_failures,
     unknown_name,
 )
-from framework_remote.capabilities import VLLM, vllm_with_processed_logprobs, without
-from framework_remote.steering import steerable
+from framework_remote import vllm_capabilities
+from framework_remote.relay import adapt_request
 from framework_vllm.adapters import Adapter
 from framework_vllm.weights import stage_weights
 from framework_vllm.worker import VLLMWorker
 
 logger = logging.getLogger("framework.vllm")
 
-_INSTALL_HINT = (
-    "the vllm backend needs vLLM: `pip install vllm` (it pins torch, so give it an environment of its own, and install "
-    "this project there too), or pass base_url to use a vLLM server"
-)
+_INSTALL_HINT = "the vllm backend needs vLLM: `pip install vllm`, or pass base_url to use a vLLM server"
+_OLDEST, _NEWEST = (0, 32), (0, 36)
 _EXTENSION = "framework_vllm.extension.Extension"
 # Engine arguments that would have no effect, since their work is done above the backend.
 _DECIDED_HERE = ("model", "override_generation_config", "skip_tokenizer_init", "tokenizer_revision")
@@ -47,6 +46,8 @@ class VLLMEngine(AsyncEngine):
         given.pop("base_url", None)
         with explain_failures("vLLM"):
             import vllm
+        _check_version(vllm.__version__)
+        with explain_failures("vLLM"):
             import vllm.config
         _check_arguments(given, vllm.AsyncEngineArgs)
         _check_device(options.device)
@@ -141,7 +142,7 @@ class VLLMEngine(AsyncEngine):
         self.between_requests(functools.partial(self._vllm.unload_adapter, name))
 
     def adapt_request(self, request: PreparedRequest) -> PreparedRequest:
-        return steerable(request, self.capabilities)
+        return adapt_request(request, self.capabilities)
 
 
 async def _start(vllm: Any, arguments: dict[str, Any]) -> Any:
@@ -149,6 +150,20 @@ async def _start(vllm: Any, arguments: dict[str, Any]) -> Any:
     from vllm.v1.engine.async_llm import AsyncLLM
 
     return AsyncLLM.from_engine_args(vllm.AsyncEngineArgs(**arguments))
+
+
+def _check_version(version: str) -> None:
+    """AsyncLLM is no stable interface. A build from source may have no number, and is taken as new."""
+    found = re.match(r"(\d+)\.(\d+)", version)
+    release = (int(found[1]), int(found[2])) if found else None
+    oldest, newest = (".".join(map(str, each)) for each in (_OLDEST, _NEWEST))
+    if release is not None and release < _OLDEST and not version.startswith("0.1.dev"):
+        raise LoadError(
+            f"the vllm backend needs vLLM {oldest} or later, not {version}: `pip install -U vllm`, "
+            "or pass base_url to use a vLLM server"
+        )
+    if release is None or not _OLDEST <= release <= _NEWEST:
+        logger.warning("this backend was written for vLLM %s to %s, not %s; try `check` on it", oldest, newest, version)
 
 
 def _check_arguments(given: dict[str, Any], engine_arguments: Any) -> None:
@@ -171,11 +186,9 @@ def _check_device(device: str) -> None:
 
 
 def _capabilities(config: Any) -> Capabilities:
-    capabilities, most = without(VLLM, "extra_body"), config.max_logprobs
-    if config.skip_tokenizer_init:
-        capabilities = without(capabilities, "json_schema", "regex", "choices", "grammar", "tool_choice")
-    if config.logprobs_mode == "processed_logprobs":
-        capabilities = vllm_with_processed_logprobs(capabilities)
+    constraints = ("json_schema", "regex", "choices", "grammar", "tool_choice") if config.skip_tokenizer_init else ()
+    is_processed, most = config.logprobs_mode == "processed_logprobs", config.max_logprobs
+    capabilities = vllm_capabilities(processed_logprobs=is_processed, lacking=("extra_body", *constraints))
     why = f"it goes up to {most}, the max_logprobs option"
     return capabilities.refused_when(
         "top_logprobs", lambda asked: 0 <= most < (asked.top_logprobs or 0), why

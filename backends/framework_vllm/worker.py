@@ -7,20 +7,27 @@ from typing import Any
 
 from framework import EngineError, InvalidRequestError
 from framework.backend import FinishReason, Generation, Token, Vocabulary, one_line
-from framework_remote.answer import Answer
-from framework_remote.constraints import Constraint, constraint_of
-from framework_remote.dialect import Call, Piece, finish_reason
-from framework_remote.dialects.vllm import sampling_fields, scored_tokens, structured_outputs
-from framework_remote.steering import steered
+from framework_remote.relay import (
+    ChildRequest,
+    Constraint,
+    OutputDelta,
+    finish_reason,
+    relay_choice,
+    vllm_sampling_params,
+    vllm_structured_outputs,
+    vllm_tokens,
+)
 from framework_vllm.adapters import Adapters
 
 _FINISHES: Mapping[str, FinishReason] = {"stop": "stop", "length": "length"}
-# The native engine's spacing, in llguidance's words. Left free, a model can write blanks until its tokens run out.
+# The native engine's spacing, as llguidance's options. Left free, a model can write blanks until its tokens run out.
 _JSON_STYLE = {"x-guidance": {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}}
 
 
-def _rows(positions: Sequence[Any]) -> list[dict[int, float]]:
-    return [{token_id: entry.logprob for token_id, entry in position.items()} for position in positions]
+def _rows(positions: Sequence[Any]) -> list[dict[int, dict[str, Any]]]:
+    return [
+        {key: {"logprob": each.logprob, "rank": each.rank} for key, each in position.items()} for position in positions
+    ]
 
 
 class VLLMWorker:
@@ -40,19 +47,10 @@ class VLLMWorker:
 
         if self._damage or self._is_asleep:
             raise EngineError(self._damage or "the engine is asleep; call wake() first")
-        request, generation.weight_version = generation.request, self.weight_version
-        call = Call(
-            request=request,
-            index=index,
-            stream=True,
-            scores_prompt=index == 0 and request.config.prompt_logprobs is not None,
-            constraint=constraint_of(request),
-            adapter=request.source.adapter,
-        )
+        generation.weight_version = self.weight_version
         self.running += 1
         try:
-            async with contextlib.aclosing(steered(self._pieces, call, self._vocabulary)) as pieces:
-                await Answer(generation, call).read_ids(pieces, self._vocabulary.size)
+            await relay_choice(generation, index, self._generate, self._vocabulary)
         except VLLMClientError as error:
             raise InvalidRequestError(f"vLLM refused the request: {one_line(error)}") from None
         except EngineDeadError:
@@ -108,37 +106,40 @@ class VLLMWorker:
             await self._llm.wake_up(tags=["weights"])
             self._has_weights = True
 
-    async def _pieces(self, call: Call) -> AsyncGenerator[Piece]:
+    async def _generate(self, child: ChildRequest) -> AsyncGenerator[OutputDelta]:
         from vllm.inputs import tokens_input
 
-        prompt, lora = tokens_input(call.request.prompt_token_ids), self.adapters.request_for(call.adapter)
+        prompt = tokens_input(child.request.prompt_token_ids, cache_salt=child.cache_salt)
+        lora = self.adapters.request_for(child.adapter)
         # Closing the stream aborts the request, which is how a stop string ends it.
-        results = self._llm.generate(prompt, _parameters(call), uuid.uuid4().hex, lora_request=lora)
+        results = self._llm.generate(prompt, _parameters(child), uuid.uuid4().hex, lora_request=lora)
         async with contextlib.aclosing(results):
             async for result in results:
-                yield _piece(result, call)
+                yield _delta(result, child)
 
 
-def _parameters(call: Call) -> Any:
+def _parameters(child: ChildRequest) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-    constraint = call.constraint
+    constraint = child.constraint
     if constraint is not None and constraint.kind == "json_schema":
         constraint = Constraint(constraint.kind, _JSON_STYLE | constraint.value)
-    structured = {name: StructuredOutputsParams(**value) for name, value in structured_outputs(constraint).items()}
-    return SamplingParams(**sampling_fields(call), **structured, detokenize=False, output_kind=RequestOutputKind.DELTA)
+    structured = {name: StructuredOutputsParams(**value) for name, value in vllm_structured_outputs(constraint).items()}
+    return SamplingParams(
+        **vllm_sampling_params(child), **structured, detokenize=False, output_kind=RequestOutputKind.DELTA
+    )
 
 
-def _piece(result: Any, call: Call) -> Piece:
-    (output,), config = result.outputs, call.request.config
-    piece = Piece(
+def _delta(result: Any, child: ChildRequest) -> OutputDelta:
+    (output,), config = result.outputs, child.request.config
+    delta = OutputDelta(
         tokens=[Token(token_id) for token_id in output.token_ids],
         finish=finish_reason(output.finish_reason, _FINISHES),
         cached_tokens=result.num_cached_tokens,
     )
-    if config.logprobs and piece.tokens:
-        piece.tokens = scored_tokens(output.token_ids, _rows(output.logprobs), config.top_logprobs)
-    if call.scores_prompt and result.prompt_logprobs:
-        ids, rows = call.request.prompt_token_ids[call.first_scored :], result.prompt_logprobs[call.first_scored :]
-        piece.scored_prompt = scored_tokens(ids, _rows(rows), config.prompt_logprobs)
-    return piece
+    if config.logprobs and delta.tokens:
+        delta.tokens = vllm_tokens(output.token_ids, _rows(output.logprobs), config.top_logprobs)
+    if child.scores_prompt and result.prompt_logprobs:
+        ids, rows = child.request.prompt_token_ids[child.first_scored :], result.prompt_logprobs[child.first_scored :]
+        delta.scored_prompt = vllm_tokens(ids, _rows(rows), config.prompt_logprobs)
+    return delta

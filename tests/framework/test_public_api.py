@@ -28,7 +28,7 @@ PUBLIC = {
     "framework.backend": """
         SteppingEngine Stepper AsyncEngine Worker LoopThread EngineOptions LocalOptions NEUTRAL_VALUES
         ModelText Vocabulary PreparedRequest Generation Token TokenLogprob TopLogprob FinishReason with_image_parts
-        Checkpoint context_length given_tokenizer available_cores available_memory require_memory
+        Checkpoint load_pretrained context_length given_tokenizer available_cores available_memory require_memory
         engine_error explain_failures one_line unknown_name ToolFormat WrittenCall
         StrictModel missing_extra registered Background RepeatSeeds fresh_seed
         load_companions torch_dtype named_tensors unwrapped ImagePrompts PromptImage
@@ -38,15 +38,17 @@ PUBLIC = {
     "framework.commands": "Setup parse_adapters with_controller_flags with_engine_flags with_shared_flags",
     "framework.testing": "check_engine list_checks ConformanceSuite CheckReport CheckResult",
     "framework_native.describing": "Architecture Experts Settings rotary_decoder",
+    "framework_remote": "connect_vllm vllm_capabilities",
+    "framework_remote.relay": """
+        ChildRequest Constraint OutputDelta adapt_request relay_choice finish_reason scored_token
+        vllm_sampling_params vllm_structured_outputs vllm_tokens""",
     "framework_server": "create_app",
     "framework_graphgen": "FrameworkWrapper Token",
     "framework_lm_eval": "FrameworkLM",
     "framework_scaffolding": """
         ScaffoldingLlm ScaffoldingResult RewardModel Controller Generate Likelihood Reward Call Output
         Plain MajorityVote BestOfN StepBeamSearch ConfidenceVote ToolLoop""",
-    **dict.fromkeys(
-        ["framework_native", "framework_transformers", "framework_remote", "framework_vllm", "framework_ray"], ""
-    ),
+    **dict.fromkeys(["framework_native", "framework_transformers", "framework_vllm", "framework_ray"], ""),
 }
 
 

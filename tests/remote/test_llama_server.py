@@ -73,7 +73,7 @@ def test_the_kit_passes_with_a_tokenizer(engine):
 
 
 def test_the_kit_passes_on_the_openai_routes(ascii_url):
-    with load_engine("ascii", base_url=f"{ascii_url}/v1") as engine:
+    with load_engine("default", base_url=f"{ascii_url}/v1") as engine:
         assert one(engine, "Hi", max_tokens=1).choices[0].token_ids is None
         report = check_engine(engine, tolerance=0.01)
     print(report)
@@ -136,12 +136,15 @@ def test_a_constraint_is_kept(copy, url, case):
 
 @pytest.mark.parametrize("case", ["json_schema", "choices", "grammar"])
 def test_a_constraint_is_kept_on_the_openai_routes(ascii_url, case):
-    with load_engine("ascii", base_url=ascii_url) as engine:
+    with load_engine("default", base_url=ascii_url) as engine:
         CASES[case](engine, seed=1)
 
 
 def test_tools_that_the_servers_template_would_ignore_are_refused(ascii_url):
-    with load_engine("ascii", base_url=ascii_url) as engine, pytest.raises(InvalidRequestError, match="ignores tools"):
+    with (
+        load_engine("default", base_url=ascii_url) as engine,
+        pytest.raises(InvalidRequestError, match="ignores tools"),
+    ):
         engine.submit(asking())
 
 

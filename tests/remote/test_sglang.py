@@ -146,14 +146,13 @@ def test_extra_body_reaches_the_sampling_parameters(start):
     )
 
 
-def test_the_tokenizer_is_the_servers_or_the_load_fails(folder, keep, caplog):
+def test_the_tokenizer_is_the_servers_or_the_load_fails(folder, keep):
     url = keep(MockSGLang(folder)).url
-    assert keep(load_engine("an-alias", "sglang", base_url=url)).info.model == str(folder)
-    assert "'an-alias' was asked for" in caplog.text
+    assert keep(load_engine("default", "sglang", base_url=url)).info.model == str(folder)
     with pytest.raises(LoadError, match="another tokenizer"):
         load_engine(folder, "sglang", base_url=url, tokenizer=tiny.metaspace_tokenizer())
     with pytest.raises(LoadError, match="tokenizer="):
-        load_engine("an-alias", "sglang", base_url=url, trust_remote_code=True)
+        load_engine("default", "sglang", base_url=url, trust_remote_code=True)
     with pytest.raises(InvalidRequestError, match="needs base_url"):
         load_engine(folder, "sglang")
 

@@ -9,8 +9,8 @@ from mock_openai import CHAT
 from mock_tgi import MockTGI
 
 from framework import EngineError, InferRequest, RequestConfig, load_engine
-from framework_remote.dialect import Call
-from framework_remote.dialects.tgi import read_reply
+from framework_remote.clients.tgi import read_reply
+from framework_remote.relay import ChildRequest
 
 DATA = public_data.FOLDER / "tgi"
 pytestmark = pytest.mark.skipif(not DATA.exists(), reason="needs TGI's recorded replies")
@@ -22,7 +22,7 @@ def recorded(name):
 
 def read(reply, prompt=()):
     request = SimpleNamespace(config=RequestConfig(logprobs=True), prompt_token_ids=list(prompt))
-    return read_reply(reply, Call(request=request, scores_prompt=bool(prompt)))
+    return read_reply(reply, ChildRequest(request=request, scores_prompt=bool(prompt)))
 
 
 @pytest.mark.parametrize(
@@ -37,10 +37,10 @@ def read(reply, prompt=()):
 )
 def test_generate(name, finish):
     details = (reply := recorded(name))["details"]
-    piece = read(reply, [entry["id"] for entry in details["prefill"]])
-    for tokens, entries in [(piece.tokens, details["tokens"]), (piece.scored_prompt or [], details["prefill"][1:])]:
+    delta = read(reply, [entry["id"] for entry in details["prefill"]])
+    for tokens, entries in [(delta.tokens, details["tokens"]), (delta.scored_prompt or [], details["prefill"][1:])]:
         assert [(token.id, token.logprob) for token in tokens] == [(each["id"], each["logprob"]) for each in entries]
-    assert (piece.finish, piece.completion_tokens) == (finish, len(piece.tokens))
+    assert (delta.finish, delta.completion_tokens) == (finish, len(delta.tokens))
 
 
 def test_a_truncated_prompt_is_noticed():

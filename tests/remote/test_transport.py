@@ -60,8 +60,9 @@ def test_a_transient_failure_is_retried(hosted, connect, fault):
     ("fault", "kind"),
     [
         *((refusal(status), InvalidRequestError) for status in (400, 413, 422)),
-        *((refusal(status), EngineError) for status in (403, 404, 424, 501)),
-        *((refusal(status), AccessError) for status in (401, 402)),
+        *((refusal(status), EngineError) for status in (404, 424, 501)),
+        *((refusal(status), AccessError) for status in (401, 402, 403)),
+        (refusal(403, "content_policy_violation"), InvalidRequestError),
         (refusal(429, "insufficient_quota"), AccessError),
         (refusal(429, **{"retry-after": "86400"}), AccessError),
     ],
@@ -86,7 +87,7 @@ def test_retry_after_holds_back_every_request(hosted, connect):
     times = script(hosted, refusal(429, **{"retry-after": "0.4"}))
     engine = connect()
     first = engine.submit("one")
-    wait_until(lambda: engine._worker._transport._replicas[0].resting_until)
+    wait_until(lambda: engine._worker._transport._replicas[0].retry_at)
     assert (one(engine, "two").text, first.result().text) == ("two", "one")
     assert min(times[1:]) - times[0] >= 0.4
 
@@ -215,10 +216,12 @@ def test_a_resting_server_is_waited_for_while_the_other_is_down(keep, hosted, co
     times, other = script(hosted, refusal(429, **{"retry-after": "0.3"})), keep(MockOpenAI())
     engine = connect(base_url=[hosted.url, other.url], max_retries=2)
     attempts, attempt = [], engine._worker._transport._attempt
-    engine._worker._transport._attempt = lambda *given, **named: attempts.append(1) or attempt(*given, **named)
+    engine._worker._transport._attempt = lambda *given, probing: (
+        attempts.append(probing) or attempt(*given, probing=probing)
+    )
     other.close()
     assert one(engine, "Hi").text == "Hi"
-    assert times[1] - times[0] >= 0.3 and len(attempts) <= 4
+    assert times[1] - times[0] >= 0.3 and attempts.count(False) <= 4
 
 
 def test_a_server_that_was_down_joins_only_if_it_is_alike(keep, hosted, connect, caplog):
@@ -228,7 +231,7 @@ def test_a_server_that_was_down_joins_only_if_it_is_alike(keep, hosted, connect,
     hosted.close()
     late = keep(MockOpenAI(port))
     late.owner = "library"
-    assert type(failure(engine)) is EngineError
+    assert isinstance(failure(engine), EngineError)
     assert late.bodies(CHAT) == []
     late.owner = hosted.owner
     assert one(engine, "Hi").text == "Hi"

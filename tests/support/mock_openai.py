@@ -7,7 +7,7 @@ from mock_server import MockServer, Reply
 FIELDS = {
     *("model", "messages", "prompt", "max_tokens", "max_completion_tokens", "temperature", "top_p", "seed", "stop"),
     *("presence_penalty", "frequency_penalty", "logit_bias", "logprobs", "top_logprobs", "stream", "stream_options"),
-    *("reasoning_effort", "response_format", "tools", "tool_choice", "parallel_tool_calls"),
+    *("reasoning_effort", "response_format", "tools", "tool_choice", "parallel_tool_calls", "prompt_cache_key"),
 }
 CHAT = "/v1/chat/completions"
 

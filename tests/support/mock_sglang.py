@@ -28,8 +28,8 @@ MAX_INPUT = tiny.CONTEXT - 6
 
 
 class MockSGLang(MockServer):
-    def __init__(self, name, *, deterministic=True, incremental=False, images=False):
-        super().__init__()
+    def __init__(self, name, *, deterministic=True, incremental=False, images=False, port=0):
+        super().__init__(port)
         self.name, self.deterministic, self.incremental, self.images = str(name), deterministic, incremental, images
         self.live, self.aborted = set(), set()
         self.adapters, self.weight_version, self.enforces = {}, "default", True

@@ -1,39 +1,26 @@
-"""What can be checked with no vLLM installed: the hint, new weights, and the server's dialect on a scripted reply."""
+"""What can be checked with no vLLM installed: the hint, new weights, and the server's client on a scripted reply."""
 
+import dataclasses
+import enum
+import importlib.machinery
 import sys
+import types
 
 import pytest
 import tiny
 import torch
 import transformers
 from checks import ids, one
-from mock_server import MockServer
+from mock_vllm import RAW, MockVLLM
 
 from framework import InferRequest, InvalidRequestError, LoadError, UnsupportedError, load_engine
 from framework.backend import Checkpoint, LocalOptions
 from framework_vllm.weights import stage_weights
 
-RAW = {"token_id:7": -1.0, "token_id:8": -2.0}
-
-
-class ScriptedVLLM(MockServer):
-    def __init__(self, folder):
-        super().__init__()
-        self.folder, self.first_row = str(folder), RAW
-
-    def route_v1_models(self, _):
-        return {"data": [{"id": "served", "owned_by": "vllm", "root": self.folder, "max_model_len": 64}]}
-
-    def route_v1_completions(self, body):
-        rows = [self.first_row, {"token_id:1": -3.0, "token_id:9": -0.5}]
-        scored = [None, *({str(key): {"logprob": -4.0, "rank": 9}} for key in body["prompt"][1:])]
-        choice = {"text": "", "token_ids": [7, tiny.EOS], "logprobs": {"top_logprobs": rows}, "finish_reason": "stop"}
-        return {"choices": [choice | {"prompt_token_ids": body["prompt"], "prompt_logprobs": scored}]}
-
 
 @pytest.fixture
 def server(folder):
-    with ScriptedVLLM(folder) as server:
+    with MockVLLM(folder) as server:
         yield server
 
 
@@ -57,7 +44,7 @@ def test_ids_go_in_and_out_and_every_default_is_sent(server, backend):
         (7, -1, 7),
         (1, -3, 9),
     ]
-    assert [each and each.logprob for each in response.prompt_logprobs] == [None, -4]
+    assert [each and (each.logprob, each.rank) for each in response.prompt_logprobs] == [None, (-4, 9)]
 
 
 @pytest.mark.parametrize("values", [(0.0, -9999.0), (12.0, 9.0)], ids=["processed", "logits"])
@@ -67,7 +54,7 @@ def test_logprobs_that_are_not_raw_are_refused(server, values):
         engine.submit("Hi", {"logprobs": True}).result()
 
 
-def test_a_constraint_and_an_adapter_are_worded_as_vllm_takes_them(server):
+def test_a_constraint_and_an_adapter_are_sent_as_vllm_takes_them(server):
     with load_engine("served", "vllm", base_url=server.url) as engine:
         one(engine, InferRequest(prompt="Hi", adapter="poet"), choices=[engine.detokenize([7])])
         with pytest.raises(UnsupportedError, match="VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
@@ -98,3 +85,62 @@ def test_new_weights_reach_a_folder_whole_or_not_at_all(tmp_path, family):
     for message, given in (bad | {"no weight named": weights | {"extra": torch.ones(1)}}).items():
         with pytest.raises(InvalidRequestError, match=message):
             stage_weights(given, original, options)
+
+
+def install(monkeypatch, version):
+    """A stand-in for the few names of vLLM's that the backend uses. It records requests, and writes `a` and EOS."""
+    space, asked = types.SimpleNamespace, []
+
+    class AsyncLLM:
+        model_config = space(dtype="float32", max_model_len=64, max_logprobs=20, logprobs_mode="raw_logprobs")
+        model_config.skip_tokenizer_init, model_config.get_vocab_size = False, lambda: tiny.VOCAB
+        vllm_config = space(lora_config=None, device_config=space(device_type="cpu"))
+        from_engine_args = classmethod(lambda cls, _: cls())
+
+        def shutdown(self):
+            pass
+
+        async def generate(self, prompt, parameters, request_id, lora_request):
+            asked.append((prompt, parameters))
+            scored = [None, *({key: space(logprob=-4.0, rank=9)} for key in prompt.ids[1:])]
+            for token_id, finish in ((7, None), (tiny.EOS, "stop")):
+                output = space(token_ids=[token_id], finish_reason=finish)
+                yield space(outputs=[output], num_cached_tokens=0, prompt_logprobs=None if finish else scored)
+
+    @dataclasses.dataclass(init=False)
+    class AsyncEngineArgs(space):
+        pass
+
+    kinds = enum.Enum("RequestOutputKind", "DELTA")
+    modules = {
+        "vllm": {
+            "__version__": version,
+            "AsyncEngineArgs": AsyncEngineArgs,
+            "config": space(StructuredOutputsConfig=space),
+        },
+        "vllm.config": {},
+        "vllm.platforms": {"current_platform": space(device_type="cpu")},
+        "vllm.exceptions": {"VLLMClientError": ValueError},
+        "vllm.inputs": {"tokens_input": lambda ids, cache_salt: space(ids=ids, cache_salt=cache_salt)},
+        "vllm.sampling_params": {"RequestOutputKind": kinds, "SamplingParams": space, "StructuredOutputsParams": space},
+        "vllm.v1.engine.async_llm": {"AsyncLLM": AsyncLLM},
+        "vllm.v1.engine.exceptions": {"EngineDeadError": OSError},
+    }
+    for name, members in modules.items():
+        monkeypatch.setitem(sys.modules, name, space(__spec__=importlib.machinery.ModuleSpec(name, None), **members))
+    return asked
+
+
+def test_an_old_vllm_is_refused(folder, monkeypatch):
+    install(monkeypatch, "0.11.2")
+    with pytest.raises(LoadError, match=r"needs vLLM 0\.32 or later, not 0\.11\.2"):
+        load_engine(folder, "vllm")
+
+
+@pytest.mark.parametrize(("version", "warns"), [("0.36.0+cu130", False), ("1.0.0", True), ("0.1.dev9+gabc", True)])
+def test_in_process_a_salt_goes_in_and_ranks_come_out(folder, monkeypatch, caplog, version, warns):
+    asked = install(monkeypatch, version)
+    with load_engine(folder, "vllm") as engine:
+        response = one(engine, InferRequest(prompt_token_ids=[5, 6], cache_salt="me"), prompt_logprobs=0)
+    assert (response.choices[0].token_ids, response.prompt_logprobs[1].rank) == ([7, tiny.EOS], 9)
+    assert asked[0][0].cache_salt and ("was written for vLLM" in caplog.text) == warns

@@ -4,15 +4,15 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from framework.backend import Token, Vocabulary
-from framework_remote.dialect import scored_token
 from framework_remote.failures import missing_logprobs
+from framework_remote.relay.types import scored_token
 
 _FEW_CANDIDATES = 256  # nearly always enough, and far cheaper than the whole vocabulary
 
 
 class Scorer:
     def __init__(self, ask: Callable[[dict[str, Any]], Awaitable[Any]], vocabulary: Vocabulary, letter: int) -> None:
-        """`ask` repeats a call with some fields changed. `letter` is any token that is a whole character."""
+        """`ask` repeats a request with some fields changed. `letter` is any token that is a whole character."""
         self._ask = ask
         self._vocabulary = vocabulary
         self._letter = letter

@@ -10,12 +10,13 @@ from typing import Any
 from framework import EngineError, InferError, InvalidRequestError, UnsupportedError
 from framework.backend import FinishReason, ModelText, PreparedRequest, Token
 from framework_remote import capabilities
-from framework_remote.constraints import as_regex
-from framework_remote.dialect import Call, Dialect, Piece, finish_reason, scored_token
+from framework_remote.clients.base import ServerClient
 from framework_remote.endpoint import Endpoint
 from framework_remote.failures import error_for, missing_logprobs
-from framework_remote.servers import Server
-from framework_remote.stages import has_stages
+from framework_remote.relay.constraints import as_regex
+from framework_remote.relay.thinking import has_thinking_phase
+from framework_remote.relay.types import ChildRequest, OutputDelta, finish_reason, scored_token
+from framework_remote.server_info import ServerInfo
 
 _SAME_NAME = ("temperature", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos")
 _FINISHES: Mapping[str, FinishReason] = {"stop": "stop", "length": "length"}
@@ -29,13 +30,14 @@ async def _info(endpoint: Endpoint, name: str) -> Mapping[str, Any]:
     return info or await endpoint.fetch_if_served(f"{endpoint.root}/get_{name}") or {}  # the older spelling
 
 
-async def describe(model: str, endpoint: Endpoint) -> Server:
+async def describe(model: str, endpoint: Endpoint) -> ServerInfo:
     about, settings = await _info(endpoint, "model_info"), await _info(endpoint, "server_info")
     # The scheduler takes prompts below this length, and lets prompt and output together run four tokens past it.
     bound = settings.get("max_req_input_len")
-    return Server(
+    return ServerInfo(
         kind="sglang",
         model=about.get("served_model_name") or about.get("model_path") or model,
+        states_model=bool(about.get("served_model_name") or about.get("model_path")),
         checkpoint=about.get("model_path"),
         context=bound + 4 if bound else settings.get("context_length") or 0,
         max_prompt_tokens=bound - 1 if bound else 0,
@@ -46,8 +48,10 @@ async def describe(model: str, endpoint: Endpoint) -> Server:
     )
 
 
-class SGLangDialect(Dialect):
-    def __init__(self, server: Server, text: ModelText) -> None:
+class SGLangClient(ServerClient):
+    isolates_cache = True
+
+    def __init__(self, server: ServerInfo, text: ModelText) -> None:
         super().__init__(server, text)
         self.capabilities = capabilities.SGLANG_DETERMINISTIC if server.deterministic else capabilities.SGLANG
 
@@ -56,12 +60,12 @@ class SGLangDialect(Dialect):
             raise InvalidRequestError("the server's model takes no images")
         if request.source.images and request.config.prompt_logprobs is not None:
             raise UnsupportedError("prompt_logprobs cannot go with images, whose tokens only the server knows")
-        if has_stages(request) and request.config.repetition_penalty != 1:
+        if has_thinking_phase(request) and request.config.repetition_penalty != 1:
             raise UnsupportedError("this server's repetition_penalty would not count the thinking in the answer")
         super().check(request)
 
-    def body(self, call: Call) -> dict[str, Any]:
-        request, config = call.request, call.request.config
+    def body(self, child: ChildRequest) -> dict[str, Any]:
+        request, config = child.request, child.request.config
         images = request.source.images
         sampling = {
             **{name: getattr(config, name) for name in _SAME_NAME},
@@ -69,11 +73,11 @@ class SGLangDialect(Dialect):
             "min_p": config.min_p if config.temperature else 0.0,
             # Only the server knows how much room the images leave.
             "max_new_tokens": None if images and request.length_reason else request.max_tokens,
-            "min_new_tokens": call.min_tokens,
+            "min_new_tokens": child.min_tokens,
             "stop_token_ids": sorted(request.stop_ids),
             "logit_bias": config.logit_bias or None,
         }
-        if (constraint := call.constraint) is not None:
+        if (constraint := child.constraint) is not None:
             if constraint.kind == "json_schema":
                 sampling["json_schema"] = json.dumps(constraint.value)
             elif constraint.kind == "grammar":
@@ -81,30 +85,31 @@ class SGLangDialect(Dialect):
             else:
                 sampling["regex"] = as_regex(constraint)
         if self.server.deterministic:
-            sampling["sampling_seed"] = call.seed(2**31)
-        if call.stream and not (request.live or has_stages(request)):
+            sampling["sampling_seed"] = child.seed(2**31)
+        if child.stream and not (request.live or has_thinking_phase(request)):
             sampling["stream_interval"] = _UNWATCHED_INTERVAL
         body = {
             "rid": uuid.uuid4().hex,
             "input_ids": request.prompt_token_ids,
             "sampling_params": sampling,
-            "stream": call.stream,
-            "return_logprob": config.logprobs or call.scores_prompt,
+            "stream": child.stream,
+            "return_logprob": config.logprobs or child.scores_prompt,
             # The first position that it reports has no logprob.
-            "logprob_start_len": call.first_scored - 1 if call.scores_prompt else -1,
-            "top_logprobs_num": max(config.top_logprobs or 0, (call.scores_prompt and config.prompt_logprobs) or 0),
+            "logprob_start_len": child.first_scored - 1 if child.scores_prompt else -1,
+            "top_logprobs_num": max(config.top_logprobs or 0, (child.scores_prompt and config.prompt_logprobs) or 0),
         }
-        return body | {name: value for name, value in (("image_data", images), ("lora_path", call.adapter)) if value}
+        optional = {"image_data": images, "lora_path": child.adapter, "cache_salt": child.cache_salt}
+        return body | {name: value for name, value in optional.items() if value}
 
-    async def pieces(self, endpoint: Endpoint, call: Call) -> AsyncGenerator[Piece]:
-        body, seen, finished = self.full_body(call), 0, False
+    async def generate(self, endpoint: Endpoint, child: ChildRequest) -> AsyncGenerator[OutputDelta]:
+        body, seen, finished = self.full_body(child), 0, False
         try:
-            replies = endpoint.replies(f"{endpoint.root}/generate", body, stream=call.stream)
+            replies = endpoint.replies(f"{endpoint.root}/generate", body, stream=child.stream)
             async with contextlib.aclosing(replies):
                 async for reply in replies:
-                    piece = _read(reply, call, seen)
-                    seen, finished = seen + len(piece.tokens), piece.finish is not None
-                    yield piece
+                    delta = _read(reply, child, seen)
+                    seen, finished = seen + len(delta.tokens), delta.finish is not None
+                    yield delta
         except InvalidRequestError:
             finished = True
             raise
@@ -126,8 +131,8 @@ class SGLangDialect(Dialect):
             raise EngineError(str(error)) from None
 
 
-def _read(reply: Mapping[str, Any], call: Call, seen: int) -> Piece:
-    meta, config = reply["meta_info"], call.request.config
+def _read(reply: Mapping[str, Any], child: ChildRequest, seen: int) -> OutputDelta:
+    meta, config = reply["meta_info"], child.request.config
     ending, total = meta.get("finish_reason") or {}, meta.get("completion_tokens", 0)
     if ending.get("type") == "abort":
         raise error_for(ending.get("status_code") or 409, f"the server aborted the request: {ending.get('message')!r}")
@@ -147,10 +152,10 @@ def _read(reply: Mapping[str, Any], call: Call, seen: int) -> Piece:
         if [token.id for token in tokens] != list(token_ids):
             raise missing_logprobs()
     scored = None
-    if call.scores_prompt:
+    if child.scores_prompt:
         own, top = meta.get("input_token_logprobs") or (), meta.get("input_top_logprobs") or ()
         scored = _scored(own[1:], top[1:], config.prompt_logprobs)
-    return Piece(
+    return OutputDelta(
         tokens=tokens,
         finish=finish_reason(ending.get("type"), _FINISHES),
         prompt_tokens=meta.get("prompt_tokens"),

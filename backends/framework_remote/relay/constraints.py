@@ -87,7 +87,10 @@ def _calls_schema(tools: Mapping[str, Any], parallel: bool) -> dict[str, Any]:
     calls = [
         {
             "type": "object",
-            "properties": {"name": {"type": "string", "enum": [name]}, "arguments": _Mover(schema, definitions).root()},
+            "properties": {
+                "name": {"type": "string", "enum": [name]},
+                "arguments": _RefRewriter(schema, definitions).root(),
+            },
             "required": ["name", "arguments"],
             "additionalProperties": False,
         }
@@ -98,7 +101,7 @@ def _calls_schema(tools: Mapping[str, Any], parallel: bool) -> dict[str, Any]:
     return {**schema, "$defs": definitions} if definitions else schema
 
 
-class _Mover:
+class _RefRewriter:
     """Fits a schema to stand inside another, by moving what its `$ref`s point at to the outer one's `$defs`."""
 
     def __init__(self, schema: Mapping[str, Any], definitions: dict[str, Any]) -> None:

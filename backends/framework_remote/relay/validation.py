@@ -1,4 +1,4 @@
-"""Holds an answer to its constraint here too, since servers ignore fields and keywords that they do not know."""
+"""Validates an answer against its constraint, since servers ignore fields and keywords that they do not know."""
 
 import contextlib
 import dataclasses
@@ -9,8 +9,8 @@ from typing import Any
 
 from framework import EngineError, InvalidRequestError
 from framework.backend import PreparedRequest, Vocabulary, one_line, whole_grammar
-from framework_remote.constraints import Constraint, must_call
-from framework_remote.dialect import Call, Piece
+from framework_remote.relay.constraints import Constraint, must_call
+from framework_remote.relay.types import ChildRequest, OutputDelta
 
 _KEPT_GRAMMARS = 64
 _MOST_LINKS = 500  # llguidance recurses along a chain of rules or references, and a few thousand crash the process
@@ -78,7 +78,7 @@ def _text_fits(keyword: str, validator: Any, rule: str, value: Any, schema: Any)
             yield jsonschema.ValidationError(keyword)
 
 
-class _Verifier:
+class _Validator:
     """Servers space JSON and order its keys in their own ways, so it is judged whole. Other text is, as it comes."""
 
     def __init__(self, request: PreparedRequest, constraint: Constraint) -> None:
@@ -111,20 +111,22 @@ class _Verifier:
         return EngineError(f"the server did not enforce {self._name}: {problem} (its answer so far ends {text!r})")
 
 
-async def verified(pieces: AsyncGenerator[Piece], call: Call, vocabulary: Vocabulary | None) -> AsyncGenerator[Piece]:
-    request, config = call.request, call.request.config
-    verifier = call.constraint and _Verifier(request, call.constraint)
+async def validated(
+    deltas: AsyncGenerator[OutputDelta], child: ChildRequest, vocabulary: Vocabulary | None
+) -> AsyncGenerator[OutputDelta]:
+    request, config = child.request, child.request.config
+    validator = child.constraint and _Validator(request, child.constraint)
     hidden = request.stop_ids | (vocabulary.special_ids if vocabulary and config.skip_special_tokens else frozenset())
     is_excused = False  # by a stop id of the request's own, a tool call or a refusal
-    async with contextlib.aclosing(pieces):
-        async for piece in pieces:
-            if verifier is not None:
-                ids = [token.id for token in piece.tokens]
-                verifier.push(piece.text.encode(errors="replace"))
+    async with contextlib.aclosing(deltas):
+        async for delta in deltas:
+            if validator is not None:
+                ids = [token.id for token in delta.tokens]
+                validator.push(delta.text.encode(errors="replace"))
                 if vocabulary is not None:
                     shown = (vocabulary.piece(each, vocabulary.mid_text) for each in ids if each not in hidden)
-                    verifier.push(b"".join(shown))
-                is_excused |= bool({*ids} & {*config.stop_token_ids} or {"tool_calls", "refusal"} & {*piece.fields})
-                if piece.finish == "stop" and not is_excused:
-                    verifier.require_complete()
-            yield piece
+                    validator.push(b"".join(shown))
+                is_excused |= bool({*ids} & {*config.stop_token_ids} or {"tool_calls", "refusal"} & {*delta.fields})
+                if delta.finish == "stop" and not is_excused:
+                    validator.require_complete()
+            yield delta

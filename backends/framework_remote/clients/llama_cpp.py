@@ -9,13 +9,15 @@ from typing import Any
 from framework import InvalidRequestError, LoadError
 from framework.backend import FinishReason, ModelText, Token, unknown_name
 from framework_remote import capabilities
-from framework_remote.constraints import Constraint
-from framework_remote.dialect import Call, Dialect, Piece, finish_reason, scored_token
-from framework_remote.dialects.llama_cpp_gaps import Gaps
-from framework_remote.dialects.llama_cpp_scores import Scorer
+from framework_remote.clients.base import ServerClient
+from framework_remote.clients.llama_cpp_gaps import MissingTokens
+from framework_remote.clients.llama_cpp_scores import Scorer
 from framework_remote.endpoint import Endpoint
 from framework_remote.failures import missing_logprobs
-from framework_remote.servers import Server, names_match
+from framework_remote.model_names import pick_model
+from framework_remote.relay.constraints import Constraint
+from framework_remote.relay.types import ChildRequest, OutputDelta, finish_reason, scored_token
+from framework_remote.server_info import ServerInfo
 
 # Its own order puts temperature last, and its penalties see only the last 64 tokens.
 CONTRACT_SAMPLING = {"samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"], "repeat_last_n": -1}
@@ -23,23 +25,26 @@ CONTRACT_SAMPLING = {"samplers": ["penalties", "temperature", "top_k", "top_p", 
 _SAME_NAME = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "ignore_eos")
 _FINISHES: Mapping[str, FinishReason] = {"eos": "stop", "word": "stop", "limit": "length"}
 _SEED_LIMIT = 2**32 - 1  # which itself means "random"
-_REPLY_FIELDS = ["tokens", "stop", "stop_type", "tokens_predicted", "tokens_evaluated", "timings/cache_n"]
+_REPLY_FIELDS = ["model", "tokens", "stop", "stop_type", "tokens_predicted", "tokens_evaluated", "timings/cache_n"]
 # Its default parser answers 500 to an output that ends inside a character. This one reads nothing.
 _NO_PARSER = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})}
 
 
-async def describe(model: str, endpoint: Endpoint, entries: Sequence[Any]) -> Server:
+async def describe(model: str, endpoint: Endpoint, entries: Sequence[Any]) -> ServerInfo:
     entry: Mapping[str, Any] = entries[0] if entries else {"id": model}
     if len(entries) > 1:  # a router
-        named = [each for each in entries if each["id"] == model]
-        if not (matches := named or [each for each in entries if names_match(model, each["id"])]):
-            raise LoadError(f"{endpoint.url} has an {unknown_name('model', model, [each['id'] for each in entries])}")
-        entry = matches[0]
+        listed = {each["id"]: each for each in entries}
+        if (name := pick_model(model, zip(listed, listed, strict=True))) is None:
+            raise LoadError(f"{endpoint.url} has an {unknown_name('model', model, listed)}")
+        entry = listed[name]
     props = await endpoint.fetch_if_served(f"{endpoint.root}/props") or {}
     settings = props.get("default_generation_settings") or {}
-    return Server(
+    return ServerInfo(
         kind="llama.cpp",
         model=entry["id"],
+        states_model=bool(entries),
+        aliases=frozenset(entry.get("aliases") or ()),
+        weights_file=props.get("model_path") if len(entries) == 1 else None,
         context=(entry.get("meta") or {}).get("n_ctx") or settings.get("n_ctx") or 0,
         template_takes_tools=(props.get("chat_template_caps") or {}).get("supports_tools", True),
         version=props.get("build_info", "unknown"),
@@ -56,21 +61,22 @@ def _gbnf_literal(text: str) -> str:
     return '"' + "".join(each if each.isalnum() else f"\\U{ord(each):08X}" for each in text) + '"'
 
 
-class AdapterChoice:
-    """An adapter is named as its file is, less the extension."""
+class SlotOptions:
+    """The adapter and the prompt cache of the server's slot. An adapter is named as its file is, less the extension."""
 
     def __init__(self) -> None:
-        self._has_chosen = False
+        self._may_reuse = True
 
-    async def fields(self, endpoint: Endpoint, name: str | None) -> dict[str, Any]:
-        """The server reuses a prompt that it cached under another adapter, so from the first one on it may not."""
-        if name is None:
-            return {"cache_prompt": False} if self._has_chosen else {}
-        ids = await endpoint.fact("adapters", _adapter_ids)
-        if name not in ids:
-            raise InvalidRequestError(f"{endpoint.url} has an {unknown_name('adapter', name, ids)}")
-        self._has_chosen = True
-        return {"lora": [{"id": ids[name], "scale": 1.0}], "cache_prompt": False}
+    async def fields(self, endpoint: Endpoint, child: ChildRequest) -> dict[str, Any]:
+        """The server's cache knows no adapter or salt, so from the first request with either, none may use it."""
+        fields: dict[str, Any] = {}
+        if (name := child.adapter) is not None:
+            ids = await endpoint.cached("adapters", _adapter_ids)
+            if name not in ids:
+                raise InvalidRequestError(f"{endpoint.url} has an {unknown_name('adapter', name, ids)}")
+            fields["lora"] = [{"id": ids[name], "scale": 1.0}]
+        self._may_reuse = self._may_reuse and not (fields or child.cache_salt)
+        return fields if self._may_reuse else fields | {"cache_prompt": False}
 
 
 async def _adapter_ids(endpoint: Endpoint) -> dict[str, int]:
@@ -78,39 +84,40 @@ async def _adapter_ids(endpoint: Endpoint) -> dict[str, int]:
     return {PureWindowsPath(entry["path"]).stem: entry["id"] for entry in entries}  # it splits at either slash
 
 
-class LlamaCppDialect(Dialect):
+class LlamaCppClient(ServerClient):
     capabilities = capabilities.LLAMA_CPP
+    isolates_cache = True
 
-    def __init__(self, server: Server, text: ModelText) -> None:
+    def __init__(self, server: ServerInfo, text: ModelText) -> None:
         super().__init__(server, text)
-        self._adapters = AdapterChoice()
+        self._slots = SlotOptions()
         self._letter = text.tokenizer.encode("a", add_special_tokens=False)[-1]
 
-    def body(self, call: Call) -> dict[str, Any]:
-        config = call.request.config
+    def body(self, child: ChildRequest) -> dict[str, Any]:
+        config = child.request.config
         return {
             "model": self.server.model,
-            "prompt": call.request.prompt_token_ids,
-            "n_predict": call.request.max_tokens,
+            "prompt": child.request.prompt_token_ids,
+            "n_predict": child.request.max_tokens,
             **{name: getattr(config, name) for name in _SAME_NAME},
             **CONTRACT_SAMPLING,
             "mirostat": 0,
             "dynatemp_range": 0,
             "repeat_penalty": config.repetition_penalty,
             "logit_bias": list(config.logit_bias.items()),
-            "seed": call.seed(_SEED_LIMIT),
+            "seed": child.seed(_SEED_LIMIT),
             "n_probs": max(config.top_logprobs or 0, 1) if config.logprobs else 0,
-            **constraint_fields(call.constraint),
+            **constraint_fields(child.constraint),
             "return_tokens": True,
             "response_fields": _REPLY_FIELDS,
             # Only a stream shows which tokens it has left without a logprob.
-            "stream": call.stream or config.logprobs,
+            "stream": child.stream or config.logprobs,
         }
 
-    async def pieces(self, endpoint: Endpoint, call: Call) -> AsyncGenerator[Piece]:
-        url, config = f"{endpoint.root}/completion", call.request.config
-        body = {**await endpoint.fact("parser", self._parser_for), **self.full_body(call)}
-        body |= await self._adapters.fields(endpoint, call.adapter)
+    async def generate(self, endpoint: Endpoint, child: ChildRequest) -> AsyncGenerator[OutputDelta]:
+        url, config = f"{endpoint.root}/completion", child.request.config
+        body = {**await endpoint.cached("parser", self._parser_for), **self.full_body(child)}
+        body |= await self._slots.fields(endpoint, child)
 
         def ask(changes: Mapping[str, Any]) -> Awaitable[Any]:
             return endpoint.fetch(
@@ -118,21 +125,22 @@ class LlamaCppDialect(Dialect):
             )
 
         scorer = Scorer(ask, self.vocabulary, self._letter)
-        gaps = Gaps(ask, call, self.vocabulary, scorer)
-        if call.scores_prompt:
-            prompt, count = call.request.prompt_token_ids, config.prompt_logprobs or 0
-            positions = range(call.first_scored, len(prompt))
-            yield Piece(scored_prompt=[await scorer.score(prompt[:at], prompt[at], count) for at in positions])
+        gaps = MissingTokens(ask, child, self.vocabulary, scorer)
+        if child.scores_prompt:
+            prompt, count = child.request.prompt_token_ids, config.prompt_logprobs or 0
+            positions = range(child.first_scored, len(prompt))
+            yield OutputDelta(scored_prompt=[await scorer.score(prompt[:at], prompt[at], count) for at in positions])
         async with contextlib.aclosing(endpoint.replies(url, body, stream=body["stream"])) as replies:
             async for reply in replies:
                 shown = [Token(token_id) for token_id in reply["tokens"]]
                 if config.logprobs and shown:
                     shown = [_scored(entry, config.top_logprobs or 0) for entry in _entries(reply)]
-                yield Piece(
+                yield OutputDelta(
                     tokens=await gaps.fill(shown, reply["tokens_predicted"], reply.get("content", "")),
                     finish=finish_reason(reply.get("stop_type"), _FINISHES),
                     prompt_tokens=reply["tokens_evaluated"],
                     completion_tokens=reply["tokens_predicted"],
+                    model=reply.get("model"),
                     cached_tokens=reply.get("timings/cache_n"),
                 )
 

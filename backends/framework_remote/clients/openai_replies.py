@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from framework.backend import FinishReason, TokenLogprob, TopLogprob
-from framework_remote.dialect import LOWEST_LOGPROB, Piece, checked_logprob, finish_reason, well_formed
+from framework_remote.relay.types import LOWEST_LOGPROB, OutputDelta, checked_logprob, finish_reason, well_formed
 
 _FINISHES: Mapping[str, FinishReason] = {
     **dict.fromkeys(("stop", "eos", "eos_token", "stop_sequence"), "stop"),
@@ -14,19 +14,21 @@ _FINISHES: Mapping[str, FinishReason] = {
     "content_filter": "content_filter",
 }
 _SPELT_BYTES = re.compile(r"bytes:((?:\\x[0-9a-f]{2})+)")  # a token that is part of a character
-_STANDARD = ("id", "object", "created", "model", "choices", "usage", "obfuscation")
+_STANDARD = ("id", "object", "created", "model", "choices", "usage", "obfuscation", "inexact")
 
 
-def read_envelope(reply: Mapping[str, Any]) -> Piece:
+def read_envelope(reply: Mapping[str, Any]) -> OutputDelta:
     """All but the output itself."""
     choice, usage = only_choice(reply), reply.get("usage") or _usage_in(reply.get("timings") or {})
     matched = choice.get("stop_reason") or choice.get("matched_stop")
-    return Piece(
+    return OutputDelta(
         finish=finish_reason(choice.get("finish_reason"), _FINISHES),
         stop_reason=matched if isinstance(matched, str) else None,
         prompt_tokens=_count(usage, "prompt_tokens"),
         completion_tokens=_count(usage, "completion_tokens"),
         cached_tokens=_count(usage.get("prompt_tokens_details") or {}, "cached_tokens"),
+        model=reply.get("model"),
+        inexact={name: "the server says so" for name in reply.get("inexact") or () if isinstance(name, str)},
         extra={name: value for name, value in reply.items() if name not in _STANDARD and value is not None},
     )
 
@@ -39,17 +41,17 @@ def only_choice(reply: Mapping[str, Any]) -> Mapping[str, Any]:
     return dict(choices[0])
 
 
-def read_reply(reply: Mapping[str, Any], top_count: int) -> Piece:
-    piece, choice = read_envelope(reply), only_choice(reply)
+def read_reply(reply: Mapping[str, Any], top_count: int) -> OutputDelta:
+    delta, choice = read_envelope(reply), only_choice(reply)
     message = choice.get("delta") or choice.get("message") or {}
-    piece.text = message.get("content") or choice.get("text") or ""
-    if not isinstance(piece.text, str):
+    delta.text = message.get("content") or choice.get("text") or ""
+    if not isinstance(delta.text, str):
         raise TypeError("the content is not text")
-    piece.fields = {name: value for name, value in message.items() if value and name not in ("role", "content")}
-    if isinstance(thought := piece.fields.get("reasoning"), str):  # vLLM's and Ollama's name for it
-        piece.fields = {"reasoning_content": thought, **piece.fields}
-    piece.logprobs = [_token_logprob(entry, top_count) for entry in _entries(choice.get("logprobs") or {})]
-    return piece
+    delta.fields = {name: value for name, value in message.items() if value and name not in ("role", "content")}
+    if isinstance(thought := delta.fields.get("reasoning"), str):  # vLLM's and Ollama's name for it
+        delta.fields = {"reasoning_content": thought, **delta.fields}
+    delta.logprobs = [_token_logprob(entry, top_count) for entry in _entries(choice.get("logprobs") or {})]
+    return delta
 
 
 def _usage_in(timings: Mapping[str, Any]) -> Mapping[str, Any]:

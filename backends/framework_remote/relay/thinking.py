@@ -10,20 +10,20 @@ from typing import TypeAlias
 
 from framework import UnsupportedError
 from framework.backend import PreparedRequest, ThoughtSplitter, Token, Vocabulary
-from framework_remote.dialect import Call, Piece
+from framework_remote.relay.types import ChildRequest, OutputDelta
 
-Ask: TypeAlias = Callable[[Call], AsyncGenerator[Piece]]
+Generate: TypeAlias = Callable[[ChildRequest], AsyncGenerator[OutputDelta]]
 
 # No server scores the tokens that are put in here, and the second request would count the thinking as prompt.
 _NEEDS_ONE_REQUEST = ("logprobs", "best_of", "presence_penalty", "frequency_penalty")
 
 
-def has_stages(request: PreparedRequest) -> bool:
-    is_steered = request.reply.constrained or request.config.thinking_token_budget is not None
-    return is_steered and request.reply.thinking is not None and request.answers_in_ids
+def has_thinking_phase(request: PreparedRequest) -> bool:
+    is_limited = request.reply.constrained or request.config.thinking_token_budget is not None
+    return is_limited and request.reply.thinking is not None and request.answers_in_ids
 
 
-def require_stageable(request: PreparedRequest) -> None:
+def require_two_phases(request: PreparedRequest) -> None:
     used = {name: getattr(request.config, name) for name in _NEEDS_ONE_REQUEST}
     used |= {"prompt_logprobs": request.config.prompt_logprobs is not None, "images": request.source.images}
     for name in filter(used.get, used):
@@ -33,17 +33,17 @@ def require_stageable(request: PreparedRequest) -> None:
         )
 
 
-class _Thought:
+class _ThinkingPhase:
     """Reads the first request's tokens, up to where the second must take over."""
 
-    def __init__(self, call: Call, vocabulary: Vocabulary) -> None:
-        if (thinking := call.request.reply.thinking) is None:
-            raise TypeError("a request that cannot think has no stages")
+    def __init__(self, child: ChildRequest, vocabulary: Vocabulary) -> None:
+        if (thinking := child.request.reply.thinking) is None:
+            raise TypeError("a request that cannot think has no thinking phase")
         self.tokens: list[Token] = []
         self.is_over = False
-        self._call, self._vocabulary, self._tags = call, vocabulary, thinking.tags
+        self._child, self._vocabulary, self._tags = child, vocabulary, thinking.tags
         self._splitter = ThoughtSplitter(thinking)
-        self._budget = call.request.config.thinking_token_budget
+        self._budget = child.request.config.thinking_token_budget
         self._text = bytearray()
         self._spent = 0
         self._end_if_spent()
@@ -51,11 +51,11 @@ class _Thought:
     @property
     def is_tentative(self) -> bool:
         """Whether the tokens so far may yet prove to be an answer, and so one that the constraint has not held."""
-        return self._call.constraint is not None and self._splitter.state == "undecided" and not self.is_over
+        return self._child.constraint is not None and self._splitter.state == "undecided" and not self.is_over
 
     def add(self, token: Token) -> None:
-        was_thinking, is_constrained = self._splitter.state == "thought", self._call.constraint is not None
-        if token.id in self._call.request.stop_ids:
+        was_thinking, is_constrained = self._splitter.state == "thought", self._child.constraint is not None
+        if token.id in self._child.request.stop_ids:
             if not is_constrained:
                 return self.tokens.append(token)
             return self._end(self._tags.ending) if was_thinking else self.discard()
@@ -87,43 +87,43 @@ class _Thought:
         self.is_over = True
 
 
-async def in_stages(ask: Ask, call: Call, vocabulary: Vocabulary) -> AsyncGenerator[Piece]:
-    """As if it were one reply. `call` must stream, since hanging up is what ends the thinking."""
-    request, thought, sent = call.request, _Thought(call, vocabulary), 0
+async def in_two_phases(ask: Generate, child: ChildRequest, vocabulary: Vocabulary) -> AsyncGenerator[OutputDelta]:
+    """As if it were one reply. `child` must stream, since hanging up is what ends the thinking."""
+    request, thought, sent = child.request, _ThinkingPhase(child, vocabulary), 0
     if not thought.is_over:
-        async with contextlib.aclosing(ask(dataclasses.replace(call, constraint=None))) as pieces:
-            async for piece in pieces:
-                for token in piece.tokens:
+        async with contextlib.aclosing(ask(dataclasses.replace(child, constraint=None))) as deltas:
+            async for delta in deltas:
+                for token in delta.tokens:
                     if not thought.is_over:
                         thought.add(token)
-                if piece.finish and thought.is_tentative:
+                if delta.finish and thought.is_tentative:
                     thought.discard()
                 if thought.is_over:
-                    yield Piece(prompt_tokens=piece.prompt_tokens, extra=piece.extra)
+                    yield OutputDelta(prompt_tokens=delta.prompt_tokens, extra=delta.extra)
                     break
                 if not thought.is_tentative:
-                    yield dataclasses.replace(piece, tokens=thought.tokens[sent:])
+                    yield dataclasses.replace(delta, tokens=thought.tokens[sent:])
                     sent = len(thought.tokens)
             else:
                 return
     written = thought.tokens[: request.max_tokens]
     is_full = len(written) == request.max_tokens
-    yield Piece(tokens=written[sent:], finish="length" if is_full else None, completion_tokens=len(written))
+    yield OutputDelta(tokens=written[sent:], finish="length" if is_full else None, completion_tokens=len(written))
     if not is_full:
-        async with contextlib.aclosing(ask(_continuing(call, written))) as pieces:
+        async with contextlib.aclosing(ask(_continuing(child, written))) as deltas:
             counted = len(written)
-            async for piece in pieces:
-                counted += len(piece.tokens)
+            async for delta in deltas:
+                counted += len(delta.tokens)
                 yield dataclasses.replace(
-                    piece,
-                    prompt_tokens=piece.prompt_tokens and piece.prompt_tokens - len(written),
-                    completion_tokens=len(written) + own if (own := piece.completion_tokens) else counted,
+                    delta,
+                    prompt_tokens=delta.prompt_tokens and delta.prompt_tokens - len(written),
+                    completion_tokens=len(written) + own if (own := delta.completion_tokens) else counted,
                     cached_tokens=None,
                 )
 
 
-def _continuing(call: Call, written: list[Token]) -> Call:
-    request = call.request
+def _continuing(child: ChildRequest, written: list[Token]) -> ChildRequest:
+    request = child.request
     lengths = {
         "max_tokens": request.max_tokens - len(written),
         "min_tokens": max(request.config.min_tokens - len(written), 0),
@@ -134,4 +134,4 @@ def _continuing(call: Call, written: list[Token]) -> Call:
         prompt_text=None,
         config=request.config.model_copy(update=lengths),
     )
-    return dataclasses.replace(call, request=rest, is_sequel=True)
+    return dataclasses.replace(child, request=rest, after_thinking=True)

@@ -8,23 +8,25 @@ from typing import Any
 from framework import EngineError, UnsupportedError
 from framework.backend import FinishReason, ModelText, PreparedRequest, Token
 from framework_remote import capabilities
-from framework_remote.constraints import as_regex
-from framework_remote.dialect import Call, Dialect, Piece, finish_reason, scored_token
+from framework_remote.clients.base import ServerClient
 from framework_remote.endpoint import Endpoint
 from framework_remote.failures import missing_logprobs
-from framework_remote.servers import Server
-from framework_remote.stages import has_stages
+from framework_remote.relay.constraints import as_regex
+from framework_remote.relay.thinking import has_thinking_phase
+from framework_remote.relay.types import ChildRequest, OutputDelta, finish_reason, scored_token
+from framework_remote.server_info import ServerInfo
 
 _FINISHES: Mapping[str, FinishReason] = {"length": "length", "eos_token": "stop", "stop_sequence": "stop"}
 _IMAGE_LINK = re.compile(r"!\[\]\(")
 _LARGEST_TOP_P = 1 - 2**-24  # it refuses 1, and reads numbers as float32
 
 
-async def describe(model: str, endpoint: Endpoint) -> Server:
+async def describe(model: str, endpoint: Endpoint) -> ServerInfo:
     info = await endpoint.fetch_if_served(f"{endpoint.root}/info") or {}
-    return Server(
+    return ServerInfo(
         kind="tgi",
         model=info.get("model_id", model),
+        states_model="model_id" in info,
         checkpoint=info.get("model_id"),
         context=info.get("max_total_tokens", 0),
         max_prompt_tokens=info.get("max_input_tokens") or info.get("max_input_length", 0),
@@ -34,16 +36,16 @@ async def describe(model: str, endpoint: Endpoint) -> Server:
     )
 
 
-class TGIDialect(Dialect):
+class TGIClient(ServerClient):
     capabilities = capabilities.TGI
 
-    def __init__(self, server: Server, text: ModelText) -> None:
+    def __init__(self, server: ServerInfo, text: ModelText) -> None:
         super().__init__(server, text)
         self._tokenizer = text.tokenizer
 
     def check(self, request: PreparedRequest) -> None:
         super().check(request)
-        if has_stages(request):
+        if has_thinking_phase(request):
             raise UnsupportedError(
                 "a TGI server takes only text, so it cannot apply a constraint after thinking; "
                 "turn the thinking off, or set split_reasoning=False"
@@ -52,34 +54,34 @@ class TGIDialect(Dialect):
         if self.server.takes_images and _IMAGE_LINK.search(inputs):
             raise UnsupportedError("the server would take ![](...) in the prompt for an image, and download it")
 
-    def body(self, call: Call) -> dict[str, Any]:
-        config = call.request.config
+    def body(self, child: ChildRequest) -> dict[str, Any]:
+        config = child.request.config
         parameters: dict[str, Any] = {
-            "max_new_tokens": call.request.max_tokens,
+            "max_new_tokens": child.request.max_tokens,
             "do_sample": bool(config.temperature),
             "details": True,
-            "decoder_input_details": call.scores_prompt,
+            "decoder_input_details": child.scores_prompt,
             "return_full_text": False,
         }
         # Neutral values are refused, and naming any cut turns sampling on.
-        wishes: dict[str, Any] = {"frequency_penalty": config.frequency_penalty, "top_n_tokens": config.top_logprobs}
-        wishes["repetition_penalty"] = config.repetition_penalty != 1 and config.repetition_penalty
+        optional: dict[str, Any] = {"frequency_penalty": config.frequency_penalty, "top_n_tokens": config.top_logprobs}
+        optional["repetition_penalty"] = config.repetition_penalty != 1 and config.repetition_penalty
         if config.temperature:
-            parameters["seed"] = call.seed(2**64)
+            parameters["seed"] = child.seed(2**64)
             top_p = config.top_p != 1 and min(config.top_p or 1, _LARGEST_TOP_P)
-            wishes |= {"temperature": config.temperature, "top_k": config.top_k, "top_p": top_p}
-        if (constraint := call.constraint) is not None and constraint.kind == "json_schema":
+            optional |= {"temperature": config.temperature, "top_k": config.top_k, "top_p": top_p}
+        if (constraint := child.constraint) is not None and constraint.kind == "json_schema":
             parameters["grammar"] = {"type": "json", "value": constraint.value}
         elif constraint is not None:
             parameters["grammar"] = {"type": "regex", "value": as_regex(constraint)}
-        parameters |= {name: value for name, value in wishes.items() if value}
-        return {"inputs": self._inputs(call.request), "parameters": parameters}
+        parameters |= {name: value for name, value in optional.items() if value}
+        return {"inputs": self._inputs(child.request), "parameters": parameters}
 
-    async def pieces(self, endpoint: Endpoint, call: Call) -> AsyncGenerator[Piece]:
-        url = f"{endpoint.root}/generate{'_stream' if call.stream else ''}"
-        async with contextlib.aclosing(endpoint.replies(url, self.full_body(call), stream=call.stream)) as replies:
+    async def generate(self, endpoint: Endpoint, child: ChildRequest) -> AsyncGenerator[OutputDelta]:
+        url = f"{endpoint.root}/generate{'_stream' if child.stream else ''}"
+        async with contextlib.aclosing(endpoint.replies(url, self.full_body(child), stream=child.stream)) as replies:
             async for reply in replies:
-                yield read_reply(reply, call)
+                yield read_reply(reply, child)
 
     async def shares_tokenizer(self, endpoint: Endpoint, sample: str, token_ids: list[int]) -> bool:
         reply = await endpoint.fetch_if_served(f"{endpoint.root}/tokenize", {"inputs": sample})
@@ -99,30 +101,30 @@ class TGIDialect(Dialect):
         raise UnsupportedError("a TGI server takes only text, and no text gives exactly this prompt's ids")
 
 
-def read_reply(reply: Mapping[str, Any], call: Call) -> Piece:
-    config, details = call.request.config, reply.get("details") or {}
+def read_reply(reply: Mapping[str, Any], child: ChildRequest) -> OutputDelta:
+    config, details = child.request.config, reply.get("details") or {}
     if "token" in reply:
         entries, tops = [reply["token"]], [reply.get("top_tokens")]
     else:
         entries = details["tokens"]
         tops = details.get("top_tokens") or [()] * len(entries)
     tokens = _scored(entries, tops, config.top_logprobs or 0) if config.logprobs else [Token(e["id"]) for e in entries]
-    piece = Piece(
+    delta = OutputDelta(
         tokens=tokens,
         finish=finish_reason(details.get("finish_reason"), _FINISHES),
         prompt_tokens=details.get("input_length"),
         completion_tokens=details.get("generated_tokens"),
     )
-    if call.scores_prompt:
+    if child.scores_prompt:
         if not (prefill := details.get("prefill")):
             raise missing_logprobs("prompt's logprobs", "; start it with --enable-prefill-logprobs")
-        if [entry["id"] for entry in prefill] != call.request.prompt_token_ids:
+        if [entry["id"] for entry in prefill] != child.request.prompt_token_ids:
             raise EngineError(
                 "the server read other tokens than the prompt has: it truncates, or has another tokenizer"
             )
-        scored = prefill[call.first_scored :]
-        piece.scored_prompt = _scored(scored, [()] * len(scored), 0)
-    return piece
+        scored = prefill[child.first_scored :]
+        delta.scored_prompt = _scored(scored, [()] * len(scored), 0)
+    return delta
 
 
 def _scored(entries: Sequence[Any], tops: Sequence[Any], count: int) -> list[Token]:

@@ -3,10 +3,10 @@
 import asyncio
 import time
 
-_LONGEST_NAP = 0.25  # so that a refund is soon noticed
+_LONGEST_SLEEP = 0.25  # so that a refund is soon noticed
 
 
-class Pacer:
+class RateLimiter:
     def __init__(self, per_minute: float | None) -> None:
         self._seconds_each = 60 / per_minute if per_minute else 0.0
         self._free_at = 0.0
@@ -18,7 +18,7 @@ class Pacer:
             return
         async with self._turn:
             while (wait := self._free_at - time.monotonic()) > 0:
-                await asyncio.sleep(min(wait, _LONGEST_NAP))
+                await asyncio.sleep(min(wait, _LONGEST_SLEEP))
             self._free_at = time.monotonic() + amount * self._seconds_each
 
     def correct(self, amount: float) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 from framework import EngineError, InferRequest
 from framework.backend import arguments_schema, merge_delta
-from framework_remote.constraints import callable_functions, must_call
-from framework_remote.dialect import Piece
-from framework_remote.verifying import schema_problem
+from framework_remote.relay.constraints import callable_functions, must_call
+from framework_remote.relay.types import OutputDelta
+from framework_remote.relay.validation import schema_problem
 
 _NOT_STRICT = {"allOf", "oneOf", "not", "if", "patternProperties", "prefixItems"}
 
@@ -51,22 +51,22 @@ def _made_strict(tool: Mapping[str, Any]) -> dict[str, Any]:
     return {**tool, "function": {**tool["function"], "parameters": arguments_schema(tool["function"]), "strict": True}}
 
 
-async def with_whole_calls(pieces: AsyncGenerator[Piece], source: InferRequest) -> AsyncGenerator[Piece]:
+async def with_whole_calls(deltas: AsyncGenerator[OutputDelta], source: InferRequest) -> AsyncGenerator[OutputDelta]:
     """Calls are held to the end, as on every backend, since only a whole call shows whether it is one."""
     held: dict[str, Any] = {}
     ending = None
-    async with contextlib.aclosing(pieces):
-        async for piece in pieces:
-            merge_delta(held, {"tool_calls": piece.fields.get("tool_calls")})
-            piece.fields = {name: value for name, value in piece.fields.items() if name != "tool_calls"}
-            if piece.finish:  # the usage may still follow
-                ending, piece.finish = Piece(finish=piece.finish, stop_reason=piece.stop_reason), None
-            yield piece
+    async with contextlib.aclosing(deltas):
+        async for delta in deltas:
+            merge_delta(held, {"tool_calls": delta.fields.get("tool_calls")})
+            delta.fields = {name: value for name, value in delta.fields.items() if name != "tool_calls"}
+            if delta.finish:  # the usage may still follow
+                ending, delta.finish = OutputDelta(finish=delta.finish, stop_reason=delta.stop_reason), None
+            yield delta
     if ending is not None:
         yield _with_calls(ending, held.get("tool_calls", []), source)
 
 
-def _with_calls(ending: Piece, written: list[Any], source: InferRequest) -> Piece:
+def _with_calls(ending: OutputDelta, written: list[Any], source: InferRequest) -> OutputDelta:
     schemas = {function["name"]: function.get("parameters") or {} for function in callable_functions(source)}
     calls, fields = [], dict[str, Any]()
     for call in written:

@@ -1,4 +1,4 @@
-"""This project's own server. It speaks vLLM's dialect, and gives every field the contract's meaning."""
+"""This project's own server. It has vLLM's API, and gives every field the contract's meaning."""
 
 import dataclasses
 import json
@@ -7,20 +7,20 @@ from typing import Any
 
 from framework.backend import PreparedRequest, whole_grammar
 from framework_remote import capabilities
-from framework_remote.dialect import Call
-from framework_remote.dialects.vllm import VLLMDialect
+from framework_remote.clients.vllm import VLLMClient
+from framework_remote.relay.types import ChildRequest
 
 _LITERAL_OR_PART = re.compile(r'"(?:\\.|[^"\\])*"|@(part\d+)')
 
 
-class OwnDialect(VLLMDialect):
+class FrameworkInferClient(VLLMClient):
     capabilities = capabilities.OWN
-    steers_itself = True
+    follows_contract = True
 
-    def body(self, call: Call) -> dict[str, Any]:
-        request, config = call.request, call.request.config
+    def body(self, child: ChildRequest) -> dict[str, Any]:
+        request, config = child.request, child.request.config
         own: dict[str, Any] = {
-            "seed": call.seed(None),
+            "seed": child.seed(None),
             "logprobs_mode": config.logprobs_mode,
             "thinking_token_budget": config.thinking_token_budget,
         }
@@ -28,7 +28,7 @@ class OwnDialect(VLLMDialect):
             own["split_reasoning"] = True
         if request.reply.constrained and request.reply.calling is not None:
             own["structured_outputs"] = {"grammar": self._calls_grammar(request)}
-        return super().body(call) | {name: value for name, value in own.items() if value is not None}
+        return super().body(child) | {name: value for name, value in own.items() if value is not None}
 
     def _calls_grammar(self, request: PreparedRequest) -> str:
         """The very grammar that a local engine would use, as one Lark text. The server adds the thinking."""

@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from framework.backend import Token, Vocabulary
-from framework_remote.dialect import Call
-from framework_remote.dialects.llama_cpp_scores import Scorer
+from framework_remote.clients.llama_cpp_scores import Scorer
 from framework_remote.failures import TransientError
+from framework_remote.relay.types import ChildRequest
 
 _LONGEST_SEARCH = 8
 
@@ -20,13 +20,17 @@ def _splits(data: bytes, count: int, fragments: Mapping[bytes, int]) -> Iterator
             yield from ([first, *rest] for rest in _splits(data[end:], count - 1, fragments))
 
 
-class Gaps:
+class MissingTokens:
     def __init__(
-        self, ask: Callable[[dict[str, Any]], Awaitable[Any]], call: Call, vocabulary: Vocabulary, scorer: Scorer
+        self,
+        ask: Callable[[dict[str, Any]], Awaitable[Any]],
+        child: ChildRequest,
+        vocabulary: Vocabulary,
+        scorer: Scorer,
     ) -> None:
-        """`ask` repeats the call with some fields changed."""
+        """`ask` repeats the request with some fields changed."""
         self._ask = ask
-        self._request = call.request
+        self._request = child.request
         self._vocabulary = vocabulary
         self._scorer = scorer
         self._written: list[int] = []
@@ -36,13 +40,13 @@ class Gaps:
         """The tokens of an event, given those it shows, the count so far, and the text of all that are new."""
         tokens, shown_ids = [], [token.id for token in shown]
         if (missing := total - len(self._written) - len(shown)) > 0:
-            for token_id in self._spelt(text, missing, shown_ids) or await self._replayed(missing, shown_ids):
+            for token_id in self._from_text(text, missing, shown_ids) or await self._replayed(missing, shown_ids):
                 tokens.append(await self._scored(token_id) if self._request.config.logprobs else Token(token_id))
                 self._written.append(token_id)
         self._written += shown_ids
         return [*tokens, *shown]
 
-    def _spelt(self, text: str, missing: int, shown: list[int]) -> list[int] | None:
+    def _from_text(self, text: str, missing: int, shown: list[int]) -> list[int] | None:
         """Usually just one sequence of tokens has the text's bytes."""
         if not shown or "\ufffd" in text or missing > _LONGEST_SEARCH:
             return None
