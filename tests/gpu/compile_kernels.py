@@ -20,7 +20,8 @@ from triton.backends.compiler import GPUTarget
 from framework.sampling import SamplingRules
 from framework_native.blueprint import Blueprint
 from framework_native.kernels import cuda as cuda_kernels
-from framework_native.kernels.cuda import choice, loading
+from framework_native.kernels.cuda import choice, loading, tuning
+from framework_native.kernels.cuda.matmul_choice import MatmulShape
 from framework_native.kernels.operations import Rope
 from framework_native.models.adapter import Adapter, LowRank
 from framework_native.models.sources import open_model
@@ -38,7 +39,8 @@ CASES = [
     ("qwen3_moe", QWEN | EXPERTS, {"dtype": "float16", "batch_invariant": True}, ODDITIES),
     ("gpt2", GPT2, {"dtype": "float32"}, {}),
 ]
-compiled = {}
+EPILOGUES = [{"gated": True, "activation": "silu"}, {}, {"in_float32": True}]
+compiled, latest = {}, []
 
 
 class NoDriver:
@@ -60,6 +62,7 @@ def compile_only(function, *arguments, grid, warmup, run=triton.JITFunction.run,
         "shared": kernel.metadata.shared,
         "tensor cores": "mma" in kernel.asm["ptx"],
     }
+    latest[:] = [compiled[kernel.hash]]
 
 
 def step(runner, singles, spans, rules):
@@ -74,7 +77,7 @@ def run_case(family, settings, given, changes):
     folder = FOLDER / family
     if not folder.exists():
         tiny.save(folder, tiny.random_model(family, **settings).bfloat16())
-    options = NativeOptions(max_num_seqs=2, num_blocks=8, **given)
+    options = NativeOptions(max_num_seqs=3, num_blocks=8, **given)
     source = open_model(folder, options)
     model, weights = replace(source.architecture, **changes), source.weights
     blueprint = Blueprint(name=family, architecture=model, weights=weights, options=options, context=512, gpu=0)
@@ -88,6 +91,17 @@ def run_case(family, settings, given, changes):
     step(runner, 0, [16, 2, 33], SamplingRules(top_k=1))
     step(runner, 2, [130], SamplingRules())
     return len(compiled) - before
+
+
+def compile_candidates():
+    """Returns each one's shared memory, and the most that tuning takes it to need. They take the epilogues in turn."""
+    sizes = []
+    for number, tile in enumerate(tuning.TILES):
+        for weight in ((256, 512), (4, 256, 512)):
+            shape = MatmulShape(weight, **EPILOGUES[(number + len(weight)) % (5 - len(weight))])
+            tuning.launch(tile, shape, tuning.revealing_operands(shape, torch.bfloat16, torch.device("cpu")))
+            sizes.append((latest.pop().pop("shared"), tile.shared_bytes))
+    return sizes
 
 
 def defined_kernels():
@@ -108,4 +122,6 @@ choice._trial_failure = lambda *arguments: None  # nothing is computed, so there
 with simulated_gpu.installed(interpret=False) as cuda:
     cuda.capability = divmod(CAPABILITY, 10)
     late = [run_case(*case) for case in CASES]
-print(json.dumps({"compiled": list(compiled.values()), "defined": defined_kernels(), "late": late}))
+    candidates = compile_candidates()
+report = {"compiled": list(compiled.values()), "defined": defined_kernels(), "late": late, "candidates": candidates}
+print(json.dumps(report))

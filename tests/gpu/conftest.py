@@ -11,11 +11,12 @@ collect_ignore_glob = [] if HAS_KERNELS else ["*.py"]  # Triton and xformers hav
 @pytest.fixture(autouse=True)
 def cuda(monkeypatch):
     """The simulated GPU, or None on a real one."""
-    from framework_native.kernels.cuda import batch
+    from framework_native.kernels.cuda import batch, loading
 
     monkeypatch.setattr(batch, "CONTEXT_BUCKETS", (64,))  # so that short texts outgrow a table
     if REAL_GPU:
         assert torch.cuda.is_available(), "FRAMEWORK_TEST_GPU=1, but torch sees no GPU"
+        monkeypatch.setattr(loading, "tune", lambda *_: None)  # test_tuning.py turns it on
         yield None
         return
     import simulated_gpu

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 import torch
+from checks import ids, one
 
 from framework import InvalidRequestError, UnsupportedError, load_engine
 from framework_native import placement
-from framework_native.kernels.cuda import loading
 
 QUICK = {"num_blocks": 4, "enforce_eager": True}
 MODULE = "framework_native.kernels.cuda.xformers_attention"
@@ -49,20 +49,28 @@ def test_a_missing_xformers_is_named(qwen, monkeypatch, caplog):
     assert "xformers does not work (ModuleNotFoundError" in caplog.text
 
 
+def test_on_a_triton_without_block_pointers_our_kernel_answers_and_the_mend_is_named(qwen, monkeypatch, caplog):
+    from xformers.ops.fmha._triton import splitk_kernels
+
+    from framework_native.kernels.cuda import xformers_attention
+
+    def as_on_triton_3_9(groups):
+        raise AttributeError("module 'triton.language' has no attribute 'make_block_ptr'")
+
+    xformers_attention._split_k.cache_clear()
+    monkeypatch.setattr(splitk_kernels, "_get_splitk_kernel", as_on_triton_3_9)
+    with load_engine(qwen, "native", **QUICK) as engine:
+        assert engine.info.kernels == "triton"
+        assert one(engine, ids([5]), max_tokens=1).usage.completion_tokens == 1
+    assert "make_block_ptr" in caplog.text and "pip install '.[gpu]'" in caplog.text
+
+
 def test_an_xformers_that_answers_wrongly_is_not_used(qwen, monkeypatch, caplog):
     from xformers.ops import fmha
 
     monkeypatch.setattr(fmha, "memory_efficient_attention_forward", lambda query, *_, **__: torch.zeros_like(query))
     assert info(qwen).kernels == "triton"
     assert "another result" in caplog.text
-
-
-def test_tiles_that_round_differently_leave_batch_invariance_one_tile(qwen, monkeypatch, caplog):
-    tiles = []
-    monkeypatch.setattr(loading, "tiles_agree", lambda *_: False)
-    monkeypatch.setattr(loading, "Product", lambda given=loading.TILES: tiles.append(given))
-    assert info(qwen, batch_invariant=True).batch_invariant
-    assert len(tiles[-1]) == 1 and "keeps to one" in caplog.text
 
 
 @pytest.mark.parametrize("options", [{"device": "cpu"}, {"threads": 1}, {"kernels": "reference"}])

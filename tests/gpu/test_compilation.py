@@ -29,14 +29,17 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_and_no_step_compiles_one_agai
         reports = dict(zip(SHARED_BYTES, threads.map(compile_for, SHARED_BYTES), strict=True))
     for capability, report in reports.items():
         kernels = report["compiled"]
-        assert {kernel["name"] for kernel in kernels} == {*report["defined"], "_fwd_kernel_splitK", "_splitK_reduce"}
+        assert {kernel["name"] for kernel in kernels} == {*report["defined"], "_fwd_kernel_splitK"}
         assert [
-            kernel for kernel in kernels if not kernel["cubin"] or kernel["shared"] > SHARED_BYTES[capability]
+            kernel for kernel in kernels if not kernel["cubin"] or kernel.get("shared", 0) > SHARED_BYTES[capability]
         ] == []
         assert {kernel["name"] for kernel in kernels if kernel["tensor cores"]} == {
             "_attend",
-            "_product",
-            "_grouped_product",
+            "_matmul",
+            "_grouped_matmul",
             "_fwd_kernel_splitK",
         }
+        assert report["candidates"] and all(taken <= allowed for taken, allowed in report["candidates"])
+        # For graphs of 1 and 3 rows xformers compiles once.
+        assert sum(kernel["name"] == "_fwd_kernel_splitK" for kernel in kernels) == 1
         assert report["late"] == [0, 0, 0]

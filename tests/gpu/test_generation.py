@@ -38,7 +38,7 @@ def test_xformers_through_mixed_steps_prefix_hits_windows_and_padded_graphs(qwen
     configs = [GREEDY | {"max_tokens": count} for count in (10, 7, 4)]  # the second outgrows the narrow tables
     with load_engine(qwen, "native", dtype=dtype, **SMALL) as engine:
         info = engine.info
-        assert (info.device, info.kernels, info.products, info.cuda_graphs) == ("cuda:0", "xformers", "cublas", 6)
+        assert (info.device, info.kernels, info.products, info.cuda_graphs) == ("cuda:0", "xformers", "cublas", 3)
         responses = engine.infer(requests, configs)
         responses.append(one(engine, requests[1], **GREEDY | {"max_tokens": 2}))
         assert is_idle(engine)
@@ -48,7 +48,7 @@ def test_xformers_through_mixed_steps_prefix_hits_windows_and_padded_graphs(qwen
         ran = {name for name, count in cuda.counts.items() if count}
         assert ran >= {
             "replays",
-            "_splitK_reduce",
+            "_reduce",
             "accepted PagedBlockDiagonalGappyKeysMask",
             "accepted BlockDiagonalCausalFromBottomRightMask",
             "accepted BlockDiagonalCausalLocalAttentionFromBottomRightMask",
@@ -152,11 +152,14 @@ def test_batch_invariant_bits_do_not_depend_on_scheduling(qwen):
     assert results[0] == results[1]
 
 
-@pytest.mark.parametrize("kernels", ["xformers", "triton"])
-def test_nan_fails_its_own_request_and_not_one_that_shares_its_prefix(tmp_path, kernels):
-    model = tiny.random_model(head_dim=16)
+@pytest.mark.parametrize(("kernels", "fault"), [("xformers", "overflow"), ("triton", "overflow"), ("xformers", "nan")])
+def test_nan_fails_its_own_request_and_not_one_that_shares_its_prefix(tmp_path, kernels, fault):
+    model = tiny.random_model(head_dim=16, num_hidden_layers=2)
     with torch.no_grad():
-        model.model.embed_tokens.weight[200] = torch.nan
+        embedding, attention = model.model.embed_tokens.weight, model.model.layers[0].self_attn
+        embedding[:, 0] = 0
+        embedding[200, 0] = torch.nan if fault == "nan" else 100
+        attention.v_proj.weight[0, 0] = 60000  # so this token's value overflows, and its key does not
     folder, config = tiny.save(tmp_path, model), GREEDY | {"max_tokens": 2, "logit_bias": {200: -100}}
     options = SMALL | {"dtype": "float16", "kernels": kernels, "num_blocks": 8, "enforce_eager": True}
     with load_engine(folder, "native", **options) as engine:

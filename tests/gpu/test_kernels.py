@@ -1,7 +1,5 @@
 """Each GPU kernel beside its torch twin, on shapes that fit no tile."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -11,15 +9,10 @@ from sampling_cases import RULES
 
 from framework import sampling
 from framework.sampling import SamplingRules
-from framework_native.kernels import reference
-from framework_native.kernels.cuda import sampler
-from framework_native.kernels.cuda.attention import TritonAttention
-from framework_native.kernels.cuda.batch import Batch, Buckets, pack
-from framework_native.kernels.cuda.product import TILES, Product, tiles_agree
+from framework_native.kernels.cuda import rowwise, sampler
+from framework_native.kernels.cuda.matmul_choice import Matmuls
 from framework_native.kernels.cuda.weights import Matrix
-from framework_native.kernels.operations import Attention
-from framework_native.kernels.runner import CacheShape
-from framework_native.scheduling.plan import Chunk, Plan, placeholder
+from framework_native.scheduling.plan import placeholder
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
@@ -31,92 +24,32 @@ def noise(*shape, seed=0):
 @pytest.mark.parametrize(
     ("dtype", "inputs", "outputs"), [(torch.bfloat16, 128, 130), (torch.float16, 70, 33), (torch.float32, 33, 50)]
 )
-def test_a_rows_product_is_right_and_the_same_in_every_batch(gpu, dtype, inputs, outputs):
-    rows, weight, bias = (noise(*shape).to(dtype) for shape in ((1100, inputs), (outputs, inputs), (outputs,)))
-    matrix = Matrix(weight.to(gpu.device), bias.to(gpu.device), False)
-    whole = Product()(rows.to(gpu.device), matrix, torch.float32)
+def test_a_rows_matmul_is_right_and_the_same_in_every_batch(gpu, dtype, inputs, outputs):
+    rows, weight, bias = (noise(*shape).to(dtype) for shape in ((600, inputs), (outputs, inputs), (outputs,)))
+    matrix, matmuls = Matrix(weight.to(gpu.device), bias.to(gpu.device), False), Matmuls(may_use_cublas=False)
+    whole = matmuls.linear(rows.to(gpu.device), matrix, in_float32=True)
     expected = torch.nn.functional.linear(rows.double(), weight.double(), bias.double()).float()
     torch.testing.assert_close(whole.cpu(), expected, atol=1e-4, rtol=1e-5)
-    assert tiles_agree(gpu.device, dtype)
-    for count in (1, TILES[0].most_rows + 1):
-        assert torch.equal(Product()(rows[-count:].to(gpu.device), matrix, torch.float32), whole[-count:])
-
-
-def attend(gpu, kernels, shape, attention, dtype, spans):
-    """The kernels' result and the reference's, for chunks given as (first position, tokens), in a cache full of NaN."""
-    needed = [-(-(first + count) // shape.block_size) for first, count in spans]
-    blocks = iter(torch.randperm(sum(needed) + 1, generator=torch.Generator().manual_seed(0)).tolist())
-    chunks = [
-        Chunk(first, [0] * count, list(itertools.islice(blocks, size)))
-        for (first, count), size in zip(spans, needed, strict=True)
-    ]
-    cache = torch.full((sum(needed) + 1, shape.block_size, 2, shape.kv_heads, shape.head_dim), torch.nan, dtype=dtype)
-    queries, expected = [], []
-    for chunk in chunks:
-        positions = torch.arange(chunk.first_position + len(chunk.tokens))
-        seed = len(positions)  # so chunks that end at the same place belong to the same text
-        entries = noise(len(positions), *cache.shape[2:], seed=seed).to(dtype)
-        cache[torch.tensor(chunk.blocks)[positions // shape.block_size], positions % shape.block_size] = entries
-        whole = noise(len(positions), attention.query_heads, shape.head_dim, seed=seed + 1)
-        queries.append(whole[chunk.first_position :].to(dtype))
-        expected.append(reference._attend(queries[-1].float(), entries.float(), attention))
-
-    rows = list(range(sum(count for _, count in spans)))
-    layout, packed = pack(Plan(chunks, rows), Buckets([1, 8], [max(needed) + 1]), shape.block_size)
-    batch = Batch.within(gpu.upload(packed), layout)
-    places = batch.selected[: len(rows)].long()
-    placed = torch.zeros(layout.rows, attention.query_heads, shape.head_dim, dtype=dtype, device=gpu.device)
-    placed[places] = torch.cat(queries).to(gpu.device)
-    keys, values = (each.flatten(0, 1).contiguous().to(gpu.device) for each in cache.unbind(2))
-    mixed = kernels.for_step(batch)(placed, keys, values, attention)
-    assert mixed.shape == placed.shape
-    return mixed[places].float().cpu(), torch.cat(expected)
-
-
-MIXED = [(270, 1), (100, 37), (0, 1), (0, 70), (63, 1), (130, 2)]
+    for count in (1, 65):
+        assert torch.equal(matmuls.linear(rows[-count:].to(gpu.device), matrix, in_float32=True), whole[-count:])
 
 
 @pytest.mark.parametrize(
-    ("dtype", "block_size", "kv_heads", "group", "size", "window", "spans"),
+    ("dtype", "activation", "gated", "twin"),
     [
-        (torch.bfloat16, 64, 2, 4, 128, None, MIXED),
-        (torch.float16, 16, 3, 1, 64, 50, MIXED),
-        (torch.float16, 96, 1, 20, 16, 1, [(200, 1), (5, 1), (9, 2)]),  # the padding runs past the last row
-        (torch.bfloat16, 256, 1, 2, 256, 140, [(600, 1)]),
+        (torch.bfloat16, "silu", True, torch.nn.SiLU()),
+        (torch.float16, "gelu_tanh", True, torch.nn.GELU("tanh")),
+        (torch.float32, "relu", False, torch.nn.ReLU()),
     ],
 )
-def test_xformers_attention(gpu, dtype, block_size, kv_heads, group, size, window, spans):
-    from framework_native.kernels.cuda.xformers_attention import XformersAttention
-
-    shape = CacheShape(block_size, 1, kv_heads, size)
-    kernels = XformersAttention(shape, 210, gpu.device, dtype)  # too little room to gather all of MIXED at once
-    attention = Attention(layer=0, query_heads=kv_heads * group, scale=size**-0.5, window=window)
-    torch.testing.assert_close(*attend(gpu, kernels, shape, attention, dtype, spans), atol=TOLERANCE[dtype], rtol=0)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "block_size", "kv_heads", "group", "size", "window", "softcap"),
-    [
-        (torch.bfloat16, 64, 2, 4, 128, None, None),
-        (torch.float16, 5, 1, 3, 80, 50, 2.0),
-        (torch.float32, 1, 2, 1, 10, 1, None),
-        (torch.float32, 200, 1, 2, 256, 130, 30.0),
-    ],
-)
-def test_our_own_attention(gpu, dtype, block_size, kv_heads, group, size, window, softcap):
-    shape = CacheShape(block_size, 1, kv_heads, size)
-    attention = Attention(layer=0, query_heads=kv_heads * group, scale=size**-0.5, window=window, softcap=softcap)
-    results = attend(gpu, TritonAttention(block_size, False), shape, attention, dtype, MIXED)
-    torch.testing.assert_close(*results, atol=TOLERANCE[dtype], rtol=0)
-
-
-@pytest.mark.parametrize("window", [None, 100])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_invariant_attention_gives_a_token_the_same_bits_in_any_chunk(gpu, dtype, window):
-    shape, attention = CacheShape(16, 1, 1, 64), Attention(layer=0, query_heads=3, scale=0.125, window=window)
-    mixed, _ = attend(gpu, TritonAttention(16, True), shape, attention, dtype, [(0, 200), (137, 63), (199, 1)])
-    whole, tail, last = mixed.split([200, 63, 1])
-    assert torch.equal(tail, whole[-63:]) and torch.equal(last, whole[-1:])
+def test_a_fused_activation_has_the_bits_of_a_separate_one(gpu, dtype, activation, gated, twin):
+    rows, weight, bias = (noise(*shape).to(gpu.device, dtype) / 3 for shape in ((5, 70), (2 * 41, 70), (2 * 41,)))
+    matrix, matmuls = Matrix(weight, bias, gated), Matmuls(may_use_cublas=False)
+    fused = matmuls.linear(rows, matrix, activation)
+    assert torch.equal(fused, rowwise.activate(matmuls.linear(rows, matrix), activation, gated))
+    sums = torch.nn.functional.linear(rows.double(), weight.double(), bias.double())
+    expected = twin(sums[:, :41]) * sums[:, 41:] if gated else twin(sums)
+    torch.testing.assert_close(fused.double(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
 
 
 def sample(gpu, logits, draws, drawn=None):

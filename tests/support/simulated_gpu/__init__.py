@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import triton.testing
 
 from simulated_gpu import interpreter, runtime, xformers_shims
 
@@ -25,7 +26,8 @@ class _Overlay:
 
 
 @contextlib.contextmanager
-def installed(interpret=True):
+def installed(interpret=True, tune=False):
+    """Without `tune`, a load keeps the default kernels: checking each candidate's bits takes seconds here."""
     from framework_native import placement
     from framework_native.kernels.cuda import gpu, loading
     from framework_native.models.weights import Entry
@@ -38,6 +40,9 @@ def installed(interpret=True):
             patch.setattr(module, "torch", _Overlay(torch, cuda=cuda))
         patch.setattr(gpu, "torch_device", lambda index: torch.device("cpu"))
         patch.setattr(loading, "DRAWS_AT_ONCE", 2)  # the trial step's 256 would take the interpreter ten seconds
+        patch.setattr(triton.testing, "do_bench", cuda.do_bench)
+        if not tune:
+            patch.setattr(loading, "tune", lambda *_: None)
         patch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
         patch.setattr(Entry, "read", cuda.recorded(Entry.read))  # files are not the GPU's memory
         patch.setattr(collectives, "distributed", _Overlay(torch.distributed, **recorded))

@@ -15,9 +15,12 @@ def _widened(handle):
 
 
 def _dot(builder, left, right, sums, *settings):
-    # In float64, since NumPy's float32 product rounds a row by where it lies, and a tensor core does not.
-    product = _widened(left).astype(np.float64) @ _widened(right).astype(np.float64)
-    return interpreter.TensorHandle((product + sums.data).astype(sums.data.dtype), sums.dtype.scalar)
+    """Like a tensor core, it rounds after each 16 inputs, and not by where a row lies, as NumPy's float32 would."""
+    rows, columns = _widened(left).astype(np.float64), _widened(right).astype(np.float64)
+    total = sums.data
+    for first in range(0, len(columns), 16):
+        total = (total + rows[:, first : first + 16] @ columns[first : first + 16]).astype(sums.data.dtype)
+    return interpreter.TensorHandle(total, sums.dtype.scalar)
 
 
 def _extent(tensor):

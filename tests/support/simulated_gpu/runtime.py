@@ -83,6 +83,7 @@ class Cuda:
         self.allocated = 0
         self.reserved = 0  # like torch's allocator, it keeps its peak until the cache is emptied
         self.capability = (9, 0)
+        self.shared_bytes = 227 << 10
         self.counts = Counter()
         self.capturing = None
         self.Event = functools.partial(_Event, self)
@@ -148,6 +149,14 @@ class Cuda:
 
     def get_device_name(self, device):
         return "simulated"
+
+    def get_device_properties(self, device):
+        return SimpleNamespace(multi_processor_count=132, shared_memory_per_block_optin=self.shared_bytes)
+
+    def do_bench(self, work, **settings):
+        """The interpreter's times would mean nothing, so every kernel takes as long."""
+        self.counts["timings"] += 1
+        return 1.0
 
     def is_available(self):
         return True

@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
-from framework_native.kernels.cuda.grouped import Groups, grouped_product
+from framework_native.kernels.cuda.grouped import Groups, grouped_matmul
 from framework_native.kernels.cuda.weights import Matrix
 from framework_native.kernels.weights import LoraDelta
 
@@ -49,8 +49,8 @@ class Adapters:
 
     def add_delta(self, outputs: Tensor, inputs: Tensor, matrix: Matrix, groups: Groups) -> None:
         if stack := self._stacks.get(matrix):
-            reduced = grouped_product(inputs, stack.down, groups, inputs.new_empty(len(inputs), stack.down.shape[1]))
-            grouped_product(reduced, stack.up, groups, outputs, add=True)
+            reduced = grouped_matmul(inputs, stack.down, groups, inputs.new_empty(len(inputs), stack.down.shape[1]))
+            grouped_matmul(reduced, stack.up, groups, outputs, add=True)
 
     def _with_room(self, matrix: Matrix, capacity: int, ranks: int) -> _Stack:
         outputs, inputs = matrix.weight.shape

@@ -15,8 +15,10 @@ from torch import Tensor
 from framework_native.kernels.cuda.gpu import Ints
 from framework_native.scheduling.plan import Chunk, Plan
 
-# Each pair of a row count and a table width is a graph, and a kernel that xformers compiles.
-_ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192, 16384, 32768)
+# Each pair of a row count and a table width is a CUDA graph. Few rows wait on the weights, so padding them is free.
+_ROW_BUCKETS = (1, 4, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192, 16384, 32768)
+# For each wider table, the row counts that it does without: attention takes ever more of the step, and skips padding.
+_SKIPPED_ROWS = ((), (1, 16), (1, 16, 64, 128, 192, 384, 768))
 # xformers splits a table's whole width among its programs, so a short text in a wide table would leave most idle.
 CONTEXT_BUCKETS = (2048, 16384)
 _ALIGNMENT = 4  # Triton compiles anew for a pointer that is not a multiple of 16 bytes
@@ -32,6 +34,10 @@ class Buckets:
         contexts = [*(tokens for tokens in CONTEXT_BUCKETS if tokens < context), context]
         widths = sorted({-(-tokens // block_size) for tokens in contexts})
         return cls([*(rows for rows in _ROW_BUCKETS if rows < sequences), sequences], widths)
+
+    def rows_at(self, width: int) -> list[int]:
+        skipped = _SKIPPED_ROWS[self.widths.index(width)]
+        return [*(rows for rows in self.rows[:-1] if rows not in skipped), self.rows[-1]]
 
 
 class Span(NamedTuple):
@@ -153,8 +159,8 @@ def _places(plan: Plan) -> Ints:
 def _layout(singles: Sequence[Chunk], spans: Sequence[Chunk], selected: int, buckets: Buckets) -> Layout:
     rows = width = 0
     if singles:
-        rows = buckets.rows[bisect.bisect_left(buckets.rows, len(singles))]
         width = buckets.widths[bisect.bisect_left(buckets.widths, max(len(chunk.blocks) for chunk in singles))]
+        rows = next(rows for rows in buckets.rows_at(width) if rows >= len(singles))
     if not spans:
         return Layout.of_singles(rows, width)
     return Layout(

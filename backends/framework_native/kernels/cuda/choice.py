@@ -15,6 +15,7 @@ from framework_native.kernels.runner import CacheShape
 from framework_native.scheduling.plan import Chunk, Plan
 
 _XFORMERS_HEAD_SIZES = (16, 32, 64, 128, 256)
+_MEND = "it needs xformers 0.0.35 and Triton 3.6 to 3.8, which `pip install '.[gpu]'` in the project's folder installs"
 _TRIAL_KEYS = 300  # enough for xformers to split them
 _TRIAL_TOLERANCE = 0.05
 
@@ -82,7 +83,7 @@ def _trial_failure(gpu: Gpu, shape: CacheShape, query_heads: int, dtype: torch.d
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        return f"xformers does not work ({one_line(error)}); it takes xformers 0.0.35, and Triton 3.6 to 3.8"
+        return f"xformers does not work ({one_line(error)}); {_MEND}"
     if not torch.allclose(actual, expected, atol=_TRIAL_TOLERANCE, rtol=0):
         return "xformers gave another result than that kernel in a trial"
     return None

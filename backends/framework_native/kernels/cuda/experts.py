@@ -5,25 +5,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from framework_native.kernels.cuda import rowwise
-from framework_native.kernels.cuda.grouped import Groups, grouped_product
+from framework_native.kernels.cuda.grouped import Groups
+from framework_native.kernels.cuda.matmul_choice import Matmuls
 from framework_native.kernels.operations import Activation, Mixture
 
 _FOLD_BLOCK = 1024
 
 
-def run_experts(rows: Tensor, scores: Tensor, mixture: Mixture, activation: Activation) -> Tensor:
+def run_experts(matmuls: Matmuls, rows: Tensor, scores: Tensor, mixture: Mixture, activation: Activation) -> Tensor:
     count, chosen = scores.shape[1], mixture.chosen
-    visits, (held, inner_width, width) = len(rows) * chosen, mixture.mlp_in.weight.shape
+    visits, (held, width, inner_width) = len(rows) * chosen, mixture.mlp_out.weight.shape
     owners, factors = rows.new_empty(visits, dtype=torch.int32), scores.new_empty(visits)
     blocks = triton.next_power_of_2(count), triton.next_power_of_2(chosen)
     _route[len(rows),](scores, owners, factors, mixture.first, mixture.normalised, count, chosen, *blocks, num_warps=1)
 
     groups = Groups.of(owners, held)
-    inner = grouped_product(rows, mixture.mlp_in.weight, groups, rows.new_empty(visits, inner_width), copies=chosen)
-    inner = rowwise.activate(inner, activation, mixture.mlp_in.gated)
+    inner = matmuls.grouped(rows, mixture.mlp_in, groups, rows.new_empty(visits, inner_width), activation)
     results = (rows.new_empty if held == count else rows.new_zeros)(visits, width)
-    return grouped_product(inner, mixture.mlp_out.weight, groups, results, factors=factors).view(len(rows), -1)
+    return matmuls.grouped(inner, mixture.mlp_out, groups, results, factors=factors).view(len(rows), -1)
 
 
 @triton.jit

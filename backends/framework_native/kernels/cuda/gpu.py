@@ -9,6 +9,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 import numpy.typing as npt
 import torch
+import triton.testing
 from torch import Tensor
 
 from framework import LoadError
@@ -36,6 +37,9 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.device = torch_device(index)
         self.name: str = torch.cuda.get_device_name(index)
+        properties = torch.cuda.get_device_properties(index)
+        self.multiprocessors: int = properties.multi_processor_count
+        self.shared_bytes: int = properties.shared_memory_per_block_optin  # the most that a program may take
         self._index = index
         self._stream = torch.cuda.Stream(index)
         self._capture_stream = self._claim_capture_stream()
@@ -76,6 +80,11 @@ class Gpu:
         with _CAPTURE, torch.cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"):
             result = work()
         return graph.replay, result
+
+    def milliseconds(self, work: Callable[[], object]) -> float:
+        """The GPU's median time for `work`, with nothing in the L2 cache."""
+        with _CAPTURE:  # it waits for the whole device, which would spoil another engine's capture
+            return float(triton.testing.do_bench(work, warmup=0, rep=3, return_mode="median"))
 
     def forget_graphs(self) -> None:
         """Once every graph is gone, torch frees their memory, and takes no more captures into it."""

@@ -1,6 +1,6 @@
-"""Products in which each row has one of several matrices: its adapter's, or its expert's.
+"""Matmuls in which each row has one of several matrices: its LoRA adapter's, or its expert's.
 
-The rows are grouped on the GPU, so a graph can replay it. One tile shape serves, so no row depends on the batch.
+The rows are grouped on the GPU, so a CUDA graph can replay it. As in `matmul`, no tile splits a sum.
 """
 
 from typing import NamedTuple
@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_TILE_ROWS = 16
-_TILE_OUTPUTS = 64
-_INPUT_BYTES = 128  # of each row, in one turn of the loop
+from framework_native.kernels.cuda.matmul import Tile, tile_activated, tile_sums
+from framework_native.kernels.operations import Activation
+
+PLAIN_GROUPED_TILE = Tile(16, 64, 128, 4, 3)
 
 
 class Groups(NamedTuple):
@@ -27,58 +28,66 @@ class Groups(NamedTuple):
         return cls(order, torch.searchsorted(ascending, bounds, out_int32=True))
 
 
-def grouped_product(
+def grouped_matmul(
     rows: Tensor,
     weights: Tensor,
     groups: Groups,
     result: Tensor,
+    tile: Tile = PLAIN_GROUPED_TILE,
+    activation: Activation = "none",
     *,
     add: bool = False,
-    copies: int = 1,
     factors: Tensor | None = None,
+    compile_only: bool = False,
 ) -> Tensor:
-    """Sets or adds to the rows of `result` that are in a group. `weights` is [group, outputs, inputs].
+    """Sets or adds to the rows of `result` that are in a group, each times one of `factors`.
 
-    Each of `rows` is the input of `copies` consecutive rows of the result, which each have one of `factors`.
+    `weights` is [group, outputs, inputs], and is gated if `result` is half as wide as that. If `result` has n times
+    as many rows as `rows`, each of these is the input of n consecutive ones.
     """
     count, outputs, inputs = weights.shape
-    tiles = min(len(result), len(result) // _TILE_ROWS + count)  # each group may end in one that is part filled
-    _grouped_product[tiles, triton.cdiv(outputs, _TILE_OUTPUTS)](
+    row_tiles = min(len(result), len(result) // tile.rows + count)  # each group may end in one that is part filled
+    _grouped_matmul.run(
         rows,
         weights,
         factors,
         result,
         *groups,
-        add,
-        copies,
-        count,
-        triton.next_power_of_2(count),
-        outputs,
+        result.shape[1],
         inputs,
-        _TILE_ROWS,
-        _TILE_OUTPUTS,
-        _INPUT_BYTES // rows.itemsize,
+        ADD=add,
+        COPIES=len(result) // len(rows),
+        GROUPS=count,
+        GROUP_BLOCK=triton.next_power_of_2(count),
+        ACTIVATION=activation,
+        GATED=result.shape[1] < outputs,
+        **tile.settings(rows),
+        grid=(row_tiles, triton.cdiv(outputs, tile.outputs)),
+        warmup=compile_only,
     )
     return result
 
 
 @triton.jit
-def _grouped_product(
+def _grouped_matmul(
     rows: tl.tensor,
     weights: tl.tensor,
     factors: tl.tensor,
     result: tl.tensor,
     order: tl.tensor,
     starts: tl.tensor,
+    width: tl.tensor,
+    inputs: tl.tensor,
     ADD: tl.constexpr,
     COPIES: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
+    EVEN: tl.constexpr,
 ) -> None:
     tile, each = tl.program_id(0), tl.arange(0, GROUP_BLOCK)
     sizes = tl.load(starts + each + 1, mask=each < GROUPS, other=0) - tl.load(
@@ -93,21 +102,14 @@ def _grouped_product(
     places = first_place + tl.arange(0, TILE_ROWS)[:, None]
     present = places < tl.load(starts + group + 1)
     own_rows = tl.load(order + places, mask=present, other=0)
-    outputs, inputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :], tl.arange(0, TILE_INPUTS)
 
-    left = rows + own_rows // COPIES * INPUTS + inputs[None, :]
-    right = weights + (group.to(tl.int64) * OUTPUTS + outputs) * INPUTS + inputs[:, None]
-    sums = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
-    for first in range(0, INPUTS, TILE_INPUTS):
-        sums = tl.dot(
-            tl.load(left + first, mask=present & (first + inputs < INPUTS)[None, :], other=0.0),
-            tl.load(right + first, mask=(outputs < OUTPUTS) & (first + inputs < INPUTS)[:, None], other=0.0),
-            sums,
-            input_precision="ieee",
-        )
-    targets, inside = result + own_rows * OUTPUTS + outputs, present & (outputs < OUTPUTS)
+    sources, column_tile = rows + own_rows // COPIES * inputs, tl.program_id(1)
+    weight = weights + group.to(tl.int64) * (2 * width if GATED else width) * inputs
+    sums = tile_sums(sources, present, weight, None, column_tile, width, inputs, GATED, TILE_OUTPUTS, TILE_INPUTS, EVEN)
+    values, columns = tile_activated(sums, column_tile, result.dtype.element_ty, ACTIVATION, GATED)
+    targets, inside = result + own_rows * width + columns, present & (columns < width)
     if factors is not None:
-        sums *= tl.load(factors + own_rows, mask=present, other=0.0)
+        values *= tl.load(factors + own_rows, mask=present, other=0.0)
     if ADD:
-        sums += tl.load(targets, mask=inside, other=0.0).to(tl.float32)
-    tl.store(targets, sums, mask=inside)
+        values += tl.load(targets, mask=inside, other=0.0).to(tl.float32)
+    tl.store(targets, values, mask=inside)

@@ -10,10 +10,11 @@ from framework_native.blueprint import Blueprint, Loaded
 from framework_native.kernels.cuda.batch import Buckets
 from framework_native.kernels.cuda.choice import choose_attention
 from framework_native.kernels.cuda.gpu import Gpu, is_out_of_memory
+from framework_native.kernels.cuda.matmul_choice import Matmuls
 from framework_native.kernels.cuda.operations import Toolkit
-from framework_native.kernels.cuda.product import TILES, Product, tiles_agree
 from framework_native.kernels.cuda.runner import CudaRunner
 from framework_native.kernels.cuda.sampler import DRAWS_AT_ONCE
+from framework_native.kernels.cuda.tuning import tune
 from framework_native.kernels.cuda.weights import CudaKernels
 from framework_native.kernels.runner import StepError
 from framework_native.models.decoder import Decoder
@@ -73,6 +74,9 @@ def _load(blueprint: Blueprint, rank: int, gpu: Gpu) -> tuple[CudaRunner, Loaded
         buckets = Buckets.up_to(sequences, min(blueprint.context, blocks * shape.block_size), shape.block_size)
         return CudaRunner(gpu, model, toolkit, shape, blocks, buckets, ranks)
 
+    tune(gpu, toolkit.matmuls, lambda: _run_one_token(runner_with(1)), blueprint.max_tokens)
+    gpu.release_cached_memory()
+
     block_bytes, blocks = shape.block_bytes(dtype), options.num_blocks
     most_blocks = _MOST_SLOTS // shape.block_size
     if blocks is None:
@@ -99,7 +103,7 @@ def _load(blueprint: Blueprint, rank: int, gpu: Gpu) -> tuple[CudaRunner, Loaded
         blocks=blocks,
         block_bytes=block_bytes,
         weight_bytes=weight_bytes,
-        details={"gpu": gpu.name, "products": "cublas" if toolkit.use_cublas else "triton", "cuda_graphs": graphs},
+        details={"gpu": gpu.name, **toolkit.matmuls.details(), "cuda_graphs": graphs},
         warnings=warnings,
     )
 
@@ -116,14 +120,8 @@ def _dtype(blueprint: Blueprint) -> torch.dtype:
 def _toolkit(blueprint: Blueprint, gpu: Gpu, shard: Shard, dtype: torch.dtype) -> tuple[Toolkit, list[str]]:
     invariant, query_heads = blueprint.options.batch_invariant, len(shard.query_heads(blueprint.architecture))
     attention, warnings = choose_attention(blueprint, gpu, blueprint.cache_shape(shard), query_heads, dtype)
-    product = Product()
-    if invariant and not tiles_agree(gpu.device, dtype):
-        product = Product(TILES[1:2])
-        warnings.append(
-            "this GPU rounds products by their tile shape, so batch_invariant keeps to one, which is slower"
-        )
     # In float32, a global switch of torch's would let cuBLAS round the inputs to TF32.
-    return Toolkit(dtype, attention, product, use_cublas=not invariant and dtype != torch.float32), warnings
+    return Toolkit(dtype, attention, Matmuls(may_use_cublas=not invariant and dtype != torch.float32)), warnings
 
 
 def _budget(share: float | None, free: int, total: int) -> int:
@@ -141,6 +139,10 @@ def _require(needed: int, budget: int, what: str) -> None:
     if needed > budget:
         amounts = f"{what} need {needed / 1e9:.1f} GB, and the engine may use {budget / 1e9:.1f} GB"
         raise _TooLittleMemoryError(f"{amounts}; raise gpu_memory_utilization, {_ADVICE}")
+
+
+def _run_one_token(runner: CudaRunner) -> None:
+    runner.start(Plan([Chunk(0, [0], [0])], [0]), [SamplingRules(temperature=0).draw(0, 0, [])])()
 
 
 def _run_largest_step(runner: CudaRunner, blueprint: Blueprint, sequences: int) -> None:

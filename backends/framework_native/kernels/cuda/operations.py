@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from framework_native.kernels.cuda import experts, rowwise
 from framework_native.kernels.cuda.adapters import Adapters
 from framework_native.kernels.cuda.attention import Attend, AttentionKernels
 from framework_native.kernels.cuda.batch import Batch
 from framework_native.kernels.cuda.grouped import Groups
-from framework_native.kernels.cuda.product import Product
+from framework_native.kernels.cuda.matmul_choice import Matmuls
 from framework_native.kernels.cuda.weights import Matrix, Norm
 from framework_native.kernels.operations import Activation, Attention, Mixture, Rope
 from framework_native.parallel import collectives
@@ -38,8 +37,7 @@ class Toolkit:
 
     dtype: torch.dtype
     attention: AttentionKernels
-    product: Product
-    use_cublas: bool
+    matmuls: Matmuls
     frequencies: dict[Rope, Tensor] = field(default_factory=dict)
 
 
@@ -83,21 +81,19 @@ class CudaOperations:
         activation: Activation = "none",
         residual: Stream | None = None,
     ) -> Tensor | Stream:
-        inputs = self._inputs(rows, norm)
-        if self._for_logits:  # 16 bits would round them to steps of 1/8, and tie the best tokens
-            outputs = self._toolkit.product(inputs, matrix, torch.float32)
-        elif self._toolkit.use_cublas:
-            outputs = functional.linear(inputs, matrix.weight, matrix.bias)
-        else:
-            outputs = self._toolkit.product(inputs, matrix)
-        if self._adapters is not None:
-            if self._groups is None:
-                owners = self._batch.adapters
-                owners = owners.index_select(0, self._batch.selected) if self._selected else owners
-                self._groups = Groups.of(owners, self._adapters.capacity)
-            self._adapters.add_delta(outputs, inputs, matrix, self._groups)
-        if matrix.gated or activation != "none":
-            outputs = rowwise.activate(outputs, activation, matrix.gated)
+        inputs, matmuls = self._inputs(rows, norm), self._toolkit.matmuls
+        applied = activation if matrix.gated or activation != "none" else None
+        if self._adapters is None:
+            # 16 bits would round logits to steps of 1/8, and tie the best tokens.
+            return _onto(residual, matmuls.linear(inputs, matrix, applied, in_float32=self._for_logits))
+        if self._groups is None:
+            owners = self._batch.adapters
+            owners = owners.index_select(0, self._batch.selected) if self._selected else owners
+            self._groups = Groups.of(owners, self._adapters.capacity)
+        outputs = matmuls.linear(inputs, matrix)
+        self._adapters.add_delta(outputs, inputs, matrix, self._groups)
+        if applied is not None:
+            outputs = rowwise.activate(outputs, applied, matrix.gated)
         return _onto(residual, outputs)
 
     def norm(self, rows: Tensor | Stream, norm: Norm, residual: Stream | None = None) -> Tensor | Stream:
@@ -112,8 +108,8 @@ class CudaOperations:
 
     def experts(self, rows: Stream, mixture: Mixture, norm: Norm, activation: Activation) -> Tensor:
         inputs = self._inputs(rows, norm)
-        scores = self._toolkit.product(inputs, mixture.router, torch.float32)  # 16 bits would tie close experts
-        return experts.run_experts(inputs, scores, mixture, activation)
+        scores = self._toolkit.matmuls.linear(inputs, mixture.router, in_float32=True)  # 16 bits would tie experts
+        return experts.run_experts(self._toolkit.matmuls, inputs, scores, mixture, activation)
 
     def fold(self, rows: Tensor, count: int, residual: Stream | None = None) -> Tensor | Stream:
         return _onto(residual, experts.fold(rows, count))

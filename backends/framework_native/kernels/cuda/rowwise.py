@@ -1,4 +1,4 @@
-"""The fused kernels between products. A program works on one row, so no row depends on the batch."""
+"""The fused kernels between matmuls. A program works on one row, so no row depends on the batch."""
 
 import torch
 import triton
@@ -84,18 +84,24 @@ def _activate(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     inputs = rows + row * (2 * WIDTH if GATED else WIDTH) + columns
-    value = tl.load(inputs, mask=inside, other=0.0).to(tl.float32)
+    value = activated(tl.load(inputs, mask=inside, other=0.0).to(tl.float32), KIND)
+    if GATED:
+        value *= tl.load(inputs + WIDTH, mask=inside, other=0.0).to(tl.float32)
+    tl.store(output + row * WIDTH + columns, value, mask=inside)
+
+
+@triton.jit
+def activated(value: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """No multiplication here feeds an addition, so it gives the same bits in every kernel."""
     if KIND == "silu":
         value *= tl.sigmoid(value)
     elif KIND == "gelu_tanh":  # (1 + tanh(x)) / 2 is sigmoid(2x)
-        value *= tl.sigmoid(1.5957691216057308 * (value + 0.044715 * value * value * value))
+        value *= tl.sigmoid(1.5957691216057308 * tl.fma(0.044715 * value * value, value, value))
     elif KIND == "relu":
         value = tl.where(value < 0, 0.0, value)
     else:
         tl.static_assert(KIND == "none")
-    if GATED:
-        value *= tl.load(inputs + WIDTH, mask=inside, other=0.0).to(tl.float32)
-    tl.store(output + row * WIDTH + columns, value, mask=inside)
+    return value
 
 
 def rotate_and_cache(
@@ -153,6 +159,7 @@ def _rotate_and_cache(
 
     heads, inside = kv_head * GROUP + members, (members < GROUP) & (columns < SIZE)
     query = _normed_and_rotated(source + heads * SIZE, columns, inside, query_norm, epsilon, angles, row, SIZE, TURNING)
+    query = tl.where(_fits(query, queries), query, float("nan"))  # infinite scores can softmax to a finite result
     tl.store(queries + (row * GROUP * KV_HEADS + heads) * SIZE + columns, query, mask=inside)
 
     slot = tl.load(slots + row).to(tl.int64)
@@ -160,12 +167,19 @@ def _rotate_and_cache(
     source += (GROUP * KV_HEADS + kv_head) * SIZE
     key = _normed_and_rotated(source, columns, written, key_norm, epsilon, angles, row, SIZE, TURNING)
     value = tl.load(source + KV_HEADS * SIZE + columns, mask=written, other=0.0).to(tl.float32)
-    # Attention multiplies the values that it masks by zero. A NaN among them would reach earlier tokens, whose
-    # blocks other requests share; the NaN key is enough to fail the tokens that do see it.
-    value = tl.where(key == key, value, 0.0)
+    # Attention multiplies the values that it masks by zero, so a NaN or an overflow among them would reach earlier
+    # tokens, whose blocks other requests share. A NaN key fails just the tokens that see it.
+    sound = _fits(key, keys) & _fits(value, values)
+    key, value = tl.where(sound, key, float("nan")), tl.where(sound, value, 0.0)
     places = (slot * KV_HEADS + kv_head) * SIZE + columns
     tl.store(keys + places, key, mask=written)
     tl.store(values + places, value, mask=written)
+
+
+@triton.jit
+def _fits(values: tl.tensor, target: tl.tensor) -> tl.tensor:
+    """Whether each is still finite once it is stored."""
+    return tl.abs(values.to(target.dtype.element_ty).to(tl.float32)) < float("inf")
 
 
 @triton.jit

@@ -16,6 +16,7 @@ from framework_native.kernels.cuda.batch import Batch, Buckets, Layout, pack, pa
 from framework_native.kernels.cuda.cache import copy_block, new_cache
 from framework_native.kernels.cuda.gpu import Gpu, Result, is_out_of_memory
 from framework_native.kernels.cuda.operations import CudaOperations, Stream, Toolkit
+from framework_native.kernels.cuda.progress import progress
 from framework_native.kernels.runner import CacheShape, Model, ReadTokens, StepError, with_states
 from framework_native.models.adapter import Adapter
 from framework_native.models.weights import Weights
@@ -64,14 +65,18 @@ class CudaRunner:
     def capture_graphs(self) -> int:
         """Never in a step: while a graph is captured, other threads can neither wait for the GPU nor draw on it."""
         self._uses_graphs = True
-        for rows in reversed(self._buckets.rows):  # the largest first, so that the rest fit in its memory
-            for width in reversed(self._buckets.widths):
-                for adapted in (False, True) if self._adapters.capacity else (False,):
-                    if (layout := Layout.of_singles(rows, width)._replace(adapted=adapted)) not in self._graphs:
-                        inputs = self._gpu.upload(padding_only(layout))
-                        batch = Batch.within(inputs, layout)
-                        replay, hidden = self._gpu.capture(functools.partial(self._forward, batch))
-                        self._graphs[layout] = _Graph(inputs, batch, replay, hidden)
+        layouts = [
+            Layout.of_singles(rows, width)._replace(adapted=adapted)
+            for width in self._buckets.widths
+            for rows in self._buckets.rows_at(width)
+            for adapted in ((False, True) if self._adapters.capacity else (False,))
+        ]
+        # The largest first, so that the rest fit in its memory.
+        for layout in progress(sorted(set(layouts) - set(self._graphs), reverse=True), "Capturing CUDA graphs"):
+            inputs = self._gpu.upload(padding_only(layout))
+            batch = Batch.within(inputs, layout)
+            replay, hidden = self._gpu.capture(functools.partial(self._forward, batch))
+            self._graphs[layout] = _Graph(inputs, batch, replay, hidden)
         return len(self._graphs)
 
     def start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:

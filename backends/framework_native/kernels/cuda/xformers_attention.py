@@ -1,7 +1,8 @@
 """Attention through xformers: split-K straight from the blocks for single tokens, FlashAttention for longer chunks."""
 
 import functools
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from framework_native.kernels.runner import CacheShape
 _WANTED_PROGRAMS = 2048  # each has two warps, and it takes about this many to keep an H100 reading
 _MOST_SPLITS = 64
 _FEWEST_KEYS_IN_SPLIT = 128
+_ALL_KEYS = 1 << 30
 _GATHERED_AT_ONCE = 32
 
 
@@ -30,6 +32,38 @@ def _without_library_check(operator: Any) -> Any:
         return [reason for reason in operator.not_supported_reasons(inputs) if "build with CUDA" not in reason]
 
     return type(operator.__name__, (operator,), {"not_supported_reasons": classmethod(not_supported_reasons)})
+
+
+class _SplitKKernel:
+    """Keeps from the kernel the constants that it would be compiled anew for, and that a paged batch does not need."""
+
+    def __init__(self, keys_in_split: int) -> None:
+        self._kernel = fmha.triton_splitk.FwOp.get_kernel()
+        # The number of splits serves only to round the last one up to whole tiles, and these are whole already.
+        unused = dict.fromkeys(("Z", "N_CTX_K", "kv_cache_blocks_per_row", "NUM_PROGRAMS_DIM2_CONST"), 0)
+        self._constants = unused | {"BLOCK_N_PER_SPLIT": keys_in_split}
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        return lambda **arguments: self._kernel[grid](**arguments | self._constants)
+
+
+@functools.cache
+def _split_k(splits: int, keys_in_split: int, block_size: int) -> Any:
+    """xformers' operator, with our reduction. Its own takes a row whose splits are NaN or empty for zeros."""
+    operator = fmha.triton_splitk.FwOp.get_operator(splits, block_n=min(64, block_size & -block_size))
+    apply, kernel = operator.apply.__func__, _SplitKKernel(keys_in_split)
+    # A copy of the function, so that xformers stays as it is for anything else in the process.
+    apply = types.FunctionType(apply.__code__, apply.__globals__ | {"merge_attentions": _reduce_splits})
+    return type(
+        operator.__name__, (operator,), {"apply": classmethod(apply), "get_kernel": staticmethod(lambda: kernel)}
+    )
+
+
+def _reduce_splits(output: Tensor, _: None, partials: Tensor, log_masses: Tensor) -> None:
+    """`partials` is [row, KV head, head in its group, split, 1, size], and `log_masses` lacks the last of these."""
+    rows, kv_heads, group, splits, _, size = partials.shape
+    strides = *partials.stride()[1:4], *log_masses.stride()[1:4]
+    _reduce[rows * kv_heads, group](output, partials, log_masses, splits, *strides, size, _MOST_SPLITS)
 
 
 def _forward(queries: Tensor, keys: Tensor, values: Tensor, mask: Any, scale: float, operator: Any) -> Tensor:
@@ -67,28 +101,30 @@ class _Step:
         self._batch = batch
         self._block_size = block_size
         self._gathered = gathered_keys, gathered_values
-        self._paged_masks: dict[int | None, Any] = {}
-        self._groups = list(self._group_spans())
+        self._paged_masks: dict[int | None, Any] = {}  # by window
+        self._groups: dict[int | None, list[_Group]] = {}
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
         layout = self._batch.layout
-        parts = [self._attend_span_group(queries, keys, values, attention, group) for group in self._groups]
+        if (groups := self._groups.get(attention.window)) is None:
+            groups = self._groups[attention.window] = list(self._group_spans(attention.window))
+        parts = [self._attend_span_group(queries, keys, values, attention, group) for group in groups]
         if layout.singles:
             singles = self._attend_singles(queries[: layout.singles], keys, values, attention)
             if not parts:
                 return singles
             # The padding at the end takes its rows from the singles' own.
-            parts = [singles[: layout.first_span_row], *parts, singles[self._groups[-1].rows.stop :]]
+            parts = [singles[: layout.first_span_row], *parts, singles[groups[-1].rows.stop :]]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _attend_singles(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
         if attention.window not in self._paged_masks:
             self._paged_masks[attention.window] = self._paged_mask(attention.window)
         width = self._batch.layout.single_width * self._block_size
-        splits = min(_MOST_SPLITS, _WANTED_PROGRAMS // (len(queries) * keys.shape[1]), width // _FEWEST_KEYS_IN_SPLIT)
-        operator = fmha.triton_splitk.FwOp.get_operator(
-            1 << max(0, splits.bit_length() - 1), block_n=min(64, self._block_size & -self._block_size)
-        )
+        wanted = max(1, min(_MOST_SPLITS, _WANTED_PROGRAMS // (len(queries) * keys.shape[1])))
+        keys_in_split = max(_FEWEST_KEYS_IN_SPLIT, triton.next_power_of_2(triton.cdiv(width, wanted)))
+        splits = triton.cdiv(width, keys_in_split)
+        operator = _split_k(splits, keys_in_split if splits > 1 else _ALL_KEYS, self._block_size)
         return _forward(queries, keys, values, self._paged_masks[attention.window], attention.scale, operator)
 
     def _paged_mask(self, window: int | None) -> Any:
@@ -112,10 +148,13 @@ class _Step:
             page_size=self._block_size,
         )
 
-    def _group_spans(self) -> Iterator[_Group]:
+    def _group_spans(self, window: int | None) -> Iterator[_Group]:
+        """Keys behind the window are left out: their blocks may have gone to another sequence."""
         groups: list[list[Span]] = []
         room = 0
         for span in self._batch.layout.spans:
+            if window is not None:
+                span = span._replace(length=min(span.length, span.tokens + window - 1))
             if span.length > room:
                 groups.append([])
                 room = len(self._gathered[0])
@@ -138,6 +177,7 @@ class _Step:
             values,
             *self._gathered,
             lengths.seqstart,
+            self._batch.spans.lengths,
             tables,
             tables.shape[1],
             group.first,
@@ -154,6 +194,31 @@ class _Step:
         return _forward(queries[group.rows], keys, values, mask, attention.scale, fmha.flash.FwOp)
 
 
+@triton.jit(do_not_specialize=["splits", "mass_kv_stride"])
+def _reduce(
+    output: tl.tensor,
+    partials: tl.tensor,
+    log_masses: tl.tensor,
+    splits: tl.tensor,
+    kv_stride: tl.tensor,
+    head_stride: tl.tensor,
+    split_stride: tl.tensor,
+    mass_kv_stride: tl.tensor,
+    mass_head_stride: tl.tensor,
+    mass_split_stride: tl.tensor,
+    SIZE: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+) -> None:
+    kv_head, head = tl.program_id(0).to(tl.int64), tl.program_id(1)  # KV heads are counted over all rows
+    each, columns = tl.arange(0, MOST_SPLITS)[:, None], tl.arange(0, SIZE)
+    log_masses += kv_head * mass_kv_stride + head * mass_head_stride + each * mass_split_stride
+    partials += kv_head * kv_stride + head * head_stride + each * split_stride + columns[None, :]
+    log_mass = tl.load(log_masses, mask=each < splits, other=float("-inf")).to(tl.float32)
+    weights = tl.exp(log_mass - tl.max(log_mass))
+    sums = tl.sum(weights * tl.load(partials, mask=each < splits, other=0.0), axis=0)
+    tl.store(output + (kv_head * tl.num_programs(1) + head) * SIZE + columns, sums / tl.sum(weights))
+
+
 @triton.jit(do_not_specialize=["table_width", "first_chunk"])
 def _gather(
     keys: tl.tensor,
@@ -161,6 +226,7 @@ def _gather(
     gathered_keys: tl.tensor,
     gathered_values: tl.tensor,
     starts: tl.tensor,
+    lengths: tl.tensor,
     tables: tl.tensor,
     table_width: tl.tensor,
     first_chunk: tl.tensor,
@@ -169,13 +235,14 @@ def _gather(
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    positions = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
+    places = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
     kv_head, chunk, columns = tl.program_id(1), tl.program_id(2), tl.arange(0, SIZE)[None, :]
     start = tl.load(starts + chunk)
-    inside = positions < tl.load(starts + chunk + 1) - start
+    count = tl.load(starts + chunk + 1) - start  # the sequence's last ones
+    positions, inside = tl.load(lengths + first_chunk + chunk) - count + places, places < count
     table = tables + (first_chunk + chunk).to(tl.int64) * table_width
     blocks = tl.load(table + positions // BLOCK_SIZE, mask=inside, other=0).to(tl.int64)
     source = ((blocks * BLOCK_SIZE + positions % BLOCK_SIZE) * KV_HEADS + kv_head) * SIZE + columns
-    target = ((start + positions).to(tl.int64) * KV_HEADS + kv_head) * SIZE + columns
+    target = ((start + places).to(tl.int64) * KV_HEADS + kv_head) * SIZE + columns
     tl.store(gathered_keys + target, tl.load(keys + source, mask=inside), mask=inside)
     tl.store(gathered_values + target, tl.load(values + source, mask=inside), mask=inside)

@@ -1,0 +1,137 @@
+"""Both GPU attentions beside the torch twin, and the bits of ours however it is launched."""
+
+import itertools
+
+import pytest
+import torch
+
+from framework_native.kernels import reference
+from framework_native.kernels.cuda.attention import Splitting, TritonAttention
+from framework_native.kernels.cuda.batch import Batch, Buckets, pack
+from framework_native.kernels.operations import Attention
+from framework_native.kernels.runner import CacheShape
+from framework_native.scheduling.plan import Chunk, Plan
+
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+def noise(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def attend(gpu, kernels, shape, attention, dtype, spans, nan_key=None):
+    """The kernels' result and the reference's, for chunks given as (first position, tokens).
+
+    The rest of the cache is NaN, and table entries behind the window point far outside it.
+    """
+    needed = [-(-(first + count) // shape.block_size) for first, count in spans]
+    blocks = iter(torch.randperm(sum(needed) + 1, generator=torch.Generator().manual_seed(0)).tolist())
+    chunks = [
+        Chunk(first, [0] * count, list(itertools.islice(blocks, size)))
+        for (first, count), size in zip(spans, needed, strict=True)
+    ]
+    cache = torch.full((sum(needed) + 1, shape.block_size, 2, shape.kv_heads, shape.head_dim), torch.nan, dtype=dtype)
+    queries, expected = [], []
+    for chunk in chunks:
+        positions = torch.arange(chunk.first_position + len(chunk.tokens))
+        seed = len(positions)  # so chunks that end at the same place belong to the same text
+        entries = noise(len(positions), *cache.shape[2:], seed=seed).to(dtype)
+        entries[positions == (-1 if nan_key is None else nan_key), 0] = torch.nan
+        cache[torch.tensor(chunk.blocks)[positions // shape.block_size], positions % shape.block_size] = entries
+        whole = noise(len(positions), attention.query_heads, shape.head_dim, seed=seed + 1)
+        queries.append(whole[chunk.first_position :].to(dtype))
+        expected.append(reference._attend(queries[-1].float(), entries.float(), attention))
+        if attention.window is not None:
+            freed = max(0, chunk.first_position + 1 - attention.window) // shape.block_size
+            chunk.blocks[:freed] = [-1000] * freed
+
+    rows = list(range(sum(count for _, count in spans)))
+    layout, packed = pack(Plan(chunks, rows), Buckets([1, 8], [max(needed) + 1]), shape.block_size)
+    batch = Batch.within(gpu.upload(packed), layout)
+    places = batch.selected[: len(rows)].long()
+    placed = torch.zeros(layout.rows, attention.query_heads, shape.head_dim, dtype=dtype, device=gpu.device)
+    placed[places] = torch.cat(queries).to(gpu.device)
+    keys, values = (each.flatten(0, 1).contiguous().to(gpu.device) for each in cache.unbind(2))
+    output = kernels.for_step(batch)(placed, keys, values, attention)
+    assert output.shape == placed.shape
+    return output[places].float().cpu(), torch.cat(expected)
+
+
+MIXED = [(270, 1), (100, 37), (0, 1), (0, 70), (63, 1), (130, 2)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "block_size", "kv_heads", "group", "size", "window", "spans"),
+    [
+        (torch.bfloat16, 64, 2, 4, 128, None, MIXED),
+        (torch.float16, 16, 3, 1, 64, 50, MIXED),
+        (torch.float16, 96, 1, 20, 16, 1, [(200, 1), (5, 1), (9, 2)]),  # the padding runs past the last row
+        (torch.bfloat16, 256, 1, 2, 256, 140, [(600, 1)]),
+    ],
+)
+def test_xformers_attention(gpu, dtype, block_size, kv_heads, group, size, window, spans):
+    from framework_native.kernels.cuda.xformers_attention import XformersAttention
+
+    shape = CacheShape(block_size, 1, kv_heads, size)
+    kernels = XformersAttention(shape, 210, gpu.device, dtype)  # too little room to gather all of MIXED at once
+    attention = Attention(layer=0, query_heads=kv_heads * group, scale=size**-0.5, window=window)
+    torch.testing.assert_close(*attend(gpu, kernels, shape, attention, dtype, spans), atol=TOLERANCE[dtype], rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "block_size", "kv_heads", "group", "size", "window", "softcap"),
+    [
+        (torch.bfloat16, 64, 2, 4, 128, None, None),
+        (torch.float16, 5, 1, 3, 80, 50, 2.0),
+        (torch.float32, 1, 2, 1, 10, 1, None),
+        (torch.float32, 200, 1, 2, 256, 130, 30.0),
+    ],
+)
+def test_our_own_attention(gpu, dtype, block_size, kv_heads, group, size, window, softcap):
+    shape = CacheShape(block_size, 1, kv_heads, size)
+    attention = Attention(layer=0, query_heads=kv_heads * group, scale=size**-0.5, window=window, softcap=softcap)
+    results = attend(gpu, TritonAttention(block_size, False), shape, attention, dtype, MIXED)
+    torch.testing.assert_close(*results, atol=TOLERANCE[dtype], rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "block_size", "window", "softcap"),
+    [(torch.float32, 64, None, None), (torch.float32, 24, 400, 5.0), (torch.bfloat16, 16, 70, None)],
+)
+def test_a_token_has_the_same_bits_in_every_split_chunk_and_batch(gpu, cuda, dtype, block_size, window, softcap):
+    shape = CacheShape(block_size, 1, 1, 16)
+    attention = Attention(layer=0, query_heads=3, scale=0.5, window=window, softcap=softcap)
+
+    def run(spans, **splitting):
+        kernels = TritonAttention(block_size, True, Splitting(**splitting))
+        output, expected = attend(gpu, kernels, shape, attention, dtype, spans)
+        torch.testing.assert_close(output, expected, atol=TOLERANCE[dtype], rtol=0)
+        return output.split([count for _, count in spans])
+
+    (prefill,) = run([(760, 40)])  # across the end of a span, in two tiles of queries
+    assert not cuda or not cuda.counts["_merge_partials"]
+    two_partials = 2 * 3 * (16 + 4) * 4
+    launches = [
+        ([(799, 1)], {"wanted_programs": 1}),
+        ([(799, 1)], {}),
+        ([(799, 1)], {"wanted_programs": 3}),  # a program takes several spans
+        ([(799, 1)], {"workspace_bytes": two_partials}),  # the first partial is several spans
+        ([(3, 1), (799, 1), (790, 10), (0, 2)], {}),
+        ([(765, 35)], {"most_tokens": 35}),
+    ]
+    for spans, splitting in launches:
+        for (first, count), output in zip(spans, run(spans, **splitting), strict=True):
+            assert first + count < 800 or torch.equal(output, prefill[-count:]), (spans, splitting)
+    assert not cuda or cuda.counts["_merge_partials"] == 6
+
+
+@pytest.mark.parametrize("name", ["xformers", "triton"])
+def test_a_nan_key_reaches_the_tokens_that_see_it_however_many_splits_are_empty(gpu, name):
+    from framework_native.kernels.cuda.xformers_attention import XformersAttention
+
+    shape, attention = CacheShape(256, 1, 1, 16), Attention(layer=0, query_heads=2, scale=0.25)
+    kernels = (
+        XformersAttention(shape, 64, gpu.device, torch.float16) if name == "xformers" else TritonAttention(256, False)
+    )
+    output, _ = attend(gpu, kernels, shape, attention, torch.float16, [(3, 1), (2, 1), (1, 4)], nan_key=3)
+    assert output.isnan().flatten(1).float().mean(1).tolist() == [1, 0, 0, 0, 1, 1]
