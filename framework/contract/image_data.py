@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from framework.contract.errors import InvalidRequestError
+
 MAX_IMAGES = 64
 MAX_IMAGE_BYTES = 32 << 20
 IMAGE_PART = {"type": "image"}  # in a message, the place of one of the request's images
@@ -107,8 +109,13 @@ def with_image_parts(messages: Sequence[Mapping[str, Any]], parts: Sequence[Any]
     if not parts:
         return result
     if all(isinstance(message["content"], str) for message in result):
-        if sum(message["content"].count(_TAG) for message in result) == len(parts):
+        if (tags := sum(message["content"].count(_TAG) for message in result)) == len(parts):
             result = [{**message, "content": _tags_as_places(message["content"])} for message in result]
+        elif tags:
+            raise InvalidRequestError(
+                f"there are {len(parts)} images, but the messages have {_TAG} {tags} times; "
+                "to keep it as text, place the images with content parts"
+            )
         else:
             last = max(index for index, message in enumerate(result) if message["role"] == "user")
             text = {"type": "text", "text": result[last]["content"]}

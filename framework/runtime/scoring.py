@@ -46,6 +46,7 @@ class Scoring:
         self._temperature = RequestConfig(temperature=temperature).temperature or 1.0
         if self._temperature != 1 and not preparer.steered:
             raise UnsupportedError("this backend cannot score at a temperature; native and transformers can")
+        self._last_ending: tuple[InferRequest, str, str] | None = None
         self._jobs: list[_Job] = []
         self._results: dict[int, Score | InferError] = {}
 
@@ -171,15 +172,35 @@ class Scoring:
             if context.prompt is not None and not context.images and not self._preparer.text.encoder_decoder:
                 ids, continuation = self._split_text(context.prompt, continuation)
                 context = context.model_copy(update={"prompt": None, "prompt_token_ids": ids})
-            elif self._preparer.text.encoder_decoder or (context.messages and not context.continue_final_message):
+            elif self._preparer.text.encoder_decoder:
                 continuation = encoder.encode_text(continuation)
             else:
-                continuation = self._preparer.vocabulary.spell(continuation, special_tokens=True)
+                continuation = self._ids_after(context, continuation)
         if not continuation:
             raise InvalidRequestError("the continuation has no tokens")
         if context.prompt == "" or context.prompt_token_ids == []:
             context = context.model_copy(update={"prompt": None, "prompt_token_ids": [encoder.first_token()]})
         return context, continuation
+
+    def _ids_after(self, context: InferRequest, text: str) -> list[int]:
+        """The context keeps its ids, and `text` gets those that it has where the template writes it as the reply."""
+        ids = None
+        is_reply = (
+            not (context.messages and context.continue_final_message) or context.messages[-1]["role"] == "assistant"
+        )
+        if context.prompt_token_ids is None:
+            prompt, space = self._ending(context)
+            text = text if text[0].isspace() else space + text
+            ids = self._preparer.encoder.encode_after(prompt, text, special_tokens=is_reply)
+        return ids or self._preparer.vocabulary.spell(text, special_tokens=is_reply)
+
+    def _ending(self, context: InferRequest) -> tuple[str, str]:
+        """A context's text, and the whitespace before a reply to it. The last is kept for its other labels."""
+        if self._last_ending is None or self._last_ending[0] != context:
+            encoder = self._preparer.encoder
+            text = encoder.encode(context, self._preparer.text.context).text or ""
+            self._last_ending = context, text, encoder.reply_space(context)
+        return self._last_ending[1:]
 
     def _split_text(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """As lm-evaluation-harness does, but a token that spans the two goes to the continuation, and is not lost."""

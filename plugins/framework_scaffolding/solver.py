@@ -77,9 +77,9 @@ class Solver:
         response = await self._workers.engine(GENERATION).infer_async(request.source, config)
         generation.score_prompt(
             [
-                Token(entry.token_id, entry.logprob, [(each.token_id, each.logprob) for each in entry.top_logprobs])
-                for entry in response.prompt_logprobs
-                if entry is not None
+                Token(entry.token_id, entry.logprob, top, rank=entry.rank)
+                for entry in filter(None, response.prompt_logprobs)
+                for top in [[(each.token_id, each.logprob) for each in entry.top_logprobs]]
             ]
         )
 

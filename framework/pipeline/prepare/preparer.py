@@ -63,7 +63,7 @@ class PreparedRequest:
     length_reason: str | None  # the option to blame, if `max_tokens` is all that the context has room for
     inexact: tuple[str, ...]
     source: InferRequest = field(default_factory=lambda: InferRequest(prompt_token_ids=[]))  # as it was written
-    prompt_text: str | None = None  # what `prompt_token_ids` were made from
+    prompt_text: str | None = None  # what `prompt_token_ids` stand for; tokenising it need not give them
     live: bool = False  # whether the caller can see tokens as they come
     answers_in_ids: bool = True
     reply: Reply = field(default_factory=Reply)
@@ -171,12 +171,13 @@ def _checked_text(request: InferRequest) -> str:
 class TokenPreparer:
     def __init__(self, text: ModelText, options: EngineOptions, support: Support, steered: bool = False) -> None:
         self.steered = steered
-        self.encoder = PromptEncoder(text.tokenizer, options.chat_template, text.images)
+        eos_ids = defaults.eos_ids(text.generation_config, text.tokenizer)
+        end_ids = () if text.encoder_decoder else (*eos_ids, text.tokenizer.sep_token_id)
+        self.encoder = PromptEncoder(text.tokenizer, options.chat_template, text.images, end_ids)
         self.chat_template = self.encoder.template_for(tools=False)
         self.vocabulary = Vocabulary(text.tokenizer, text.vocab_size)
         self.text = text
         self._support = support
-        eos_ids = defaults.eos_ids(text.generation_config, text.tokenizer)
         self._eos_ids = frozenset(token_id for token_id in eos_ids if 0 <= token_id < text.vocab_size)
         self._defaults = defaults.sampling_defaults(
             text.generation_config if options.generation_config == "auto" else {}
@@ -193,7 +194,8 @@ class TokenPreparer:
         if config.max_tokens == 0 and not self.text.answers_in_ids:
             raise UnsupportedError("max_tokens=0 needs a server that tells token ids")
 
-        prompt, prompt_text, images = encoded = self.encoder.encode(request, self.text.context)
+        encoded = self.encoder.encode(request, self.text.context)
+        prompt, images = encoded.ids, encoded.images
         room = self._room_after(prompt, needed=0 if config.max_tokens == 0 else 1)
         self.check_ids("the prompt", prompt)
         if self.text.images is not None and not images and self.text.images.image_token_id in prompt:
@@ -233,7 +235,7 @@ class TokenPreparer:
             length_reason=self.text.context_option if 0 < max_tokens == room else None,
             inexact=(*inexact, *near),
             source=request if images else _with_upright_images(request),
-            prompt_text=prompt_text,
+            prompt_text=encoded.text,
             images=images,
             live=asked.stream,
             answers_in_ids=self.text.answers_in_ids,

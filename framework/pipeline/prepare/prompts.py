@@ -1,30 +1,16 @@
 """From a request to its token ids."""
 
-import functools
-import inspect
-import re
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from framework.contract.errors import InvalidRequestError, LoadError, one_line
-from framework.contract.image_data import IMAGE_PART, with_image_parts
+from framework.contract.errors import InvalidRequestError
 from framework.contract.requests import InferRequest, RequestLike
-from framework.contract.tool_definitions import with_arguments_as
+from framework.pipeline.prepare.chat_template import ChatTemplate, Rendered
 from framework.pipeline.vision.prompts import ImagePrompts, PromptImage
 
 # Text longer than this is measured a slice at a time, since tokenising megabytes at once takes seconds and gigabytes.
 _SLICE_LENGTH = 32_768
-_PROBE = "Seven quick foxes"
-
-
-def _read_template(template: str) -> str:
-    if "{{" in template or "{%" in template:
-        return template
-    try:
-        return Path(template).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise InvalidRequestError(f"chat_template is neither Jinja nor a readable file ({one_line(error)})") from None
+_TAIL_LENGTH = 256  # of a prompt, which is as much as bears on how the text after it is tokenised
 
 
 def to_request(value: RequestLike, *, chat: bool) -> InferRequest:
@@ -42,30 +28,30 @@ def to_request(value: RequestLike, *, chat: bool) -> InferRequest:
 
 class Encoded(NamedTuple):
     ids: list[int]
-    text: str | None = None  # what they were made from
+    text: str | None = None  # what they stand for; tokenising it gives others where a message spells a control token
     images: tuple[PromptImage, ...] = ()
+    reply_start: str = ""  # the end of a chat's text that is part of the reply: a tag that opens thinking, any prefill
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, chat_template: str | None, images: ImagePrompts | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        chat_template: str | None,
+        images: ImagePrompts | None = None,
+        end_ids: Collection[int | None] = (),
+    ) -> None:
+        """A prompt does not get those of `end_ids` that the tokenizer appends: the model is to continue it."""
         self._images = images
         self._tokenizer = tokenizer
-        self._template: str | None = None
-        self._tools_template: str | None = None
-        if chat_template is not None:
-            self._template = _read_template(chat_template)
-        elif isinstance(tokenizer.chat_template, dict):
-            self._template = tokenizer.chat_template.get("default")
-            self._tools_template = tokenizer.chat_template.get("tool_use")
-            if self._template is None:
-                raise LoadError("the tokenizer has several chat templates and no default; pass one as chat_template")
-        else:
-            self._template = tokenizer.chat_template or None
         # The first call turns off any truncation saved with the tokenizer, which is not safe once threads share it.
-        self.encode_text("a")
+        self._prefix, self._suffix = self._added_around(self.encode_text("a"))
+        while self._suffix and self._suffix[-1] in end_ids:
+            self._suffix.pop()
+        self._template = ChatTemplate(tokenizer, chat_template, [images.image_token_id] if images else [])
 
     def template_for(self, *, tools: bool) -> str | None:
-        return (tools and self._tools_template) or self._template
+        return self._template.source(tools=tools)
 
     def first_token(self) -> int:
         """What stands for an empty context."""
@@ -75,55 +61,58 @@ class PromptEncoder:
         return int(ids[0])
 
     def to_request(self, value: RequestLike) -> InferRequest:
-        return to_request(value, chat=self._template is not None)
+        return to_request(value, chat=self.template_for(tools=False) is not None)
 
     def encode(self, request: InferRequest, context: int | None = None) -> Encoded:
         """Text far beyond `context` is refused without tokenising it all."""
         images = self._images if request.images else None
         if (ids := request.prompt_token_ids) is not None:
-            ids, placed = images.expand(ids, request.images, self.encode_text) if images else (ids, ())
+            ids, placed = (
+                images.expand(ids, request.images, self.encode_text, request.cache_salt) if images else (ids, ())
+            )
             return Encoded(ids, None, placed)
-        text = request.prompt if request.prompt is not None else self._render(request)
+        if request.prompt is not None:
+            source, text, start, encode = request.prompt, request.prompt, "", self.encode_text
+        else:
+            source, start = self._render(request, context)
+            text, encode = self._template.controls.unescape(source), self._template.controls.encode
+        require_unicode(text)
         if context is not None:
             self.refuse_hopeless(text, context)
         if images is not None:
-            ids, placed = images.expand(text, request.images, self._encode_whole)
-            return Encoded(ids, text, placed)
+            ids, placed = images.expand(
+                source, request.images, lambda whole: self._framed(encode(whole)), request.cache_salt
+            )
+            return Encoded(ids, text, placed, start)
         # An image-text model's template may leave the BOS to the tokenizer, since its processor adds one.
         if request.prompt is not None or self._images is not None:
-            return Encoded(self._encode_whole(text), text)
-        if self._frames_chats_itself:
-            ids = self._apply_template(request, tokenize=True, tokenizer_kwargs={"verbose": False})
+            ids = self._framed(encode(source))
+        elif self._template.frames_chats_itself:
+            ids = list(self._template.own_framing(request, tokenize=True))
         else:
-            ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return Encoded(list(ids), text)
+            ids = encode(source)
+        return Encoded(ids, text, (), start)
 
-    @functools.cached_property
-    def _frames_chats_itself(self) -> bool:
-        """The ids of a tokenizer with an `apply_chat_template` of its own need not be those of the rendered text."""
-        from transformers import PreTrainedTokenizerBase
-
-        method = getattr(self._tokenizer.apply_chat_template, "__func__", None)
-        return method is not PreTrainedTokenizerBase.apply_chat_template
-
-    def _render(self, request: InferRequest) -> str:
-        text: str = self._apply_template(request, tokenize=False)
+    def encode_text(self, text: str) -> list[int]:
+        """With no special token added."""
         require_unicode(text)
-        if request.images and repr(IMAGE_PART) in text:
-            raise InvalidRequestError("the chat template has no place for images")
-        if request.tools and text == self._apply_template(request, with_tools=False, tokenize=False):
-            raise InvalidRequestError("the chat template ignores tools; load the engine with one that takes them")
-        return text
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def _encode_whole(self, text: str) -> list[int]:
-        ids, bos = self.encode_text(text, add_special_tokens=True), self._tokenizer.bos_token_id
-        if ids[:2] == [bos, bos] and self.encode_text("a", add_special_tokens=True)[:1] == [bos]:
-            return ids[1:]  # the text began with the BOS that the tokenizer adds
-        return ids
+    def reply_space(self, request: InferRequest) -> str:
+        """The whitespace that the template writes between the request's prompt and a reply that is yet to begin."""
+        last = request.messages[-1] if request.messages else None
+        if last is None or (request.continue_final_message and (last["content"] or last["role"] != "assistant")):
+            return ""
+        header = self._template.reply_header(request)
+        return header if header.isspace() else ""
 
-    def encode_text(self, text: str, add_special_tokens: bool = False) -> list[int]:
+    def encode_after(self, prompt: str, text: str, *, special_tokens: bool) -> list[int] | None:
+        """The ids that `text` has in `prompt + text`. None if a token would span the two."""
         require_unicode(text)
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        controls, tail = self._template.controls, prompt[-_TAIL_LENGTH:]
+        encode, text = (self.encode_text, text) if special_tokens else (controls.encode, controls.escape(text))
+        before, whole = encode(tail), encode(tail + text)
+        return whole[len(before) :] if whole[: len(before)] == before else None
 
     def refuse_hopeless(self, text: str, context: int) -> None:
         if len(text) <= _SLICE_LENGTH:
@@ -136,54 +125,28 @@ class PromptEncoder:
                     f"the prompt has {len(text)} characters, far more than fit the context of {context} tokens"
                 )
 
-    @functools.cached_property
-    def _wants_parts(self) -> bool:
-        """Some image-text models' templates drop content that is a plain string."""
+    def _render(self, request: InferRequest, context: int | None) -> Rendered:
+        """A hopeless conversation is refused first, since a template takes seconds over a huge one."""
+        messages = request.messages or []
+        if context is not None:
+            if len(messages) > context:
+                raise InvalidRequestError(f"{len(messages)} messages cannot fit the context of {context} tokens")
+            # A template may cut the thinking out of the assistant's.
+            texts = [str(message["content"]) for message in messages if message["role"] != "assistant"]
+            if sum(map(len, texts)) > 8 * context:
+                self.refuse_hopeless("".join(texts), context)
+        return self._template.render(request)
 
-        def shows(message: Mapping[str, Any]) -> bool:
-            try:
-                return _PROBE in self._tokenizer.apply_chat_template(
-                    [message], chat_template=self._template, tokenize=False
-                )
-            except Exception:  # a template may raise anything
-                return False
+    def _added_around(self, bare: list[int]) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before and after a text. `bare` is "a" without them."""
+        whole = list(self._tokenizer.encode("a", add_special_tokens=True, verbose=False))
+        start = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), 0)
+        return whole[:start], whole[start + len(bare) :]
 
-        message = {"role": "user", "content": _PROBE}
-        return not shows(message) and shows(_in_parts(message))
-
-    def _apply_template(self, request: InferRequest, with_tools: bool = True, **arguments: Any) -> Any:
-        if (template := self.template_for(tools=bool(request.tools))) is None:
-            raise InvalidRequestError("this model has no chat template; send a prompt, or load it with chat_template")
-        for name in request.chat_template_kwargs:
-            if name == "messages" or name in inspect.signature(self._tokenizer.apply_chat_template).parameters:
-                raise InvalidRequestError(f"chat_template_kwargs cannot set {name!r}")
-            if not re.search(rf"\b{re.escape(name)}\b", template):
-                raise InvalidRequestError(f"chat_template_kwargs sets {name!r}, which the chat template does not use")
-        render = functools.partial(
-            self._tokenizer.apply_chat_template,
-            chat_template=template,
-            tools=request.tools if with_tools and request.tools else None,
-            add_generation_prompt=not request.continue_final_message,
-            continue_final_message=request.continue_final_message,
-            return_dict=False,
-            **arguments,
-            **request.chat_template_kwargs,
-        )
-        messages = with_image_parts(request.messages or [], [IMAGE_PART] * len(request.images))
-        if self._wants_parts:
-            messages = [_in_parts(message) for message in messages]
-        try:
-            try:
-                return render([with_arguments_as(dict, message) for message in messages])
-            except TypeError:  # a few templates join a call's arguments as text
-                return render([with_arguments_as(str, message) for message in messages])
-        except Exception as error:  # a template may raise anything
-            raise InvalidRequestError(f"the chat template refused the messages: {one_line(error)}") from error
-
-
-def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    content = message["content"]
-    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+    def _framed(self, ids: list[int]) -> list[int]:
+        """A text that begins with the BOS that the tokenizer adds gets no second one."""
+        has_bos = self._prefix == ids[:1] == [self._tokenizer.bos_token_id]
+        return [*(() if has_bos else self._prefix), *ids, *self._suffix]
 
 
 def require_unicode(text: str) -> None:

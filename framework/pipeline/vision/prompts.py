@@ -37,10 +37,10 @@ class ImagePrompts:
         self._expansions: OrderedDict[bytes, _Expansion] = OrderedDict()
 
     def expand(
-        self, prompt: str | list[int], images: Sequence[str], encode: Callable[[str], list[int]]
+        self, prompt: str | list[int], images: Sequence[str], encode: Callable[[str], list[int]], salt: str | None
     ) -> tuple[list[int], tuple[PromptImage, ...]]:
         """The prompt has one placeholder for each image. Ids may also be those that an earlier response reported."""
-        expansions = [self._expansion(image) for image in images]
+        expansions = [self._expansion(image, salt) for image in images]
         counts = [each.ids.count(self.image_token_id) for each in expansions]
         mark, tokenizer = str(self._processor.image_token), self._processor.tokenizer
         if isinstance(prompt, str):
@@ -65,10 +65,10 @@ class ImagePrompts:
         inputs = self._process([decode_image(image.data_url) for image in images])
         return {name: tensor for name, tensor in inputs.items() if name not in _ABOUT_TOKENS}
 
-    def _expansion(self, data_url: str) -> _Expansion:
+    def _expansion(self, data_url: str, salt: str | None) -> _Expansion:
         if isinstance(self._processor, InferError):
             raise type(self._processor)(str(self._processor))
-        key = hashlib.sha256(data_url.encode()).digest()
+        key = hashlib.sha256(f"{salt!a}{data_url}".encode()).digest()  # a hit is quicker, which others could time
         if (expansion := self._expansions.get(key)) is None:
             image = decode_image(data_url)
             digest = hashlib.sha256(f"{image.size}".encode() + image.tobytes()).digest()
