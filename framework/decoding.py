@@ -22,6 +22,7 @@ __all__ = ["Sequel", "Writer", "wait_for_any"]
 
 _QUICK_SECONDS = 0.003  # a guide that takes longer over a token works beside the engine for the next
 _WAIT_SECONDS = 0.005
+_NO_RULES = SamplingRules()
 _aside = Background("framework-grammar", threads=4)
 
 
@@ -35,13 +36,20 @@ class Sequel(NamedTuple):
 class Writer:
     """Stands for several of a request's choices until the prompt is done, and then forks into one for each."""
 
-    __slots__ = ("_guide", "_is_slow", "_jumps", "_move", "_prompt_rules", "_scores", "generation", "indices", "rules")
+    __slots__ = (
+        *("_guide", "_is_slow", "_jumps", "_move", "_prompt_rules", "_scores"),
+        *("generates", "generation", "indices", "is_steered", "max_length", "rules"),
+    )
 
     def __init__(self, generation: Generation, indices: Sequence[int], jump_forward: bool = True) -> None:
-        config = generation.request.config
+        request, config = generation.request, generation.request.config
         self.generation = generation
         self.indices = indices
-        self.rules = SamplingRules.of(generation.request)
+        self.rules = SamplingRules.of(request)
+        self.max_length = self.rules.prompt_length + request.max_tokens
+        self.generates = config.max_tokens != 0  # otherwise it only reads the prompt, and scores it if asked
+        # Whether it must see each token before the next step is planned.
+        self.is_steered = self.generates and bool(request.guidance or request.continuations or config.logits_processors)
         self._prompt_rules = None
         if config.prompt_logprobs is not None and 0 in indices:
             self._prompt_rules = SamplingRules(logprobs_mode="raw", top_logprobs=config.prompt_logprobs)
@@ -58,17 +66,13 @@ class Writer:
         start = self.generation.request.config.prompt_logprobs_start
         return self.rules.prompt_length - 1 if self._prompt_rules is None else max(start - 1, 0)
 
-    @property
-    def is_steered(self) -> bool:
-        """Whether it must see each token before the next step is planned."""
-        request = self.generation.request
-        return bool(request.guidance or request.continuations or request.config.logits_processors)
-
     def draws(self, row: int, tokens: Sequence[int], position: int) -> list[Draw]:
         """For a position's logits: one that goes to `note`, or at the last position one for each choice."""
         if position + 1 < len(tokens):
             rules = self._prompt_rules if position + 1 < self.rules.prompt_length else None
             return [Draw(rules or self.rules, row, 0, (), (), given=tokens[position + 1])]
+        if not self.generates:  # for a backend that computes these logits all the same: nothing is sampled
+            return [Draw(_NO_RULES, row, 0, (), (), given=0)] * len(self.indices)
         draws = [self.rules.draw(row, index, tokens) for index in self.indices]
         if self.is_steered:
             return [self._steer(draw, index, tokens) for index, draw in zip(self.indices, draws, strict=True)]
@@ -107,6 +111,13 @@ class Writer:
             work = functools.partial(self._follow, token.id)
             self._move = _aside.submit(work) if self._is_slow else work()
         return True
+
+    def finish_reading(self) -> None:
+        """Ends a request that does not generate, in place of `take`, so its last position needs no logits."""
+        if self._prompt_rules is not None:
+            self.generation.score_prompt(self._scores)
+        for index in self.indices:
+            self.generation.finish(index, "length")
 
     @property
     def is_ready(self) -> bool:

@@ -34,10 +34,9 @@ from framework_native.models.sources import model_name, new_weights, open_model
 from framework_native.options import NativeOptions
 from framework_native.parallel.ranks import start_ranks
 from framework_native.placement import choose_gpu
-from framework_native.scheduling.block_pool import BlockPool
 from framework_native.scheduling.scheduler import Scheduler
-from framework_native.speculation.choice import check_speculation, choose_guesser, has_draft_model
-from framework_native.speculation.speculator import Guesser, Speculator
+from framework_native.speculation.choice import cache_layout, check_speculation, choose_proposer, has_draft_model
+from framework_native.speculation.speculator import Proposer, Speculator
 from framework_native.stepper import NativeStepper
 from framework_native.vision.encoder import ImageEncoder
 from framework_native.vision.tower import Tower
@@ -91,10 +90,10 @@ class NativeEngine(SteppingEngine):
             )
             info = _info(blueprint, loaded, checkpoint.revision if checkpoint else None, context)
             self._architecture, self._options = architecture, blueprint.options
-            guesser = choose_guesser(blueprint, loaded, kernels, companions.tokenizer)
+            proposer = choose_proposer(blueprint, loaded, kernels, companions.tokenizer)
             self._adapters = Adapters()
             intake = Intake(self._adapters, encoder, options.enable_jump_forward)
-            stepper = _stepper(blueprint, loaded, runner, intake, guesser)
+            stepper = _stepper(blueprint, loaded, runner, intake, proposer)
             self._stepper: NativeStepper = weakref.proxy(stepper)  # the engine's thread owns it, and frees it
             super().__init__(stepper, info, _capabilities(ranks), text, options)
         except BaseException:
@@ -112,10 +111,10 @@ class NativeEngine(SteppingEngine):
         return self.replace_weights(lambda: self._stepper.update_weights(checked, vision))
 
     def sleep(self) -> None:
-        self.set_asleep(True, lambda: self._stepper.sleep(), lambda: self._stepper.scheduler.pool.empty())
+        self.set_asleep(True, lambda: self._stepper.sleep(), lambda: self._stepper.scheduler.cache.pool.empty())
 
     def wake(self) -> None:
-        self.set_asleep(False, lambda: self._stepper.runner.wake())
+        self.set_asleep(False, lambda: self._stepper.wake())
 
     @property
     def adapters(self) -> Mapping[str, str]:
@@ -163,17 +162,16 @@ def _context_within_pool(blueprint: Blueprint, blocks: int) -> tuple[int, str]:
 
 
 def _stepper(
-    blueprint: Blueprint, loaded: Loaded, runner: Runner, intake: Intake, guesser: Guesser | None
+    blueprint: Blueprint, loaded: Loaded, runner: Runner, intake: Intake, proposer: Proposer | None
 ) -> NativeStepper:
     options = blueprint.options
     scheduler = Scheduler[Writer](
-        BlockPool(loaded.blocks),
-        blueprint.block_size,
+        cache_layout(blueprint, loaded),
         options.max_num_seqs,
         blueprint.max_tokens,
         options.enable_prefix_caching,
     )
-    speculator = Speculator(scheduler, guesser) if guesser else None
+    speculator = Speculator(scheduler, proposer) if proposer else None
     return NativeStepper(scheduler, runner, intake, speculator, loaded.weight_bytes, loaded.block_bytes)
 
 

@@ -10,7 +10,7 @@ from framework.backend import Generation
 from framework.decoding import Writer
 from framework_native.adapters import Adapters
 from framework_native.scheduling.plan import Embedded
-from framework_native.scheduling.sequence import TokenSequence
+from framework_native.scheduling.sequence import TokenSequence, root_hash
 
 if TYPE_CHECKING:
     from framework_native.vision.encoder import ImageEncoder
@@ -34,10 +34,11 @@ class Intake:
         writer = Writer(generation, range(request.config.n), self._jump_forward)
         # An array, so that a penalty's history reaches a GPU without a conversion for each token.
         sequence = TokenSequence(writer, array("i", request.prompt_token_ids), writer.first_wanted)
-        sequence.marks = [(image.positions[0], image.digest) for image in request.images]
+        sequence.generates, sequence.root = writer.generates, root_hash(request.cache_salt)
+        sequence.extra_keys = [(image.positions[0], image.digest) for image in request.images]
         if request.source.adapter is not None:
             sequence.adapter = self.adapters.pin(generation, request.source.adapter)
-            sequence.marks.append((0, sequence.adapter.encode()))
+            sequence.extra_keys.append((0, sequence.adapter.encode()))
         if request.images:
             self.unseen[sequence] = None
         return sequence

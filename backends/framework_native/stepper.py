@@ -2,42 +2,35 @@
 
 A runner that runs ahead is given each step before the last one's tokens are read, so it never waits for Python.
 Meanwhile each sequence ends in a placeholder for its unread token, which the runner fills in on its own side. A steered
-sequence, whose next step depends on that token, waits for it instead.
+sequence, whose next step depends on that token, waits for it instead; and so does a batch that speculates.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from framework import EngineError, EngineStats, InvalidRequestError
 from framework.backend import Generation, Token
 from framework.decoding import Writer, wait_for_any
+from framework.sampling import Draw
 from framework_native.intake import Intake, Sequence
 from framework_native.kernels.runner import ReadTokens, Runner, StepError
 from framework_native.models.weights import Weights
 from framework_native.scheduling.plan import placeholder
-from framework_native.scheduling.scheduler import Scheduler, Step
+from framework_native.scheduling.scheduler import ScheduledStep, Scheduler
 from framework_native.speculation.speculator import Speculator
 
-
-class _Taker(NamedTuple):
-    """Who gets one draw's token."""
-
-    writer: Writer
-    choice: int
-    sequence: Sequence | None  # None where the token is known to be the choice's last
+# Who gets a draw's result: the sequence and position whose logits it used, the choice, and the sequence that goes on
+# with the token. That is None where the token is the choice's last. The choice is None where the token was known
+# already, and only its logprob is wanted. A plain tuple, since there is one for every token.
+_Recipient: TypeAlias = tuple[Sequence, int, int | None, Sequence | None]
 
 
-class _Reader(NamedTuple):
-    """Who gets the logprob of a token that was already known."""
-
-    sequence: Sequence
-    position: int
-
-
-class _Outcome(NamedTuple):
-    tokens: list[Token | None]  # of this step, or of the one before where the runner runs ahead
+class _StepOutput(NamedTuple):
+    earlier: list[Token | None]  # of the step before, if that was left unread
+    tokens: list[Token | None] | None  # None while they are left unread
     failure: str | None
 
 
@@ -49,17 +42,19 @@ class NativeStepper:
         intake: Intake,
         speculator: Speculator | None,
         weight_bytes: int,
-        block_bytes: int,
+        unit_bytes: int,
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
         self.intake = intake
         self.speculator = speculator
         self._weight_bytes = weight_bytes
-        self._block_bytes = block_bytes
+        self._unit_bytes = unit_bytes
         self._sequences: dict[Generation, list[Sequence]] = {}
+        self._speculates = False  # in this step
         self._unread: ReadTokens = list
-        self._takers: list[_Taker | _Reader | None] = []  # None where the choice had ended before its draw
+        self._recipients: list[_Recipient | None] = []  # None where the choice had ended before its draw
+        self._read_through: list[Sequence] = []  # those that generate nothing, and end once their logprobs are in
         self._steering: dict[Sequence, None] = {}  # those whose writers are working out what follows
 
     def add(self, generation: Generation) -> None:
@@ -80,7 +75,7 @@ class NativeStepper:
             else:
                 self._retire(sequence)
 
-    def schedule(self) -> Step[Writer] | None:
+    def schedule(self) -> ScheduledStep[Writer] | None:
         """An empty step only reads the tokens of the one before, or waits for an image or a slow grammar."""
         for digest in self.intake.adapters.take_unused():
             self.settle()
@@ -88,50 +83,47 @@ class NativeStepper:
         for sequence in self.intake.encoded(self.scheduler.waiting):
             self.scheduler.add(sequence)
         self._extend_steered()
-        if self.speculator is not None:
-            self.speculator.make_room()
-        return self.scheduler.schedule() or (Step() if self._takers or self._steering or self.intake.unseen else None)
+        lookahead = None
+        self._speculates = self.speculator is not None and self.speculator.is_active
+        if self.speculator is not None and not self._has_unread:
+            lookahead = self.speculator.lookahead()
+        is_busy = self._has_unread or self._steering or self.intake.unseen
+        return self.scheduler.schedule(lookahead) or (ScheduledStep() if is_busy else None)
 
-    def run(self, step: Step[Writer]) -> _Outcome:
-        if not (step.sequences or self._takers):
+    def run(self, step: ScheduledStep[Writer]) -> _StepOutput:
+        if not (step.sequences or self._has_unread):
             wait_for_any((sequence.owner for sequence in self._steering), self.intake.under_way())
-        guessing = self.speculator.fill(step) if self.speculator is not None else ()
-        draws = []
-        for row, (sequence, position) in enumerate(step.read):
-            # What follows a position is not known while it is only a guess.
-            known = sequence.tokens[: position + 1] if sequence in guessing else sequence.tokens
-            draws += sequence.owner.draws(row, known, position)
         read: ReadTokens = list
         failure = None
         try:
             if step.sequences:
-                read = self.runner.start(step.plan, draws)
+                drafting = self.speculator.fill(step) if self.speculator is not None and self._speculates else ()
+                read = self.runner.start(step.plan, _draws(step, drafting))
         except StepError as error:
             failure = str(error)
-        if self.runner.runs_ahead:
-            read, self._unread = self._unread, read
-        return _Outcome(read(), failure)
+        earlier, self._unread = self._unread(), list
+        if self.runner.runs_ahead and not self._speculates:
+            self._unread = read
+            return _StepOutput(earlier, None, failure)
+        return _StepOutput(earlier, read(), failure)
 
-    def finish(self, step: Step[Writer], outcome: _Outcome) -> None:
-        if self.runner.runs_ahead:
-            self._deliver(outcome.tokens)
-        if outcome.failure is not None:
+    def finish(self, step: ScheduledStep[Writer], output: _StepOutput) -> None:
+        self._deliver(output.earlier)
+        if output.failure is not None:
             for generation in dict.fromkeys(sequence.owner.generation for sequence in step.sequences):
-                generation.fail(EngineError(outcome.failure))
+                generation.fail(EngineError(output.failure))
                 self.remove(generation)
             return
-        tokens = self.speculator.verify(step, outcome.tokens) if self.speculator is not None else outcome.tokens
+        tokens = output.tokens
+        if tokens and self.speculator is not None and self._speculates:
+            tokens = self.speculator.verify(step, tokens)
         self.scheduler.commit(step)
-        for sequence, position in step.read:
-            if position + 1 < len(sequence.tokens):
-                self._takers.append(_Reader(sequence, position))
-            else:
-                self._await_tokens(sequence)
-        if not self.runner.runs_ahead:
+        self._await_draws(step)
+        if tokens is not None:
             self._deliver(tokens)
 
     def stats(self) -> EngineStats:
-        pool = self.scheduler.pool
+        pool = self.scheduler.cache.pool
         return EngineStats(
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting) + len(self.intake.unseen),
@@ -140,15 +132,17 @@ class NativeStepper:
             total_blocks=pool.total,
             preemptions=self.scheduler.preemptions,
             weight_bytes=self._weight_bytes,
-            kv_bytes=pool.touched * self._block_bytes,
-            guessed_tokens=self.speculator.guessed if self.speculator else 0,
+            kv_bytes=pool.touched_units * self._unit_bytes,
+            guessed_tokens=self.speculator.proposed if self.speculator else 0,
             accepted_tokens=self.speculator.accepted if self.speculator else 0,
         )
 
     def flush_cache(self) -> None:
-        self.scheduler.pool.forget_all()
+        self.scheduler.cache.pool.forget_all()
         if self.intake.encoder is not None:
             self.intake.encoder.forget()
+        if self.speculator is not None:
+            self.speculator.proposer.flush_cache()
 
     def update_weights(self, decoder: Weights, vision: Mapping[str, torch.Tensor]) -> None:
         """Writes nothing unless both parts pass their checks."""
@@ -163,7 +157,12 @@ class NativeStepper:
     def sleep(self) -> None:
         self.runner.sleep()
         if self.speculator is not None:
-            self.speculator.guesser.sleep()
+            self.speculator.proposer.sleep()
+
+    def wake(self) -> None:
+        self.runner.wake()
+        if self.speculator is not None:
+            self.speculator.proposer.wake()
 
     def settle(self) -> None:
         read, self._unread = self._unread, list
@@ -176,18 +175,41 @@ class NativeStepper:
         self._unread = list
         if self.intake.encoder is not None:
             self.intake.encoder.close()
+        if self.speculator is not None:
+            self.speculator.proposer.close()
         self.runner.close()
 
-    def _await_tokens(self, sequence: Sequence) -> None:
-        """Notes who takes each of the sequence's draws, and forks it where there are several."""
+    @property
+    def _has_unread(self) -> bool:
+        return bool(self._recipients or self._read_through)
+
+    def _await_draws(self, step: ScheduledStep[Writer]) -> None:
+        """Notes who gets each of the step's draws."""
+        recipients, held = self._recipients, self.scheduler.cache.held
+        for sequence, position in step.read:
+            writer, tokens = sequence.owner, sequence.tokens
+            is_known = position + 1 < len(tokens)
+            if sequence not in held:  # the token just read ended it
+                recipients += [None] * (1 if is_known else len(writer.indices))
+            elif is_known:
+                recipients.append((sequence, position, None, None))
+            elif writer.rules.prompt_length <= position < writer.max_length - 2 and not writer.is_steered:
+                tokens.append(placeholder(len(recipients)))
+                recipients.append((sequence, position, writer.indices[0], sequence))
+            else:
+                self._await_choices(sequence, position)
+        for sequence in step.sequences:
+            if not sequence.generates and sequence.computed == len(sequence.tokens):
+                sequence.owner.generation.cached_tokens = sequence.cached_tokens or 0
+                self._read_through.append(sequence)
+                self._drop(sequence)
+
+    def _await_choices(self, sequence: Sequence, position: int) -> None:
+        """Forks the sequence where it stands for several."""
         writer, generation = sequence.owner, sequence.owner.generation
-        if not sequence.blocks:  # the token just read ended it
-            self._takers += [None] * len(writer.indices)
-            return
         generation.cached_tokens = sequence.cached_tokens or 0
-        is_last = len(sequence.tokens) + 1 == writer.rules.prompt_length + generation.request.max_tokens
         heirs: list[Sequence | None] = [sequence]
-        if is_last:
+        if len(sequence.tokens) + 1 == writer.max_length:
             heirs = [None] * len(writer.indices)
             self._drop(sequence)
         elif len(writer.indices) > 1:
@@ -198,23 +220,51 @@ class NativeStepper:
             self._drop(sequence)
         for index, heir in zip(writer.indices, heirs, strict=True):
             if heir is not None and not writer.is_steered:
-                heir.tokens.append(placeholder(len(self._takers)))
-            self._takers.append(_Taker(writer if heir is None else heir.owner, index, heir))
+                heir.tokens.append(placeholder(len(self._recipients)))
+            self._recipients.append((sequence, position, index, heir))
 
     def _deliver(self, tokens: list[Token | None]) -> None:
-        takers, self._takers = self._takers, []
-        for taker, token in zip(takers, tokens, strict=True):
-            if isinstance(taker, _Reader):
-                if not taker.sequence.owner.note(taker.position, token):
-                    self._end(taker.sequence.owner, taker.sequence)
-            elif taker is not None:
-                writer, index, sequence = taker
-                if not writer.take(index, token) or token is None or sequence is None:
+        recipients, self._recipients = self._recipients, []
+        restarted: set[Sequence] = set()
+        for recipient, token in zip(recipients, tokens, strict=True):
+            if recipient is None:
+                continue
+            sequence, position, index, heir = recipient
+            if token is None and sequence not in restarted and self._recover(sequence, position, index):
+                restarted.add(sequence)
+            writer = (heir or sequence).owner
+            if sequence in restarted:
+                self._drop(heir)
+            elif index is None:
+                if not writer.note(position, token):
                     self._end(writer, sequence)
-                elif writer.is_steered:
-                    self._steering[sequence] = None
-                else:
-                    sequence.tokens[-1] = token.id
+            elif not writer.take(index, token) or token is None or heir is None:
+                self._end(writer, heir)
+            elif writer.is_steered:
+                self._steering[heir] = None
+            else:
+                heir.tokens[-1] = token.id
+        while self._read_through:
+            if (sequence := self._read_through.pop()) not in restarted:
+                sequence.owner.finish_reading()
+                self.remove(sequence.owner.generation)
+
+    def _recover(self, sequence: Sequence, position: int, index: int | None) -> bool:
+        """After logits that gave no token: its blocks may hold NaN, so none stays cached. Says whether it runs again.
+
+        It does if it took blocks from another request, since the fault may be that one's alone.
+        """
+        self.scheduler.cache.evict(sequence)
+        writer = sequence.owner
+        if not sequence.has_borrowed or writer.generation.done or index not in (None, writer.indices[0]):
+            return False
+        self._drop(sequence)
+        again = replace(sequence, tokens=sequence.tokens[: sequence.known], hashes=[], wanted_from=position)
+        again.reads_cache = again.has_borrowed = False
+        again.cached_tokens = 0 if position < writer.rules.prompt_length else sequence.cached_tokens
+        self._sequences[writer.generation].append(again)
+        self.scheduler.add(again, first=True)
+        return True
 
     def _extend_steered(self) -> None:
         for sequence in [sequence for sequence in self._steering if sequence.owner.is_ready]:
@@ -228,12 +278,11 @@ class NativeStepper:
     def _end(self, writer: Writer, sequence: Sequence | None) -> None:
         if writer.generation.done:
             self.remove(writer.generation)
-        elif sequence is not None:
+        else:
             self._drop(sequence)
 
-    def _drop(self, sequence: Sequence) -> None:
-        siblings = self._sequences.get(sequence.owner.generation, [])
-        if sequence in siblings:
+    def _drop(self, sequence: Sequence | None) -> None:
+        if sequence is not None and sequence in (siblings := self._sequences.get(sequence.owner.generation, [])):
             siblings.remove(sequence)
             self._retire(sequence)
 
@@ -241,4 +290,13 @@ class NativeStepper:
         self._steering.pop(sequence, None)
         self.scheduler.remove(sequence)
         if self.speculator is not None:
-            self.speculator.guesser.forget(sequence)
+            self.speculator.proposer.forget(sequence)
+
+
+def _draws(step: ScheduledStep[Writer], drafting: Container[Sequence]) -> list[Draw]:
+    draws: list[Draw] = []
+    for row, (sequence, position) in enumerate(step.read):
+        # What follows a position is not known while it is only a draft token.
+        known = sequence.tokens[: position + 1] if sequence in drafting else sequence.tokens
+        draws += sequence.owner.draws(row, known, position)
+    return draws

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from framework import InvalidRequestError, UnsupportedError, load_engine
 from framework_native.speculation import choice
-from framework_native.speculation.lookup import _find
+from framework_native.speculation.ngram import _find
 
 LOOP = tiny.random_ids(7)
 REQUESTS = [ids(prompt) for prompt in (LOOP * 4, LOOP * 4 + [9], tiny.random_ids(16, 1), [5], tiny.random_ids(33, 2))]
@@ -64,14 +64,14 @@ def drafts(tmp_path_factory, model):
 
 @settings(max_examples=30)
 @given(
-    guesser=st.sampled_from(["auto", "near"]),
+    proposer=st.sampled_from(["auto", "near"]),
     chosen=st.lists(st.sampled_from(range(len(REQUESTS))), min_size=1, max_size=4),
     block_size=st.sampled_from([1, 4, 16]),
     pool_tokens=st.sampled_from([128, 200, 4096]),
     max_num_batched_tokens=st.sampled_from([2, 7, 512]),
 )
-def test_no_bit_changes(folder, drafts, plain, guesser, chosen, pool_tokens, **options):
-    options |= {"speculative": drafts.get(guesser, guesser), "num_blocks": pool_tokens // options["block_size"]}
+def test_no_bit_changes(folder, drafts, plain, proposer, chosen, pool_tokens, **options):
+    options |= {"speculative": drafts.get(proposer, proposer), "num_blocks": pool_tokens // options["block_size"]}
     with load_engine(folder, "native", threads=1, **options) as engine:
         for _ in ("cold", "warm"):
             responses = engine.infer([REQUESTS[index] for index in chosen], [CONFIGS[index] for index in chosen])

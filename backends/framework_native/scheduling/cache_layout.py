@@ -107,9 +107,11 @@ class CacheLayout:
     @property
     def slabs(self) -> int:
         """Enough for one sequence of `num_blocks` blocks."""
-        slab = self.slab_units
+        slab, states = self.slab_units, _STATES_OF_ONE_CHUNK
+        if not any(isinstance(group.spec, Paged) for group in self.groups):
+            states = max(states, self.num_blocks)
         return sum(
-            -(-(self.num_blocks if isinstance(group.spec, Paged) else _STATES_OF_ONE_CHUNK) // (slab // group.units))
+            -(-(self.num_blocks if isinstance(group.spec, Paged) else states) // (slab // group.units))
             for group in self.groups
         )
 

@@ -1,164 +1,162 @@
 """Continuous batching on one token budget, oldest request first."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
-from framework_native.scheduling.block_pool import BlockPool
+from framework_native.scheduling.cache_layout import CacheLayout
+from framework_native.scheduling.cache_manager import CacheManager
 from framework_native.scheduling.plan import Chunk, Plan, embedded_within
 from framework_native.scheduling.sequence import Owner, TokenSequence
 
+_BLANK = -1  # stands for a draft token until it is proposed
+
 
 @dataclass(slots=True)
-class Step(Generic[Owner]):
+class ScheduledStep(Generic[Owner]):
     plan: Plan = field(default_factory=Plan)
     sequences: list[TokenSequence[Owner]] = field(default_factory=list)  # one for each chunk
     read: list[tuple[TokenSequence[Owner], int]] = field(default_factory=list)  # whose each row of logits is, and where
-    filled: dict[bytes, int] = field(default_factory=dict)  # the blocks that this step completes, by key
     rows: int = 0
 
 
 class Scheduler(Generic[Owner]):
-    """Every sequence must fit the pool alone. The oldest is then never preempted, so all of them finish."""
+    """Every sequence must fit the pool alone. The oldest then always gets its turn, so all of them finish."""
 
-    def __init__(self, pool: BlockPool, block_size: int, max_seqs: int, max_tokens: int, prefix_caching: bool) -> None:
-        self.pool = pool
+    def __init__(self, layout: CacheLayout, max_seqs: int, max_tokens: int, prefix_caching: bool) -> None:
+        self.cache = CacheManager(layout, prefix_caching)
         self.running: list[TokenSequence[Owner]] = []  # those that hold blocks, oldest first
         self.waiting: OrderedDict[TokenSequence[Owner], None] = OrderedDict()
         self.preemptions = 0
-        self._block_size = block_size
         self._max_seqs = max_seqs
         self._max_tokens = max_tokens
-        self._prefix_caching = prefix_caching
+        # One that did not fit even alone, since its blocks lay scattered over the slabs. It starts afresh, by itself.
+        self._exclusive: TokenSequence[Owner] | None = None
 
-    def add(self, sequence: TokenSequence[Owner]) -> None:
+    def __contains__(self, sequence: TokenSequence[Owner]) -> bool:
+        return sequence in self.cache.held or sequence in self.waiting
+
+    def add(self, sequence: TokenSequence[Owner], first: bool = False) -> None:
         self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=not first)
 
     def remove(self, sequence: TokenSequence[Owner]) -> None:
+        if sequence is self._exclusive:
+            self._exclusive = None
         if sequence in self.waiting:
             del self.waiting[sequence]
         else:
             self.running.remove(sequence)
-            self._release(sequence)
+            self.cache.release(sequence)
 
     def fork(self, parent: TokenSequence[Owner], owner: Owner) -> TokenSequence[Owner]:
         """A copy of a running sequence, on the same blocks."""
-        child = replace(parent, owner=owner, tokens=parent.tokens[:], blocks=[*parent.blocks], keys=[*parent.keys])
-        self.pool.share(child.blocks)
+        child = replace(parent, owner=owner, tokens=parent.tokens[:], hashes=[*parent.hashes])
+        self.cache.fork(parent, child)
         self.running.insert(self.running.index(parent) + 1, child)
         return child
 
-    def schedule(self) -> Step[Owner] | None:
-        step, seen = Step[Owner](), 0
-        while self._has_room(step, len(step.sequences)) and seen < len(self.running):
-            sequence = self.running[seen]
-            if sequence.computed == len(sequence.tokens):
-                seen += 1
-            elif self._blocks_wanted(sequence) > self.pool.free:
+    def schedule(self, lookahead: Mapping[TokenSequence[Owner], int] | None = None) -> ScheduledStep[Owner] | None:
+        """A sequence in `lookahead` gets that many blanks for draft tokens, if they fit."""
+        step = ScheduledStep[Owner]()
+        self.cache.start_step()
+        self._continue_running(step, lookahead or {})
+        while step.rows < self._max_tokens and len(self.running) < self._max_seqs and self._admit_oldest():
+            if not self._add_chunk(step, self.running[-1]):
                 self._preempt_newest()
-            else:
-                self._add_chunk(step, sequence)
-                seen += 1
-        while self._has_room(step, len(self.running)) and self.waiting and self._admit(next(iter(self.waiting)), step):
-            self._add_chunk(step, self.running[-1])
+                break
         return step if step.sequences else None
 
-    def commit(self, step: Step[Owner]) -> None:
+    def commit(self, step: ScheduledStep[Owner]) -> None:
         """Records that the step ran, or will before any other. Only now may later steps find its blocks."""
         for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True):
-            if sequence.blocks:  # else it was removed meanwhile
-                sequence.computed += len(chunk.tokens)
+            if (end := sequence.computed + 1) <= sequence.steady_until:
+                sequence.computed = sequence.wanted_from = end
+            elif sequence in self.cache.held:  # else it was removed meanwhile
+                self.cache.commit(sequence, len(chunk.tokens))
                 sequence.wanted_from = max(sequence.wanted_from, sequence.computed)
-                for key, block in self._filled(sequence, chunk.first_position, sequence.computed):
-                    self.pool.remember(key, block)
 
     def spare_rows(self) -> int:
-        """How many more tokens the next step is sure to run, if all it has to do is one for each sequence."""
+        """How many draft tokens the next step has room for, if all it has to do is one token for each sequence."""
         count = len(self.running)
         if self.waiting or count > self._max_seqs or any(len(each.tokens) - each.computed > 1 for each in self.running):
             return 0
-        # Each may start a block, copy a shared one, and end in one more.
-        return max(0, min(self._max_tokens - count, (self.pool.free - 3 * count) * self._block_size))
+        rows = max(0, self._max_tokens - count)
+        while rows and not self.cache.has_room_for_drafts(rows):
+            rows //= 2
+        return rows
 
-    def rewind(self, sequence: TokenSequence[Owner], length: int) -> None:
-        """Drops tokens that are not committed yet."""
-        blocks = -(-length // self._block_size)
-        self.pool.release(sequence.blocks[blocks:])
-        del sequence.tokens[length:], sequence.blocks[blocks:]
+    def settle_drafts(self, sequence: TokenSequence[Owner], length: int) -> None:
+        """Keeps its draft tokens up to this length, and drops the rest without trace."""
+        self.cache.rewind(sequence, length)
+        del sequence.tokens[length:]
+        sequence.draft_tokens = 0
 
-    def _has_room(self, step: Step[Owner], sequences: int) -> bool:
-        return step.rows < self._max_tokens and sequences < self._max_seqs
+    def _continue_running(self, step: ScheduledStep[Owner], lookahead: Mapping[TokenSequence[Owner], int]) -> None:
+        chunks, logit_rows, sequences, read = step.plan.chunks, step.plan.logit_rows, step.sequences, step.read
+        max_tokens, max_seqs = self._max_tokens, self._max_seqs
+        for sequence in self.running:  # preemption shortens the list from its end
+            start, tokens, row = sequence.computed, sequence.tokens, step.rows
+            if row >= max_tokens or len(chunks) >= max_seqs:
+                return
+            if start == len(tokens):
+                continue
+            if sequence in lookahead and self._add_with_blanks(step, sequence, lookahead[sequence]):
+                continue
+            is_decoding = start == len(tokens) - 1 == sequence.wanted_from and sequence.generates
+            if is_decoding and start < sequence.steady_until and not (sequence.draft_tokens or sequence.embedded):
+                chunks.append(Chunk(start, tokens[start:], sequence.tables[0], (), sequence.adapter))  # one group
+                sequences.append(sequence)
+                logit_rows.append(row)
+                read.append((sequence, start))
+                step.rows = row + 1
+                continue
+            while sequence in self.cache.held and not self._add_chunk(step, sequence):
+                self._preempt_newest()
 
-    def _blocks_missing(self, sequence: TokenSequence[Owner]) -> int:
-        return -(-len(sequence.tokens) // self._block_size) - len(sequence.blocks)
+    def _add_with_blanks(self, step: ScheduledStep[Owner], sequence: TokenSequence[Owner], count: int) -> bool:
+        sequence.tokens.extend([_BLANK] * count)
+        sequence.draft_tokens = count
+        if step.rows + len(sequence.tokens) - sequence.computed <= self._max_tokens and self._add_chunk(step, sequence):
+            return True
+        self.settle_drafts(sequence, sequence.confirmed)
+        return False
 
-    def _must_copy(self, sequence: TokenSequence[Owner]) -> bool:
-        """Whether the part-filled block that it writes next is shared with a fork."""
-        index, offset = divmod(sequence.computed, self._block_size)
-        return offset > 0 and self.pool.references(sequence.blocks[index]) > 1
-
-    def _blocks_wanted(self, sequence: TokenSequence[Owner]) -> int:
-        return self._blocks_missing(sequence) + self._must_copy(sequence)
-
-    def _add_chunk(self, step: Step[Owner], sequence: TokenSequence[Owner]) -> None:
-        size, start = self._block_size, sequence.computed
-        if self._must_copy(sequence):
-            shared, own = sequence.blocks[start // size], self.pool.allocate()
-            step.plan.copies.append((shared, own))
-            sequence.blocks[start // size] = own
-            self.pool.release([shared])
-        sequence.blocks.extend([self.pool.allocate() for _ in range(self._blocks_missing(sequence))])
-
-        end = min(len(sequence.tokens), start + self._max_tokens - step.rows)
+    def _add_chunk(self, step: ScheduledStep[Owner], sequence: TokenSequence[Owner]) -> bool:
+        start, length = sequence.computed, len(sequence.tokens)
+        end = min(length, start + self._max_tokens - step.rows)
+        if (tables := self.cache.reserve(sequence, end, step.plan, compact=sequence is self._exclusive)) is None:
+            return False
         embedded = embedded_within(sequence.embedded, start, end) if sequence.embedded else ()
-        step.plan.chunks.append(Chunk(start, sequence.tokens[start:end], sequence.blocks, embedded, sequence.adapter))
+        chunk = Chunk(start, sequence.tokens[start:end], tables[0], embedded, sequence.adapter)  # one group
+        step.plan.chunks.append(chunk)
         step.sequences.append(sequence)
         step.rows += end - start
-        for position in range(max(start, sequence.wanted_from), end):
+        for position in range(max(start, sequence.wanted_from), end if sequence.generates else min(end, length - 1)):
             step.plan.logit_rows.append(step.rows - end + position)
             step.read.append((sequence, position))
-        while sequence.tokens[end - 1] < 0:  # a block with a placeholder, or a blank for a guess, has no name yet
-            end -= 1
-        for key, block in self._filled(sequence, start, end):
-            step.filled.setdefault(key, block)
+        return True
 
-    def _filled(self, sequence: TokenSequence[Owner], start: int, end: int) -> list[tuple[bytes, int]]:
-        """The blocks to cache once these positions are computed, with their keys."""
-        indices = range(start // self._block_size, end // self._block_size) if self._prefix_caching else ()
-        return [(sequence.block_key(index, self._block_size), sequence.blocks[index]) for index in indices]
-
-    def _admit(self, sequence: TokenSequence[Owner], step: Step[Owner]) -> bool:
-        prefix = list(self._known_prefix(sequence, step)) if self._prefix_caching else []
-        wanted = self._blocks_missing(sequence) - sum(self.pool.references(block) > 0 for block in prefix)
-        # One spare block for each running sequence, or the newcomer would be preempted before it got anywhere.
-        if wanted + len(self.running) > self.pool.free:
+    def _admit_oldest(self) -> bool:
+        if not self.waiting or (self._exclusive is not None and self.running):
             return False
-        self.pool.share(prefix)
-        sequence.blocks, sequence.computed = prefix, len(prefix) * self._block_size
+        sequence = next(iter(self.waiting))
+        reads_cache = sequence.reads_cache and sequence is not self._exclusive
+        if not self.cache.admit(sequence, self._max_tokens, reads_cache):
+            if self.running or not self.cache.admit(sequence, self._max_tokens, reads_cache=False):
+                return False
+            self._exclusive = sequence
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         del self.waiting[sequence]
         self.running.append(sequence)
         return True
 
-    def _known_prefix(self, sequence: TokenSequence[Owner], step: Step[Owner]) -> Iterator[int]:
-        """Counts blocks that this very step fills, so requests that arrive together compute their prefix once."""
-        # Logits are not cached, so a position that wants them runs; and so does the last, to make a chunk.
-        for index in range(min(sequence.wanted_from, len(sequence.tokens) - 1) // self._block_size):
-            key = sequence.block_key(index, self._block_size)
-            block = self.pool.find(key)
-            if block is None and (block := step.filled.get(key)) is None:
-                return
-            yield block
-
     def _preempt_newest(self) -> None:
         sequence = self.running.pop()
-        self._release(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        self.cache.release(sequence)
+        self.add(sequence, first=True)
         self.preemptions += 1
-
-    def _release(self, sequence: TokenSequence[Owner]) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        if not self.running:
+            self._exclusive = sequence

@@ -1,4 +1,4 @@
-"""A run of tokens, and how much of it is in the KV cache."""
+"""A run of tokens, and how much of it is in the cache."""
 
 import hashlib
 from array import array
@@ -9,6 +9,16 @@ from typing import Generic, TypeVar
 from framework_native.scheduling.plan import Embedded
 
 Owner = TypeVar("Owner")
+
+_UNSALTED = bytes(32)
+
+
+def root_hash(cache_salt: str | None) -> bytes:
+    """What a sequence's first block has for a parent. Sequences share blocks only where their roots are equal."""
+    if cache_salt is None:
+        return _UNSALTED
+    # Another function than the blocks', so that no salt can be made to equal some block's hash.
+    return hashlib.blake2b(cache_salt.encode(errors="surrogatepass"), digest_size=len(_UNSALTED)).digest()
 
 
 @dataclass(slots=True, eq=False)
@@ -21,20 +31,37 @@ class TokenSequence(Generic[Owner]):
     owner: Owner
     tokens: MutableSequence[int]  # the last may be a placeholder
     wanted_from: int = 0  # the logits of this position and all later ones are still to be read
+    generates: bool = True  # otherwise no token follows the last, whose logits are then not wanted
+    draft_tokens: int = 0  # how many of the last tokens may yet be rejected
     computed: int = 0
-    blocks: list[int] = field(default_factory=list)
     cached_tokens: int | None = None  # what the prefix cache gave it when it first ran
-    keys: list[bytes] = field(default_factory=list)
+    reads_cache: bool = True
+    has_borrowed: bool = False  # whether it ever took blocks that another had computed
     adapter: str | None = None
     embedded: Sequence[Embedded] = ()
+    root: bytes = _UNSALTED
     # What its keys and values depend on besides its tokens, each with the position from which it matters.
-    marks: list[tuple[int, bytes]] = field(default_factory=list)
+    extra_keys: list[tuple[int, bytes]] = field(default_factory=list)
+    hashes: list[bytes] = field(default_factory=list)
+    # Up to this length, it can run one token after another on `tables`, and no group needs to hear of it.
+    steady_until: int = 0
+    tables: Sequence[Sequence[int]] = ()
 
-    def block_key(self, index: int, block_size: int) -> bytes:
-        """Names a full block by its tokens and marks and, through its parent's key, by all those before them."""
-        while len(self.keys) <= index:
-            start = len(self.keys) * block_size
+    @property
+    def confirmed(self) -> int:
+        """It is never rewound to less than this length."""
+        return len(self.tokens) - self.draft_tokens
+
+    @property
+    def known(self) -> int:
+        """How many tokens can be hashed."""
+        return self.confirmed - (self.tokens[self.confirmed - 1] < 0)
+
+    def block_hash(self, index: int, block_size: int) -> bytes:
+        """Names a full block by its tokens and extra keys and, through its parent's hash, by all those before them."""
+        while len(self.hashes) <= index:
+            start = len(self.hashes) * block_size
             content = array("I", self.tokens[start : start + block_size]).tobytes()
-            content += b"".join(b"%d:%b" % mark for mark in self.marks if start <= mark[0] < start + block_size)
-            self.keys.append(hashlib.sha256((self.keys[-1] if self.keys else b"") + content).digest())
-        return self.keys[index]
+            content += b"".join(b"%d:%b" % key for key in self.extra_keys if start <= key[0] < start + block_size)
+            self.hashes.append(hashlib.sha256((self.hashes[-1] if self.hashes else self.root) + content).digest())
+        return self.hashes[index]

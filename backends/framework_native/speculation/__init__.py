@@ -1,1 +1,1 @@
-"""Guessing tokens ahead. A guess counts only if the seeded sampler draws that very token, so no result changes."""
+"""Speculative decoding. A draft token counts only if the seeded sampler draws that very token, so no result changes."""

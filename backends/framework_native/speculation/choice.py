@@ -1,4 +1,4 @@
-"""From the option `speculative` to what guesses."""
+"""From the option `speculative` to its proposer."""
 
 import dataclasses
 from typing import Any
@@ -11,11 +11,17 @@ from framework_native.loading import load_on_cpu
 from framework_native.models.shard import Shard
 from framework_native.models.sources import model_name, open_model
 from framework_native.options import NativeOptions
-from framework_native.speculation.draft import DraftModel
-from framework_native.speculation.lookup import Lookup
-from framework_native.speculation.speculator import Guesser
+from framework_native.scheduling.cache_layout import CacheLayout, Paged
+from framework_native.scheduling.scheduler import Scheduler
+from framework_native.speculation.draft import Draft, DraftModelProposer
+from framework_native.speculation.ngram import NgramProposer
+from framework_native.speculation.speculator import Proposer
 
 _MODES = ("auto", "ngram", "off")
+
+
+def cache_layout(blueprint: Blueprint, loaded: Loaded) -> CacheLayout:  # one group
+    return CacheLayout.of([[Paged(1, 1)]], blueprint.block_size, 1).with_blocks(loaded.blocks)
 
 
 def has_draft_model(options: NativeOptions) -> bool:
@@ -29,34 +35,36 @@ def check_speculation(options: NativeOptions, gpu: int | None) -> None:
         raise UnsupportedError("a draft model cannot go with tensor_parallel_size; speculative=ngram can")
 
 
-def choose_guesser(blueprint: Blueprint, loaded: Loaded, kernels: HostKernels | None, tokenizer: Any) -> Guesser | None:
-    """A draft model shares `kernels` with the large one, since two pools of threads would fight."""
+def choose_proposer(
+    blueprint: Blueprint, loaded: Loaded, kernels: HostKernels | None, tokenizer: Any
+) -> Proposer | None:
+    """A draft model shares `kernels` with the target, since two pools of threads would fight."""
     options = blueprint.options
     if kernels is not None:
         return _load_draft(blueprint, loaded, kernels, tokenizer)
-    # Where the bits vary with the number of rows, guessing is left to those who ask for it.
+    # Where the bits vary with the number of rows, speculation is left to those who ask for it.
     is_free = options.speculative == "auto" and blueprint.gpu is None and loaded.batch_invariant
-    return Lookup() if is_free or options.speculative == "ngram" else None
+    return NgramProposer() if is_free or options.speculative == "ngram" else None
 
 
-def _load_draft(large: Blueprint, loaded: Loaded, kernels: HostKernels, tokenizer: Any) -> DraftModel:
-    name = large.options.speculative
-    settings = {"revision": None, "max_model_len": None, "num_blocks": loaded.blocks, "block_size": large.block_size}
-    options = large.options.model_copy(update=settings)
+def _load_draft(target: Blueprint, loaded: Loaded, kernels: HostKernels, tokenizer: Any) -> DraftModelProposer:
+    name = target.options.speculative
+    settings = {"revision": None, "max_model_len": None, "num_blocks": loaded.blocks, "block_size": target.block_size}
+    options = target.options.model_copy(update=settings)
     with explain_failures(f"the draft model {model_name(name)}"):
         source = open_model(name, options)
         if source.checkpoint is not None and source.checkpoint.tokenizer().get_vocab() != tokenizer.get_vocab():
-            raise InvalidRequestError(f"the draft model {name} has another tokenizer than {large.name}")
+            raise InvalidRequestError(f"the draft model {name} has another tokenizer than {target.name}")
         small = dataclasses.replace(
-            large, name=source.name, architecture=source.architecture, weights=source.weights, options=options
+            target, name=source.name, architecture=source.architecture, weights=source.weights, options=options
         )
         runner, its_loaded = load_on_cpu(small, Shard(0, 1), kernels)
-    return DraftModel(
+    return DraftModelProposer(
         runner=runner,
+        scheduler=Scheduler[Draft](cache_layout(small, its_loaded), options.max_num_seqs, small.max_tokens, True),
         vocab_size=source.architecture.vocab_size,
-        large_vocab_size=large.architecture.vocab_size,
-        context=source.architecture.context,
-        block_size=large.block_size,
-        max_tokens=large.max_tokens,
+        target_vocab_size=target.architecture.vocab_size,
+        context=min(source.architecture.context, its_loaded.blocks * small.block_size),
+        shares_prefixes=options.enable_prefix_caching,
         relative_cost=min(1.0, its_loaded.weight_bytes / loaded.weight_bytes),
     )

@@ -22,7 +22,7 @@ class ImageEncoder:
     def __init__(self, tower: Tower, prompts: ImagePrompts) -> None:
         self.tower = tower
         self._prompts = prompts
-        self._cache: OrderedDict[bytes, Any] = OrderedDict()
+        self._cache: OrderedDict[tuple[str | None, bytes], Any] = OrderedDict()
         self._thread = Background("framework-images")
 
     def start(self, generation: Generation) -> Future[list[Embedded]]:
@@ -43,19 +43,20 @@ class ImageEncoder:
     def _encode(self, generation: Generation) -> list[Embedded]:
         try:
             wanted = itertools.takewhile(lambda _: not generation.done, generation.request.images)
-            return [run for image in wanted for run in _runs(image.positions, self._features(image))]
+            salt = generation.request.cache_salt
+            return [run for image in wanted for run in _runs(image.positions, self._features(image, salt))]
         except Exception as error:  # out of memory, say
             generation.fail(error if isinstance(error, InferError) else engine_error("the vision tower failed", error))
             return []
 
-    def _features(self, image: PromptImage) -> Any:
+    def _features(self, image: PromptImage, cache_salt: str | None) -> Any:
         """Each image alone, so that its features do not depend on its company."""
-        features = self._cache.pop(image.digest, None)
+        features = self._cache.pop((cache_salt, image.digest), None)
         if features is None:
             features = self.tower.features(self._prompts.tensors([image]))
         if len(features) != len(image.positions):
             raise EngineError(f"an image has {len(features)} features, but {len(image.positions)} tokens")
-        self._cache[image.digest] = features
+        self._cache[cache_salt, image.digest] = features
         while sum(each.nbytes for each in self._cache.values()) > _CACHE_BYTES:
             self._cache.popitem(last=False)
         return features

@@ -1,4 +1,4 @@
-"""Guesses that a text goes on as it did when its last few tokens last appeared."""
+"""Proposes that a text goes on as it did when its last few tokens last appeared."""
 
 from array import array
 from collections.abc import Mapping
@@ -21,12 +21,12 @@ class _Trail:
     """Where one sequence is copying from. It learns from every token, so backing off costs it no knowledge."""
 
     seen: int  # the sequence's length when this was last brought up to date
-    source: int = 0  # the position whose token is the guess
-    matched: int = 0  # how many tokens before it are the sequence's last; 0 for no guess
-    chances: list[float] = field(default_factory=_first_chances)  # of a right guess, by that number
+    source: int = 0  # the position whose token is the first draft token
+    matched: int = 0  # how many tokens before it are the sequence's last; 0 for no match
+    chances: list[float] = field(default_factory=_first_chances)  # of acceptance, by that number
 
 
-class Lookup:
+class NgramProposer:
     def __init__(self) -> None:
         self._trails: dict[Sequence, _Trail] = {}
 
@@ -51,20 +51,22 @@ class Lookup:
             count += 1
         return count
 
-    def guess(self, counts: Mapping[Sequence, int]) -> list[list[int]]:
-        guesses = []
+    def propose(self, counts: Mapping[Sequence, int]) -> list[list[int]]:
+        drafts = []
         for sequence, count in counts.items():
             trail = self._trails[sequence]
-            # A source close to the end runs into its own guesses, and so repeats.
+            # A source close to the end runs into its own draft tokens, and so repeats.
             period = sequence.tokens[trail.source : min(trail.seen, trail.source + count)]
-            guesses.append([period[index % len(period)] for index in range(count)])
-        return guesses
+            drafts.append([period[index % len(period)] for index in range(count)])
+        return drafts
 
     def forget(self, sequence: Sequence) -> None:
         self._trails.pop(sequence, None)
 
-    def sleep(self) -> None:
+    def flush_cache(self) -> None:
         """It holds nothing between requests."""
+
+    sleep = wake = close = flush_cache
 
 
 def _find(tokens: "array[int]") -> tuple[int, int]:
