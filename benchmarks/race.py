@@ -57,7 +57,7 @@ class Race:
                 self._try_variants(heat, keep=later)
                 self._run_rounds(heat)
                 _close(heat.lanes, keep=later)
-                heat.result.seconds = time.perf_counter() - start
+                heat.result.seconds += time.perf_counter() - start
                 self.on_progress()
         finally:
             _close(lane for heat in heats for lane in heat.lanes)

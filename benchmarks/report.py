@@ -11,6 +11,7 @@ from benchmarks.other_runners import PERPLEXITY
 from benchmarks.peers import PEER_NAMES
 from benchmarks.results import NATIVE, Entry, Results, RowResult
 from benchmarks.rows import BEST_PEER, LIMIT
+from benchmarks.runner import STOPPED
 from framework.apps.bench.report import rounded
 
 _MB = 10**6
@@ -24,7 +25,8 @@ def as_markdown(results: Results) -> str:
 
 
 def _figures_table(results: Results) -> str:
-    engines = [NATIVE, *PEER_NAMES, LIMIT]
+    entered = {entry.engine for row in results.rows for entry in row.entries}
+    engines = [engine for engine in (NATIVE, *PEER_NAMES, LIMIT) if engine in entered]
     rows = [
         [f"{row.name}, {unit}", *(_cell(row, engine, unit) for engine in engines)]
         for row in results.rows
@@ -47,7 +49,7 @@ def _spread(entry: Entry, unit: str) -> str:
     if unit == PERPLEXITY:
         return f"{values[0]:.4f}"
     spread = f"{rounded(min(values))}-{rounded(max(values))}, " if len(values) > 1 else ""
-    return f"{rounded(entry.median(unit))} ({spread}{len(values)})"
+    return f"{'< ' * bool(entry.values(STOPPED))}{rounded(entry.median(unit))} ({spread}{len(values)})"
 
 
 def _targets_table(results: Results) -> str:
@@ -60,7 +62,7 @@ def _targets_table(results: Results) -> str:
                     continue
                 against = f"{other.engine}: {_spread(other, unit)}"
                 aim = [f"{row.targets[name]:.2f}", row.verdict(name, unit)] if name in row.targets else ["", ""]
-                rows.append([f"{row.name}, {unit}", against, f"{ratio:.3f}", *aim])
+                rows.append([f"{row.name}, {unit}", against, f"{'> ' * bool(other.values(STOPPED))}{ratio:.3f}", *aim])
     return _table(["", f"against ({BEST_PEER} first)", "native's lead", "target", ""], rows)
 
 
@@ -69,7 +71,7 @@ def _settings_table(results: Results) -> str:
         [row.name, entry.engine, entry.version or "", entry.variant]
         for row in results.rows
         for entry in row.entries
-        if entry.rounds and entry.engine != LIMIT
+        if entry.rounds and entry.version and entry.engine != LIMIT
     ]
     return _table(["", "engine", "version", "settings"], rows)
 

@@ -12,6 +12,9 @@ from framework.apps.bench.workloads import Run, Workload
 
 Figures: TypeAlias = dict[str, float]  # by unit
 
+OUTPUT_TOKENS = "output tokens"
+STOPPED = "stopped"  # among the figures of a run that was cut short, whose true rate is lower
+
 
 @dataclass(frozen=True)
 class Task:
@@ -20,6 +23,9 @@ class Task:
     workload: Workload
     prompts: list[list[int]]
     stop_ids: list[int]
+    lengths: list[int] | None = None  # of each prompt's outputs, where they differ from the workload's
+    samples: int = 1  # for each prompt; more need `lengths`
+    logprobs: bool = False
 
 
 class Runner(Protocol):
@@ -79,10 +85,20 @@ class Worker:
             top_p=workload.top_p,
             stop_ids=[] if workload.ignore_eos else task.stop_ids,
             times_first_token=workload.counted == "both",
+            lengths=task.lengths,
+            samples=task.samples,
+            logprobs=task.logprobs,
         )
-        run = Run(**self.process.call_and_pause("run", job=job, **self.arguments))
-        check_lengths(workload, run.lengths)
-        return {**workload.figures(run), "output tokens": sum(run.lengths)}
+        result = self.process.call_and_pause("run", job=job, **self.arguments)
+        wanted = sorted((task.lengths or []) * task.samples)
+        if result.pop("stopped", False):
+            return {**workload.figures(Run(result["seconds"], wanted)), STOPPED: 1}
+        run = Run(**result)
+        if not wanted:
+            check_lengths(workload, run.lengths)
+        elif sorted(run.lengths) != wanted:
+            raise BenchmarkError("the outputs do not have the lengths that were asked for")
+        return {**workload.figures(run), OUTPUT_TOKENS: sum(run.lengths)}
 
     def close(self) -> None:
         self.process.close()

@@ -15,6 +15,11 @@ from framework.apps.bench.workloads import WORKLOADS, Workload
 
 Variants: TypeAlias = Mapping[str, Runner]
 
+VLLM_ENVIRONMENT = {
+    "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400",  # its clock runs on while it is suspended
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
 _SLOT_TOKENS = {"chat": 768, "eval": 1280, "edit": 1024}  # hold the longest prompt and its output
 
 
@@ -135,9 +140,7 @@ def _vllm(setup: Setup, workload: Workload) -> Variants:
     environment = {
         "VLLM_CPU_KVCACHE_SPACE": "2",
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
-        "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400",  # its clock runs on while it is suspended
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_NO_USAGE_STATS": "1",
+        **VLLM_ENVIRONMENT,
     }
     long = WORKLOADS["long"]
     context = (long.prompt_tokens or 0) + 2 * long.output_tokens

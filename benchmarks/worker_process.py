@@ -16,14 +16,11 @@ _LOG_TAIL_BYTES = 3000
 
 
 class WorkerProcess:
-    def __init__(self, python: Path, module: str, package: str = "workers", **settings: Any) -> None:
-        self._command = [str(python), "-m", f"benchmarks.{package}.{module}", json.dumps(settings)]
+    def __init__(self, python: Path, module: str, **settings: Any) -> None:
+        self._command = [str(python), "-m", f"benchmarks.workers.{module}", json.dumps(settings)]
         self.environment: dict[str, str] = {}  # added to this process's
         self._resources = contextlib.ExitStack()
         self._running: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
-
-    def version(self) -> str:
-        return str(self.call("version"))
 
     def call(self, method: str, **arguments: Any) -> Any:
         process, log = self._running = self._running or self._start()
@@ -46,12 +43,6 @@ class WorkerProcess:
         assert self._running
         _signal_group(self._running[0], signal.SIGSTOP)
         return result
-
-    def finish(self) -> None:
-        """Gives the worker time to end by itself."""
-        if self._running:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._running[0].communicate(timeout=30)
 
     def close(self) -> None:
         self._running = None

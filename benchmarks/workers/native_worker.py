@@ -27,13 +27,16 @@ class NativeWorker:
             top_p=job["top_p"],
             ignore_eos=not job["stop_ids"],
             stop_token_ids=job["stop_ids"],
+            n=job["samples"],
+            logprobs=job["logprobs"],
         )
-        responses = self._engine.infer(requests, config, use_tqdm=False)
+        configs = [config.model_copy(update={"max_tokens": length}) for length in job["lengths"] or ()]
+        responses = self._engine.infer(requests, configs or config, use_tqdm=False)
         seconds = time.perf_counter() - start
         timings = responses[0].timings  # its clock starts later than this one
         return Result(
             seconds=seconds,
-            lengths=[len(response.choices[0].token_ids) for response in responses],
+            lengths=[len(choice.token_ids) for response in responses for choice in response.choices],
             first_token_seconds=seconds - (timings.total_time - timings.time_to_first_token),
         )
 

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, Protocol, TypedDict
+from typing import Any, NotRequired, Protocol, TypedDict
 
 
 class Job(TypedDict):
@@ -14,18 +14,24 @@ class Job(TypedDict):
     top_p: float
     stop_ids: list[int]  # none means that EOS is ignored
     times_first_token: bool
+    # Only the native, transformers and vLLM workers take these.
+    lengths: list[int] | None  # for each prompt, in place of `max_tokens`, which is then the greatest
+    samples: int  # for each prompt
+    logprobs: bool
 
 
 class Result(TypedDict):
     seconds: float
     lengths: list[int]
     first_token_seconds: float | None
+    stopped: NotRequired[bool]  # it ran out of time, so the lengths mean nothing
 
 
 class Worker(Protocol):
-    """A worker of the CPU race also has `run(job: Job) -> Result`, which starts with a cold prefix cache."""
-
     def version(self) -> str: ...
+
+    def run(self, job: Job) -> Result:
+        """It starts with a cold prefix cache."""
 
 
 def serve(load: Callable[..., Worker]) -> None:
