@@ -28,6 +28,8 @@ from framework.pipeline.vision.prompts import ImagePrompts, PromptImage
 from framework.pipeline.vocabulary import Vocabulary
 from framework.plugins.discovery import registered
 from framework.runtime.async_engine import AsyncEngine, LoopThread, Worker
+from framework.runtime.bare import as_engine
+from framework.runtime.fingerprint import ModelOrigin, unidentified
 from framework.runtime.step_loop import Stepper
 from framework.runtime.stepping import SteppingEngine
 
@@ -42,6 +44,7 @@ __all__ = [
     "ImagePrompts",
     "LocalOptions",
     "LoopThread",
+    "ModelOrigin",
     "ModelText",
     "PreparedRequest",
     "PromptImage",
@@ -58,6 +61,7 @@ __all__ = [
     "Worker",
     "WrittenCall",
     "arguments_schema",
+    "as_engine",
     "available_cores",
     "available_memory",
     "context_length",
@@ -76,6 +80,7 @@ __all__ = [
     "require_memory",
     "schema_of",
     "torch_dtype",
+    "unidentified",
     "unknown_name",
     "unwrapped",
     "whole_grammar",

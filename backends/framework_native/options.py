@@ -1,6 +1,6 @@
 """The native engine's options."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
@@ -8,6 +8,11 @@ from framework.backend import LocalOptions, available_cores
 
 
 class NativeOptions(LocalOptions):
+    operational: ClassVar[tuple[str, ...]] = (
+        *("block_size", "num_blocks", "gpu_memory_utilization", "enable_prefix_caching", "speculative"),
+        *("threads", "tensor_parallel_size", "enforce_eager", "kernels", "quantization", "batch_invariant"),
+    )
+
     block_size: int | None = Field(default=None, ge=1, le=4096)
     num_blocks: int | None = Field(default=None, ge=1, lt=2**31)
     max_num_seqs: int = Field(default=256, ge=1, le=65_536)

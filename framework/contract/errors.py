@@ -1,13 +1,25 @@
 """The exception tree."""
 
 import difflib
+import re
 import traceback
 from collections.abc import Iterable
 from typing import Any
 
+# What a terminal obeys, and what reorders the text around it.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def escape_controls(text: str) -> str:
+    """Text from a file, a model or a server, made safe for a terminal. Tabs and newlines stay."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
 
 class InferError(Exception):
     """The root of every error this package raises."""
+
+    def __str__(self) -> str:
+        return escape_controls(super().__str__())
 
 
 class InvalidRequestError(InferError, ValueError):
@@ -58,7 +70,7 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
 
 def one_line(error: BaseException) -> str:
     """Another library's exception, fit to quote in a message of ours."""
-    text = " ".join(str(error).split())
+    text = escape_controls(" ".join(str(error).split()))
     if isinstance(error, InferError):
         return text
     return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__
@@ -68,7 +80,7 @@ def engine_error(what: str, cause: BaseException) -> EngineError:
     """Keeps the cause's traceback only as text: its frames would hold the model for as long as the error is kept."""
     error = EngineError(f"{what}: {one_line(cause)}")
     if cause.__traceback__ is not None:  # else it has been here, for another request, and its note would double
-        cause.add_note("".join(traceback.format_exception(cause)).rstrip())
+        cause.add_note(escape_controls("".join(traceback.format_exception(cause)).rstrip()))
     cause.__traceback__ = cause.__cause__ = cause.__context__ = None
     error.__cause__ = cause
     return error

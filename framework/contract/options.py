@@ -12,6 +12,14 @@ class EngineOptions(StrictModel):
 
     model_config = ConfigDict(coerce_numbers_to_str=True)  # a revision may look like a number
     field_noun: ClassVar[str] = "option"
+    # The options that a job may change when it resumes: they decide no answer, or the engine's fingerprint has their
+    # effect. A subclass names only its own.
+    operational: ClassVar[tuple[str, ...]] = (
+        *("on_inexact", "chat_template", "tokenizer", "revision", "max_model_len", "trust_remote_code"),
+        # The usual names for reaching a server.
+        *("base_url", "api_key", "api_key_env", "extra_headers", "timeout", "max_concurrency", "max_retries"),
+        *("requests_per_minute", "tokens_per_minute"),
+    )
 
     generation_config: Literal["auto", "neutral"] = "auto"
     on_inexact: Literal["warn", "error"] = "warn"
@@ -23,9 +31,21 @@ class EngineOptions(StrictModel):
     def _path_as_text(cls, value: Any) -> Any:
         return value.__fspath__() if hasattr(value, "__fspath__") else value
 
+    def deciding(self) -> dict[str, Any]:
+        """The options that are set to other than their defaults, and are not `operational`."""
+        exempt = {name for kind in type(self).__mro__ for name in vars(kind).get("operational", ())}
+        fields = type(self).model_fields
+        return {
+            name: value
+            for name, value in self
+            if name not in exempt and value != fields[name].get_default(call_default_factory=True)
+        }
+
 
 class LocalOptions(EngineOptions):
     """What every backend that runs the model in this process takes."""
+
+    operational: ClassVar[tuple[str, ...]] = ("device", "dtype", "max_num_seqs", "max_num_batched_tokens")
 
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

@@ -29,6 +29,7 @@ from framework.pipeline.prepare.preparer import (
 )
 from framework.pipeline.prepare.support import Support
 from framework.runtime.batch import Collector, Configs, Outcome, pair_with_configs, raise_failures
+from framework.runtime.fingerprint import fingerprint_of
 from framework.runtime.handle import ChunkStream, InferHandle, require_process
 from framework.runtime.scoring import Pair, Scoring, shares
 from framework.runtime.search.driver import Searches
@@ -52,6 +53,7 @@ class InferEngine(BaseInferEngine):
         self.preparer: Preparer = (
             TokenPreparer(text, options, support, self.steered) if text else TextPreparer(options, support)
         )
+        self._engine_options = options
         self._searches = Searches()
         self._process = os.getpid()
         self._closed = False
@@ -122,6 +124,10 @@ class InferEngine(BaseInferEngine):
     def adapters(self) -> Mapping[str, str]:
         """The names of the loaded adapters, each with a digest of its content."""
         return {}
+
+    def fingerprint(self) -> dict[str, Any]:
+        """All that decides this engine's answers, as JSON. A job records it, and resumes only on an equal one."""
+        return fingerprint_of(self, self.info, self._engine_options, self.preparer, self.weight_version)
 
     def flush_cache(self) -> None:
         """Forgets every cached prefix."""

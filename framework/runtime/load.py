@@ -42,8 +42,15 @@ def load_engine(
             logger.warning("backend_options has an %s", unknown_name("backend", str(name), backends))
 
     def load(name: str) -> "InferEngine":
-        # A plugin may subclass BaseInferEngine directly; the annotation serves the usual case.
-        return cast("InferEngine", _constructor(backends[name])(model, **{**options, **own_options.get(name, {})}))
+        from framework.runtime.fingerprint import ModelOrigin, note_load  # slow to import
+
+        given = {**options, **own_options.get(name, {})}
+        origin = ModelOrigin(model, is_copied=backends[name].copies_weights)
+        engine = _constructor(backends[name])(model, **given)
+        note_load(engine, name, origin, given)
+        return cast(
+            "InferEngine", engine
+        )  # a plugin may subclass BaseInferEngine; the annotation serves the usual case
 
     if backend != "auto":
         return load(backend)

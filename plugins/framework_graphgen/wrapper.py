@@ -5,7 +5,16 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
-from framework import EngineError, InferEngine, InferRequest, InvalidRequestError, RequestConfig, load_engine
+from framework import (
+    BaseInferEngine,
+    EngineError,
+    InferEngine,
+    InferRequest,
+    InvalidRequestError,
+    RequestConfig,
+    load_engine,
+)
+from framework.backend import as_engine
 from framework_graphgen.tokens import EngineTokenizer, Token, to_token
 
 History: TypeAlias = Sequence[Mapping[str, Any] | str] | None
@@ -44,11 +53,11 @@ class FrameworkWrapper:
         )
         if not config.top_logprobs:
             raise InvalidRequestError("topk_per_token must be at least 1")
-        is_engine = isinstance(model, InferEngine)
+        is_engine = isinstance(model, BaseInferEngine)
         if is_engine and options:
             raise InvalidRequestError(f"{min(options)} is no argument of the wrapper, and the engine is already loaded")
         self._load = None if is_engine else functools.partial(load_engine, model, **options)
-        self.engine: InferEngine = model if self._load is None else self._load()
+        self.engine: InferEngine = as_engine(model if self._load is None else self._load())
         for name, default in _WHERE_HONOURED.items():
             if getattr(config, name) is None and self.engine.capabilities.honours(name):
                 setattr(config, name, default)

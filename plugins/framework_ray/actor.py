@@ -20,15 +20,13 @@ from framework import (
     ChatCompletionResponse,
     ChatCompletionStreamResponse,
     EngineError,
-    EngineInfo,
     EngineStats,
-    InferEngine,
     InferError,
     LoadError,
     UnsupportedError,
     load_engine,
 )
-from framework.backend import available_cores, one_line
+from framework.backend import as_engine, available_cores, one_line
 from framework_ray import CAPABILITIES
 from framework_ray.wire import Description, Order, pack, pack_text, unpack
 
@@ -38,6 +36,7 @@ HEARTBEAT_SECONDS = 5
 class ReplicaActor:
     def __init__(self) -> None:
         self._engine: Any = None
+        self._has_handles = False
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._news: list[tuple[int, Any]] = []  # a chunk, or packed: the response or the error
         self._has_news = asyncio.Event()
@@ -57,22 +56,23 @@ class ReplicaActor:
         logger.setLevel(logging.INFO)
         logger.addHandler(log)
         try:
-            engine = self._engine = await asyncio.to_thread(load_engine, model, backend, backend_options=own, **options)
+            loaded = await asyncio.to_thread(load_engine, model, backend, backend_options=own, **options)
+            engine = self._engine = as_engine(loaded)
         except Exception as error:
             return error if isinstance(error, InferError) else LoadError(f"cannot load a replica: {one_line(error)}")
         finally:
             logger.removeHandler(log)
         # The engine in front works the defaults out again, and logs them itself.
         logged = [(each.levelno, each.getMessage()) for each in log.buffer if each.name != "framework.defaults"]
-        if not isinstance(engine, InferEngine):
-            info = getattr(engine, "info", None) or EngineInfo(backend=backend, version="", model="", max_model_len=0)
-            return Description(info, getattr(engine, "capabilities", CAPABILITIES), False, {}, None, logged)
+        self._has_handles = engine is loaded
+        # A bare engine that promises nothing is sent everything, and refuses for itself.
+        capabilities = engine.capabilities if self._has_handles or engine.capabilities.exact else CAPABILITIES
         return Description(
-            engine.info, engine.capabilities, engine.steered, dict(engine.adapters), engine.weight_version, logged
+            engine.info, capabilities, engine.steered, dict(engine.adapters), engine.weight_version, logged
         )
 
     async def model_text(self) -> bytes:
-        return pack_text(getattr(self._engine, "model_text", None))
+        return pack_text(self._engine.model_text)
 
     async def take(self, orders: Sequence[tuple[int, bytes | None]]) -> None:
         """An order of None cancels the one with that number."""
@@ -94,18 +94,18 @@ class ReplicaActor:
         return news
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        if not hasattr(self._engine, method):
-            return EngineStats() if method == "stats" else UnsupportedError(f"the replicas' backend has no {method}")
+        if self._engine is None:
+            return EngineStats() if method == "stats" else EngineError("the replica has no engine")
         try:
             return await asyncio.to_thread(getattr(self._engine, method), *arguments)
         except InferError as error:
-            return error
+            return EngineStats() if method == "stats" and isinstance(error, UnsupportedError) else error
 
     async def change(self, method: str, *arguments: Any) -> Any:
         """Returns the adapters that the engine then has."""
         with _with_folders(arguments) as given:
             result = await self.call(method, *given)
-        return result if isinstance(result, InferError) else dict(getattr(self._engine, "adapters", {}))
+        return result if isinstance(result, InferError) else dict(self._engine.adapters)
 
     async def close(self) -> None:
         if (engine := self._engine) is not None:
@@ -130,7 +130,7 @@ class ReplicaActor:
     async def _respond(self, number: int, order: Order) -> ChatCompletionResponse:
         if order.continuations:
             return await self._scores(order)
-        if not (order.live and isinstance(self._engine, InferEngine)):
+        if not (order.live and self._has_handles):
             response: ChatCompletionResponse = await self._engine.infer_async(order.request, order.config)
             for chunk in _as_chunks(response) if order.live else ():
                 self._tell(number, chunk)

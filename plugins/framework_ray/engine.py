@@ -96,6 +96,11 @@ class RayEngine(InferEngine):
         self.require_usable()
         return self._loop.call(self._pool.stats)
 
+    def fingerprint(self) -> dict[str, Any]:
+        """A replica's, so that a job can move between one machine and a cluster."""
+        self.require_usable()
+        return self._loop.call(self._pool.fingerprint)
+
     def flush_cache(self) -> None:
         self.require_usable()
         self._loop.call(self._pool.flush_cache)

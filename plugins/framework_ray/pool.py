@@ -90,6 +90,12 @@ class Pool:
                 await replica.ask("call", "flush_cache")
             replica.prefixes = Prefixes()
 
+    async def fingerprint(self) -> dict[str, Any]:
+        for replica in list(self._ready):
+            with contextlib.suppress(ReplicaLostError):
+                return dict(await replica.ask("call", "fingerprint"))
+        raise EngineError("no replica is running")
+
     async def stats(self) -> EngineStats:
         async def refresh(replica: Replica) -> None:
             with contextlib.suppress(InferError, TimeoutError):

@@ -5,7 +5,15 @@ import threading
 from typing import Any
 
 from framework import InferRequest, InvalidRequestError, UnsupportedError
-from framework.backend import Checkpoint, EngineOptions, LocalOptions, explain_failures, load_pretrained, unknown_name
+from framework.backend import (
+    Checkpoint,
+    EngineOptions,
+    LocalOptions,
+    ModelOrigin,
+    explain_failures,
+    load_pretrained,
+    unknown_name,
+)
 
 
 class _Options(LocalOptions):
@@ -30,6 +38,7 @@ class RewardModel:
         for name in given.keys() - _NAMES:
             raise InvalidRequestError(unknown_name("reward model option", name, _NAMES))
         options = self._options = _Options(**given)
+        self._origin = ModelOrigin(model)
         checkpoint = Checkpoint(model, options)
         device = options.device if options.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
         dtype = "float32" if options.dtype == "auto" and device == "cpu" else options.dtype
@@ -43,11 +52,17 @@ class RewardModel:
         self._label = -1 if options.label is None else labels[options.label]
         positions = getattr(loaded.config, "max_position_embeddings", None) or self._tokenizer.model_max_length
         self._limit = options.max_model_len or min(positions, self._tokenizer.model_max_length)
-        self._name = checkpoint.name
+        self._name, self._revision = checkpoint.name, checkpoint.revision
         self._lock = threading.Lock()
 
     def __call__(self, request: InferRequest | str, text: str) -> float:
         return self.measure(InferRequest([_said("user", request)]) if isinstance(request, str) else request, text)[0]
+
+    def fingerprint(self) -> dict[str, Any]:
+        """All that decides its rewards, as an engine's does."""
+        settings = self._options.model_dump(include={"label", "sigmoid", "truncate", "max_model_len"})
+        weights = self._origin.weights() or f"{self._name}@{self._revision}"
+        return {"weights": weights, "dtype": str(self._model.dtype), **settings}
 
     def measure(self, request: InferRequest, text: str) -> tuple[float, int]:
         """The reward, and how many tokens were read."""

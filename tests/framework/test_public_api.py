@@ -30,7 +30,7 @@ PUBLIC = {
         ModelText Vocabulary PreparedRequest Generation Token TokenLogprob TopLogprob FinishReason with_image_parts
         Checkpoint load_pretrained context_length given_tokenizer available_cores available_memory require_memory
         engine_error explain_failures one_line unknown_name ToolFormat WrittenCall
-        StrictModel missing_extra registered Background RepeatSeeds fresh_seed
+        as_engine ModelOrigin unidentified StrictModel missing_extra registered Background RepeatSeeds fresh_seed
         load_companions torch_dtype named_tensors unwrapped ImagePrompts PromptImage
         schema_of parse_answer whole_grammar arguments_schema with_arguments_as ThoughtSplitter merge_delta""",
     "framework.sampling": "Draw SamplingRules no_token_error ruled_out sample token_ranks",

@@ -8,8 +8,16 @@ import tiny
 from echo_engine import EchoEngine
 from scripted import ScriptedEngine
 
-from framework import Capabilities, InferRequest, InvalidRequestError, UnsupportedError, load_engine, run_batch
-from framework.apps.jobs.batch import row_seed
+from framework import (
+    Capabilities,
+    InferRequest,
+    InvalidRequestError,
+    RequestConfig,
+    UnsupportedError,
+    load_engine,
+    run_batch,
+)
+from framework.apps.jobs.batch_task import row_seed
 from framework_scaffolding import ScaffoldingLlm
 
 
@@ -24,7 +32,7 @@ def asked(files, rows, name="in.jsonl", config=None, **options):
 
 def test_each_row_gets_the_engines_own_answer_and_keeps_its_columns(files, engine):
     rows = [{"messages": user("Hi"), "tag": [1]}, {"prompt": "Once", "max_tokens": 2}, {"prompt_token_ids": [5, 6]}]
-    summary = run_batch(engine, *files.write(rows), {"max_tokens": 5, "seed": 7})
+    summary = run_batch(engine, *files.write(rows), {"max_tokens": 5, "seed": 7}, per_row="max_tokens")
     assert (summary.rows, summary.resumed, summary.failed) == (3, 0, 0)
     for index, (row, line) in enumerate(zip(rows, files.read(), strict=True)):
         request = {name: value for name, value in row.items() if name in InferRequest.model_fields}
@@ -81,15 +89,54 @@ def test_the_request_that_a_row_makes(files, row, options, expected):
 
 def test_a_tables_cells_set_options_and_empty_ones_do_not(files, caplog):
     text = 'Messages;Max Tokens;stop;seed;n\n"[{""role"":""user"",""content"":""Hi""}]";3;"[""a"",""b""]";;x\n'
-    ((request, config),) = asked(files, text, "in.csv", {"max_tokens": 9, "top_k": 2, "seed": 1}, keep=["n"])
+    ((request, config),) = asked(files, text, "in.csv", {"top_k": 2, "seed": 1}, keep=["n"])
     assert request.messages == user("Hi")
     assert (config.max_tokens, config.top_k, config.stop, config.seed) == (3, 2, ["a", "b"], row_seed(1, 0))
     assert "options 'max_tokens', 'stop';" in caplog.text
 
 
 def test_a_rows_constraint_replaces_the_jobs(files):
-    ((_, config),) = asked(files, [{"prompt": "a", "regex": "[1]"}], config={"json_schema": {"type": "object"}})
+    ((_, config),) = asked(
+        files, [{"prompt": "a", "regex": "[1]"}], config={"json_schema": {"type": "object"}}, per_row=["regex"]
+    )
     assert (config.regex, config.json_schema) == ("[1]", None)
+
+
+@pytest.mark.parametrize(
+    ("row", "config", "flag"),
+    [
+        ({"prompt": "a", "Temperature": 21}, {"temperature": 0}, "--temperature is given too; --keep temperature"),
+        ({"prompt": "a", "n": 12}, RequestConfig(n=1), "--per-row n"),
+        ({"prompt": "a", "seed": 3}, {"seed": 3}, "--seed"),
+        ({"prompt": "a", "stop": "Main St"}, {"stop": "."}, "--stop"),
+        ({"prompt": "a", "grammar": "good"}, {"regex": "a"}, "--regex"),
+        ({"custom_id": "r", "body": {"messages": user("a"), "top_p": 1}}, {"top_p": 0.5}, "out of the bodies"),
+    ],
+)
+def test_neither_a_column_nor_a_flag_wins_unasked(files, row, config, flag):
+    with pytest.raises(InvalidRequestError, match=f"line 2: .*{flag}"):
+        run_batch(engine := EchoEngine(), *files.write([{"prompt": "a"}, row]), config)
+    assert not engine.seen
+
+
+@pytest.mark.parametrize(
+    ("cell", "options", "expected"),
+    [("21", {"keep": ["temperature"]}, 0), ("21", {"per_row": ["temperature"]}, 21), ("0.0", {}, 0)],
+)
+def test_the_ways_out_of_a_column_that_is_named_like_a_flag(files, cell, options, expected):
+    seen = asked(files, f"prompt,temperature\na,{cell}\nb,\n", "in.csv", {"temperature": 0}, **options)
+    assert [config.temperature for _, config in seen] == [expected, 0]
+
+
+def test_a_cell_holds_messages_as_json_or_as_pandas_writes_them(files):
+    texts = ['[{"a": 1}]', "[1, 2]", "[role: user]"]
+    cells = [json.dumps(user("Hi")), repr(user("Hi")), *texts, "[{'role': 'user', 'content': 'a'}\n {'role': 'x'}]"]
+    table = "id,chat\n" + "".join('1,"{}"\n'.format(cell.replace('"', '""')) for cell in cells)
+    seen = asked(files, table, "in.csv", field="chat")
+    assert [request.messages for request, _ in seen] == [user("Hi"), user("Hi"), *map(user, texts)]
+    assert "looks like a list of messages" in files.read("error")[-1]["message"]
+    assert asked(files, table, "in.csv", template="{chat}")[0][0].messages == user(cells[0])
+    assert asked(files, [{"chat": cells[0]}], field="chat")[0][0].messages == user(cells[0])
 
 
 def test_images_are_found_beside_the_input(files, tmp_path):
@@ -118,6 +165,12 @@ def test_openais_batch_format(files, caplog):
     assert files.read("custom_id") == ["r"] * 4 and "gpt-4o" in caplog.text
     route, typo = (error["message"] for error in files.read("error")[2:])
     assert "/v1/embeddings" in route and "did you mean 'temperature'" in typo
+
+
+def test_a_body_may_hold_whatever_the_server_takes(files):
+    extras = [{"guided_choice": ["a"]}, {"structured_outputs": {"choice": ["a"]}, "service_tier": "auto"}]
+    rows = [{"custom_id": "r", "body": {"messages": user("Hi"), "prompt_cache_key": "k", **each}} for each in extras]
+    assert [config.choices for _, config in asked(files, rows)] == [["a"], ["a"]]
 
 
 def test_a_developer_message_in_openais_format_is_a_system_one(files):
@@ -184,7 +237,8 @@ def test_a_prefix_sets_the_added_columns_apart(files):
 def test_answers_that_ran_out_of_tokens_are_counted(files, command):
     paths = files.write([{"prompt": "a", "max_tokens": 2}, {"prompt": "b"}, {"prompt": "c", "max_tokens": 1}])
     assert run_batch(ScriptedEngine("hello"), *paths, output_prefix="new_").cut_off == 2
-    assert "3 ran out of tokens" in command("batch", "--max-tokens", "2", "--ignore-eos", "--overwrite")[2]
+    flags = ["--max-tokens", "2", "--per-row", "max-tokens", "--ignore-eos", "--overwrite"]
+    assert "3 ran out of tokens" in command("batch", *flags)[2]
 
 
 def test_a_bad_adapter_flag_is_refused(files, command):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from framework import InvalidRequestError
-from framework.apps.jobs import json_rows, reading
+from framework.apps.jobs import json_rows, reading, table_rows
 from framework.apps.jobs.reading import read_rows
 from framework.apps.jobs.row import as_json
 
@@ -24,8 +24,8 @@ def table(delimiter=",", rows=ROWS):
     return text.getvalue()
 
 
-def read(files, name, content):
-    return list(read_rows(files.write(content, name)[0], ["prompt"]))
+def read(files, name, content, **options):
+    return list(read_rows(files.write(content, name)[0], ["prompt"], **options))
 
 
 SAVED = {
@@ -42,7 +42,8 @@ SAVED = {
     "tabs.csv": table("\t"),
     "excel.csv": "sep=;\n" + table(";"),
     "title.csv": "Prompt,\nSaved today, by me\n,\n" + table() + ",\n\n",
-    "joined.csv": table(rows=ROWS[:1]) + table(rows=ROWS[1:]),
+    "joined.csv": table(rows=ROWS[:1]) + "\ufeff" + table(rows=ROWS[1:]),
+    "trailing.csv": table().replace('"\n', '",\n').replace("b\n", "b,\n"),
     "typed.csv": table().replace("id,", '"id", ').replace("1,", "1, ").replace("2,", "2, "),
     "spaced.csv": table().replace("id,prompt", " id , prompt ,"),
 }
@@ -61,7 +62,14 @@ def test_a_file_gives_the_same_rows_however_it_was_saved(files, name):
         ("a.jsonl", '"a"\n' + "[" * 200 + "]" * 200 + "\n" + "[" * 9999, {1: "a", 2: "too deep", 3: "too deep"}),
         ("a.json", '[\n"a",\n\n null, "b"]', {2: "a", 4: "b"}),
         ("a.txt", b" a \n\n\xe9\n", {1: " a ", 3: "UTF-8"}),
-        ("a.csv", 'id,prompt\n1,"a\nb"\n2,"c\n3,d\n4,e,f\n', {2: "a\\nb", 4: "not closed", 5: "'d'", 6: "3 cells"}),
+        ("a.csv", 'id,prompt\n1,"a\nb, c"\n3,d\n4,e,f\n', {2: "a\\nb, c", 4: "'d'", 5: "3 cells"}),
+        ("a.csv", "id,prompt,note\n1,a, b,\n2,c,\n", {2: "4 cells", 3: "'c'"}),
+        ("a.csv", "id,prompt,\n1,a, b\n2,c,\n", {2: "3 cells", 3: "'c'"}),
+        ("a.csv", "prompt\nClassify: image, prompt, audio\nHi, you\nOne, two\n", {2: "Classify", 3: "Hi,", 4: "One,"}),
+        ("a.csv", '"the\nid",prompt,"a, b"\n1," x",y\n', {3: "{'the\\nid': '1', 'prompt': ' x', 'a, b': 'y'}"}),
+        ("a.tsv", 'id\tprompt\n1\t"def f():\n\treturn 1"\n', {2: "return 1"}),
+        ("a.tsv", 'id\tprompt\n1\t"To be\n2\tLast\n', {2: '"To be', 3: "Last"}),
+        ("a.csv", 'prompt\na\n""\n\nb\n', {2: "'a'", 3: "''", 5: "'b'"}),
         ("a.tsv", 'prompt\tid\n"Hi" she said\t1\n', {2: '"Hi" she said'}),
         ("a.csv", 'Prompt\nHello, you; there\n"a, b"\n', {2: "Hello, you; there", 3: "'a, b'"}),
         ("a.csv", "prompt\nHi\nRead this, prompt, and answer\nBye\n", {2: "Hi", 3: "Read this, prompt", 4: "Bye"}),
@@ -82,6 +90,11 @@ def test_a_bad_row_has_its_line_and_costs_no_other(files, name, content, expecte
     ("name", "content", "message"),
     [
         ("a.csv", "id;question\n1;Hi\n", "line 1 has 'id', 'question'"),
+        ("a.csv", 'id,prompt\n1,a\n2,"c\n3,d\n', "line 3: a quoted cell is not closed"),
+        ("a.tsv", 'id\tprompt\n1\t"a\nb"\n2\t"Hi" she said\n', "line 4: a quoted cell"),
+        ("a.csv", "1,image,a\n2,prompt,b\n3,audio,c\n", "the line above it reads as a row"),
+        ("a.csv", "Hi\nBye\nprompt\nLast\n", "the line above it reads as a row"),
+        ("a.csv", "Prompt\nid;prompt\n1;a\n2;b\n", "could each be the header"),
         ("a.csv", "prompt,a,a\n", "2 columns named 'a'"),
         ("a.csv", "prompt\nHi".encode("utf-16-le"), "NUL"),
         ("a.txt", "Hi".encode("utf-16") + b"\x00\xd8a\x00", "UTF-16"),
@@ -98,6 +111,34 @@ def test_a_bad_row_has_its_line_and_costs_no_other(files, name, content, expecte
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(files, name, content, message):
     with pytest.raises(InvalidRequestError, match=message):
         read(files, name, content)
+
+
+@pytest.mark.parametrize("delimiter", ",\t;")
+def test_stray_quotes_that_could_swallow_rows_are_refused_until_the_quoting_is_named(files, delimiter):
+    content = 'id,prompt\n1,"To be\n2,Name a river\n3,A pipe of 12"\n4,Last\n'.replace(",", delimiter)
+    with pytest.raises(InvalidRequestError, match=r"lines 2 to 4: .*--quoting"):
+        read(files, "a.csv", content)
+    assert [row.value["id"] for row in read(files, "a.csv", content, quoting="csv")] == ["1", "4"]
+    rows = read(files, "a.csv", content, quoting="none")
+    assert [row.value["prompt"] for row in rows] == ['"To be', "Name a river", 'A pipe of 12"', "Last"]
+
+
+def test_a_bad_table_is_read_a_fixed_number_of_times(files, monkeypatch):
+    lines, usual = [], table_rows.bounded_lines
+    monkeypatch.setattr(table_rows, "bounded_lines", lambda *each: (lines.append(1) or line for line in usual(*each)))
+    assert len(read(files, "a.tsv", "id\tprompt\n" + '1\t"a""b\n' * 500)) == 500
+    assert len(lines) < 4 * 500
+
+
+cells = st.text('a1 ,;\t|"\n\ufeff', max_size=6)
+
+
+@settings(max_examples=100)
+@given(st.lists(st.tuples(cells, cells), min_size=1, max_size=4), st.sampled_from(",;\t"), st.sampled_from([1, 3]))
+def test_what_the_csv_module_writes_is_read_back(pairs, delimiter, width):
+    rows = [dict([("prompt", "x" + one), ("a", other), ("b", one)][:width]) for one, other in pairs]
+    text = io.StringIO(table(delimiter, rows))
+    assert [row.value for row in table_rows.table_rows(text, "a.csv", ["prompt"], "csv")] == rows
 
 
 def test_parquet_values_become_json(files):

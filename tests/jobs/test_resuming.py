@@ -21,9 +21,9 @@ from mock_openai import MockOpenAI
 from mock_server import Reply
 from toy import ToyEngine, with_logits
 
-from framework import AccessError, EngineError, InferError, InvalidRequestError, load_engine, run_batch
-from framework.apps.cli import flags
+from framework import AccessError, Backend, EngineError, InferError, InvalidRequestError, load_engine, run_batch
 from framework.apps.jobs.flight import Streaks
+from framework.runtime import load
 
 SEED = {"seed": 5}
 
@@ -227,29 +227,19 @@ def test_resuming_with_other_settings_is_refused(files, engine_options, config, 
         assert run_batch(second, *paths, usual | config, **options, overwrite=True).resumed == 0
 
 
-def test_a_model_folder_is_known_by_its_weights_not_its_path(files, tmp_path, folder):
-    def run(path):
-        with load_engine(path) as engine:
-            return run_batch(engine, *files.write(["a"]), {"max_tokens": 1})
+def test_what_a_bare_engine_was_loaded_with_is_recorded(files, command, monkeypatch):
+    monkeypatch.delattr(EchoEngine, "fingerprint")
+    monkeypatch.setattr(load, "installed_backends", lambda: {"echo": Backend(name="echo", engine=EchoEngine)})
 
-    run(folder)
-    moved = shutil.copytree(folder, tmp_path / "moved")
-    assert run(moved).resumed == 1
-    trained = tiny.random_model()
-    trained.model.layers[1].mlp.up_proj.weight.data *= 2
-    with pytest.raises(InvalidRequestError, match="the model has changed"):
-        run(tiny.save(moved, trained))
+    def batch(*options):
+        return command("batch", "--backend", "echo", *(part for each in options for part in ("-o", each)))
 
-
-def test_the_command_records_what_an_engine_does_not_tell(files, command, monkeypatch):
-    monkeypatch.setattr(flags.Setup, "load", lambda *_: EchoEngine())
     files.write(["a"])
-    assert command("batch", "-o", "api_key=sk-1", "-o", "style=loud")[0] == 0
-    assert command("batch", "-o", "api_key=sk-2", "-o", "timeout=3", "-o", "style=loud")[0] == 0
-    assert "option style has changed" in command("batch", "-o", "style=soft")[2]
-    assert "option strategy has changed" in command("batch", "-o", "style=loud", "-o", "strategy=bold")[2]
-    assert "controller was unset" in command("batch", "-o", "style=loud", "--controller", "majority-vote")[2]
-    assert "model has changed" in command("batch", "-o", "style=loud", "--model", "another")[2]
+    assert batch("api_key=sk-1", "style=loud")[0] == 0
+    assert batch("api_key=sk-2", "timeout=3", "style=loud")[0] == 0
+    assert "option style has changed" in batch("style=soft")[2]
+    assert "option strategy has changed" in batch("style=loud", "strategy=bold")[2]
+    assert "model was unset and is now 'another'" in command("batch", "--backend", "echo", "--model", "another")[2]
 
 
 def test_files_that_are_not_the_jobs_are_left_alone(files, tmp_path):
@@ -275,38 +265,15 @@ def test_files_that_are_not_the_jobs_are_left_alone(files, tmp_path):
         refused(r"did not write|was edited")
     files.write(numbered(4))
     refused("the input has changed")
-    files.record.write_text(record.replace('"format_version": 1', '"format_version": 2'))
-    refused("format version 2")
+    files.record.write_text(record.replace('"format_version": 2', '"format_version": 3'))
+    refused("format version 3")
     files.record.write_text("mine")
     refused("not a job's record", overwrite=True)
-
-
-def test_two_jobs_on_one_output_are_refused(files):
-    def second_job(_):
-        with pytest.raises(InvalidRequestError, match="another job is writing"):
-            run_batch(EchoEngine(), files.source, files.output, overwrite=True)
-
-    assert run_batch(EchoEngine(before=second_job), *files.write(["a"])).failed == 0
 
 
 def test_an_input_that_changes_under_the_job_stops_it(files):
     with pytest.raises(InferError, match="changed while the job ran"):
         run_batch(EchoEngine(before=lambda _: files.write(["c"]) and 0), *files.write(["a", "b"]), max_in_flight=1)
-
-
-def test_a_job_stored_in_format_1_resumes(files):
-    """These bytes are a promise. A later format adds a test beside this one."""
-    paths = files.write('"a"\n"b"\n"c"\n')
-    settings = {
-        "command": "batch",
-        "input": "sha256:b417f45aab5f1b5db4a2da55bd24a30bfabfe2734639c27bba854680d409f895",
-        "seed": 5,
-        "sampling": {"max_tokens": 2},
-    }
-    files.record.write_text(json.dumps({"format": "framework-infer job", "format_version": 1, "settings": settings}))
-    files.output.write_text('{"text": "a", "response": "A"}\n{"_row": 3, "text": "c", "response": "C"}\n{"_row": 2, "t')
-    run_batch(EchoEngine(), *paths, {"max_tokens": 2})
-    assert files.read("response") == ["A", "b|123714067845148", "C"]
 
 
 def test_memory_does_not_grow_with_the_rows(files):

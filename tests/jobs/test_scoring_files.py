@@ -73,6 +73,49 @@ def test_perplexity_matches_transformers(files, command, model):
     assert files.read("logprob") == [long["logprob"]]
 
 
+def test_every_window_starts_with_the_bos_that_the_tokenizer_adds(files, command, model, tmp_path):
+    tokenizer = tiny.byte_tokenizer(adds_bos=True)
+    ids = tokenizer.encode("abcdefghijklm", add_special_tokens=False)
+    spans = [(0, 0, 7), (4, 7, 11), (6, 11, 13)]
+    expected = sum(oracle(model, [tiny.BOS, *ids[first:start]], ids[start:end]) for first, start, end in spans)
+    files.write(["abcdefghijklm", "<s>abcdefghijklm"])
+    saved = tiny.save(tmp_path / "model", model, tokenizer)
+    assert command("score", "--window", "8", "--stride", "4", "--model", str(saved))[0] == 0
+    assert files.read("logprob") == pytest.approx([expected] * 2, abs=1e-3)
+
+
+def test_a_row_keeps_its_adapter_images_and_tools(files, command, model, tmp_path):
+    tiny.random_adapter(tmp_path / "lora", model)
+    chat, tool = [{"role": "user", "content": "Hi"}], {"type": "function", "function": {"name": "f"}}
+    rows = [
+        {"text": "good night"},
+        {"text": "good night", "adapter": "a"},
+        {"context": "", "continuation": "good night", "adapter": "a"},
+        {"context": chat, "continuation": "good"},
+        {"context": chat, "continuation": "good", "chat_template_kwargs": {"shout": True}},
+        {"text": "good", "adapter": "absent"},
+        {"text": "good", "images": ["a.png"]},
+        {"context": chat, "continuation": "good", "images": ["missing.png"]},
+        {"context": chat, "continuation": "good", "tools": [tool]},
+    ]
+    files.write(rows)
+    assert command("score", "--adapter", f"a={tmp_path / 'lora'}")[0] == 1
+    base, tuned, paired, plain, shouted = files.read("logprob")[:5]
+    assert base != tuned == paired and plain != shouted
+    causes = ["unknown adapter", "--keep images", "missing.png", "ignores tools"]
+    assert all(cause in error["message"] for cause, error in zip(causes, files.read("error")[5:], strict=True))
+
+
+def test_a_tables_cells_hold_ids_where_the_whole_column_does(files, command, model):
+    files.write('context,continuation\n"[5, 6, 7]","[8, 9]"\n[5 6 7],[8 9]\n', "in.csv")
+    assert command("score")[0] == 0
+    assert files.read("logprob") == pytest.approx([oracle(model, [5, 6, 7], [8, 9])] * 2, abs=1e-3)
+    files.write("text\n[1]\ngood\n", "in.csv")
+    assert command("score", "--overwrite")[0] == 0 and files.read("counts")[0]["tokens"] == 3
+    files.write('context,continuation\nSorted:,"[1, 2]"\n', "in.csv")
+    assert "both as text and as token ids" in command("score", "--overwrite")[2]
+
+
 def test_pairs_of_text_ids_and_chats(files, command, model):
     tokenizer, chat = tiny.byte_tokenizer(), [{"role": "user", "content": "Hi"}]
     rows = [
@@ -86,7 +129,7 @@ def test_pairs_of_text_ids_and_chats(files, command, model):
     assert command("score")[0] == 1
     good, night = tokenizer.encode("good night")
     rendered = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-    pairs = [([good], [night]), ([5, 6], [7, 8]), ([tiny.BOS], [good]), (rendered, [good])]
+    pairs = [([good], [night]), ([5, 6], [7, 8]), ([tiny.BOS], [good]), (rendered, tokenizer.encode(" good"))]
     assert files.read("logprob")[:4] == pytest.approx([oracle(model, *pair) for pair in pairs], abs=1e-3)
     assert files.read("is_greedy")[0] is False and files.read("error")[4]["line"] == 5
 
@@ -110,4 +153,4 @@ def test_a_mistake_gets_one_line(files, command, rows, arguments, message):
 def test_a_backend_that_cannot_score_says_so(files, command, monkeypatch):
     monkeypatch.setattr(flags.Setup, "load", lambda *_: EchoEngine())
     files.write(["a"])
-    assert command("score") == (2, "", "error: this backend cannot score\n")
+    assert command("score") == (2, "", "error: the EchoEngine backend cannot score\n")

@@ -10,6 +10,9 @@ class EchoEngine(BaseInferEngine):
         self.before = before or (lambda text: None)  # it may raise, or give seconds to wait
         self.seen = []
 
+    def fingerprint(self):
+        return {"model": "echo"}
+
     def infer(self, infer_requests, request_config=None, metrics=None, *, use_tqdm=None):
         return [asyncio.run(self.infer_async(request, request_config)) for request in infer_requests]
 

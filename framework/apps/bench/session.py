@@ -14,6 +14,7 @@ from framework.apps.reporting.records import EngineSummary
 from framework.contract.base import BaseInferEngine
 from framework.contract.errors import InferError, InvalidRequestError, UnsupportedError, one_line, unknown_name
 from framework.contract.requests import InferRequest
+from framework.runtime.bare import as_engine
 from framework.runtime.engine import InferEngine
 
 _WARM_UP_FACTOR = 8
@@ -39,11 +40,8 @@ def benchmark(
     on_start: Callable[[str], object] = lambda name: None,
 ) -> BenchReport:
     start = time.perf_counter()
-    engine = load()
+    engine = as_engine(load())
     load_seconds = time.perf_counter() - start
-    if not isinstance(engine, InferEngine):
-        engine.close()
-        raise UnsupportedError(f"bench needs an InferEngine, and {type(engine).__name__} is not one")
     results, skipped, failed = [], {}, {}
     with engine:
         for workload in workloads:

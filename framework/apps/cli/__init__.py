@@ -1,7 +1,6 @@
 """The `framework-infer` command. Results go to stdout, everything else to stderr."""
 
 import io
-import logging
 import os
 import sys
 import warnings
@@ -17,7 +16,15 @@ from framework.apps.cli.check import check
 from framework.apps.cli.compare import compare
 from framework.apps.cli.run import run
 from framework.apps.cli.score import score
-from framework.contract.errors import InferError, InvalidRequestError, LoadError, UnsupportedError, one_line
+from framework.apps.cli.terminal import guard_stderr
+from framework.contract.errors import (
+    InferError,
+    InvalidRequestError,
+    LoadError,
+    UnsupportedError,
+    escape_controls,
+    one_line,
+)
 from framework.pipeline.loading.failures import is_disk_full
 from framework.plugins.discovery import installed_plugins
 
@@ -53,7 +60,7 @@ def build_app() -> typer.Typer:
 
 
 def main() -> int:
-    logging.basicConfig(format="%(message)s")
+    guard_stderr()
     warnings.filterwarnings("ignore", "Not enough free disk space")  # the download then fails, with one line
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a character that the model writes
@@ -79,5 +86,5 @@ def main() -> int:
 
 
 def _complain(message: str, status: int) -> int:
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {escape_controls(message)}", file=sys.stderr)
     return status

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from typing import Any
 
 import framework
-
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from framework.contract.errors import escape_controls
 
 
 def show(text: str, is_answer: bool = True) -> None:
     stream = sys.stdout if is_answer else sys.stderr
     if stream.isatty():  # a model's text must not become commands to the terminal
-        text = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+        text = escape_controls(text)
     print(text, end="", file=stream, flush=True)
 
 

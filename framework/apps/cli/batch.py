@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from framework.apps.cli import jobs
-from framework.apps.cli.flags import Setup, with_shared_flags
+from framework.apps.cli.flags import with_shared_flags
+from framework.apps.cli.setup import Setup
 
 
 @with_shared_flags
@@ -17,29 +18,43 @@ def batch(
     template: Annotated[str | None, typer.Option(help='The user\'s message, such as "Q: {question}".')] = None,
     system: Annotated[str | None, typer.Option(help="A system message, for rows that have none.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue each text, with no chat template.")] = False,
-    keep: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="It is data, though named like an option. Repeatable.")
+    keep: jobs.Keep = None,
+    per_row: Annotated[
+        list[str] | None, typer.Option(metavar="OPTION", help="A row's own value replaces the flag's. Repeatable.")
     ] = None,
+    quoting: jobs.Quoting = "auto",
     adapters: jobs.Adapters = None,
     limit: jobs.Limit = None,
     output_prefix: jobs.OutputPrefix = "",
     retry_failed: jobs.RetryFailed = False,
     overwrite: jobs.Overwrite = False,
+    assume_same_engine: jobs.AssumeSameEngine = False,
     max_in_flight: jobs.MaxInFlight = None,
 ) -> None:
     """Answer every row of a file. Run it again, and it resumes.
 
     Rows have messages or a prompt, and may set sampling options. Exits with 1 if a row failed.
     """
-    from framework.apps.jobs.batch import BatchTask
+    from framework.apps.jobs.batch_task import BatchTask
     from framework.apps.jobs.job import Job, JobOptions
 
-    task = BatchTask(source, setup.config, field=field, template=template, system=system, raw=raw, keep=keep or ())
+    task = BatchTask(
+        source=source,
+        config=setup.config,
+        field=field,
+        template=template,
+        system=system,
+        raw=raw,
+        keep=keep or (),
+        per_row=per_row or (),
+        quoting=quoting,
+    )
     options = JobOptions(
         limit=limit,
         output_prefix=output_prefix,
         retry_failed=retry_failed,
         overwrite=overwrite,
+        assume_same_engine=assume_same_engine,
         max_in_flight=max_in_flight,
     )
     jobs.run_job(Job(task, source, output, options), setup, adapters)

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from framework.apps.cli.flags import Setup, with_engine_flags
+from framework.apps.cli.flags import with_engine_flags
+from framework.apps.cli.setup import Setup
 
 
 @with_engine_flags

@@ -8,7 +8,8 @@ import typer
 
 import framework
 from framework.apps.cli.answer import stream_answer
-from framework.apps.cli.flags import ImageFlag, Setup, with_shared_flags
+from framework.apps.cli.flags import ImageFlag, with_shared_flags
+from framework.apps.cli.setup import Setup
 from framework.contract.errors import InvalidRequestError, UnsupportedError
 
 
@@ -21,6 +22,8 @@ def chat(
     Images go with the first message. /reset starts again, /exit or Ctrl-D leaves, and Ctrl-C drops the answer being
     written.
     """
+    from framework.runtime.bare import as_engine
+
     config = setup.config
     if (
         config.n > 1
@@ -39,9 +42,8 @@ def chat(
 
     with setup.load() as engine:
         # A model with no chat template fails now, not after the first message.
-        if isinstance(engine, framework.InferEngine):
-            with contextlib.suppress(UnsupportedError):  # a server keeps the template
-                engine.tokenize([*opening, {"role": "user", "content": "Hello"}])
+        with contextlib.suppress(UnsupportedError):  # a server keeps the template
+            as_engine(engine).tokenize([*opening, {"role": "user", "content": "Hello"}])
         if interactive:
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401 (gives input() editing and history)

@@ -9,7 +9,9 @@ from typing import Annotated
 import typer
 
 import framework
-from framework.apps.cli.flags import Setup, with_sampling_flags
+from framework.apps.cli import jobs
+from framework.apps.cli.flags import with_sampling_flags
+from framework.apps.cli.setup import Setup
 from framework.contract.errors import InferError, InvalidRequestError
 
 _BUILT_IN_PROMPTS = (
@@ -36,6 +38,7 @@ def compare(
     ] = None,
     field: Annotated[str | None, typer.Option(help="The column that holds the user's message.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, max=1000, help="Only the first rows.")] = None,
+    quoting: jobs.Quoting = "auto",
     raw: Annotated[bool, typer.Option("--raw", help="Continue each text, with no chat template.")] = False,
     tolerance: Annotated[
         float | None, typer.Option(help="How far rounding may move a logprob. Unset follows the dtypes.")
@@ -66,7 +69,7 @@ def compare(
     if source is None and (field is not None or limit is not None):
         raise InvalidRequestError("--field and --limit apply only with --input")
     given = checked_requests(
-        read_prompts(source, field, limit, MAX_PROMPTS) if source else prompts or _BUILT_IN_PROMPTS
+        read_prompts(source, field, limit, MAX_PROMPTS, quoting) if source else prompts or _BUILT_IN_PROMPTS
     )
     requests = [framework.InferRequest(prompt=each) if raw and isinstance(each, str) else each for each in given]
     if page is not None:

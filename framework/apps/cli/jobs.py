@@ -5,11 +5,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from framework.apps.cli.flags import Setup, parse_adapters
+from framework.apps.cli.flag_values import parse_adapters
+from framework.apps.cli.setup import Setup
+from framework.apps.reporting.display import printable
 
 if TYPE_CHECKING:
     from framework.apps.jobs.job import Job
@@ -20,6 +22,16 @@ Limit = Annotated[int | None, typer.Option(help="Only the first rows. A later ru
 OutputPrefix = Annotated[str, typer.Option(help="Put before the names of the columns that are added.")]
 RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Try the output's failed rows again.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Drop an earlier job's output, and start again.")]
+AssumeSameEngine = Annotated[
+    bool,
+    typer.Option("--assume-same-engine", help="Resume though the engine cannot be identified, or rounds differently."),
+]
+Keep = Annotated[
+    list[str] | None, typer.Option(metavar="COLUMN", help="It is data, though named like an option. Repeatable.")
+]
+Quoting = Annotated[
+    Literal["auto", "csv", "none"], typer.Option(help="Whether a table's quotes enclose cells, or are plain text.")
+]
 MaxInFlight = Annotated[int | None, typer.Option(help="Most rows to work on at once.")]
 Adapters = Annotated[
     list[str] | None,
@@ -37,7 +49,8 @@ def run_job(job: Job, setup: Setup, adapters: list[str] | None, report: Callable
                 print("interrupted; the same command goes on from here", file=sys.stderr)
                 raise
         resumed = f", {summary.resumed} of them from an earlier run" if summary.resumed else ""
-        print(f"{summary.rows} {'row' if summary.rows == 1 else 'rows'} in {job.output.path}{resumed}", file=sys.stderr)
+        path = printable(str(job.output.path))
+        print(f"{summary.rows} {'row' if summary.rows == 1 else 'rows'} in {path}{resumed}", file=sys.stderr)
         report()
     if summary.cut_off:
         print(f'{summary.cut_off} ran out of tokens (finish_reason is "length"); see --max-tokens', file=sys.stderr)

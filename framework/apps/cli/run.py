@@ -7,9 +7,10 @@ import typer
 
 import framework
 from framework.apps.cli.answer import show_choices, stream_answer
-from framework.apps.cli.flags import ImageFlag, Setup, with_shared_flags
-from framework.apps.cli.input_text import read_text
-from framework.contract.errors import InvalidRequestError
+from framework.apps.cli.flags import ImageFlag, with_shared_flags
+from framework.apps.cli.setup import Setup
+from framework.apps.jobs.text import read_text
+from framework.contract.errors import InvalidRequestError, escape_controls
 
 
 @with_shared_flags
@@ -52,7 +53,8 @@ def _print_json(response: "framework.ChatCompletionResponse") -> None:
     from framework.apps.reporting.records import ascii_json
 
     is_utf8 = (sys.stdout.encoding or "").lower().replace("-", "") == "utf8"  # else stdout would add its own escapes
-    print(response.model_dump_json(indent=2) if is_utf8 else ascii_json(response))
+    text = response.model_dump_json(indent=2)
+    print(text if is_utf8 and escape_controls(text) == text else ascii_json(response))
 
 
 def _read_stdin() -> str:

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from framework.apps.cli import jobs
-from framework.apps.cli.flags import Setup, with_engine_flags
+from framework.apps.cli.flags import with_engine_flags
+from framework.apps.cli.setup import Setup
 
 
 @with_engine_flags
@@ -23,11 +24,14 @@ def score(
     ] = None,
     stride: Annotated[int | None, typer.Option(min=1, help="Tokens that a window moves on. Unset takes half.")] = None,
     per_token: Annotated[bool, typer.Option("--per-token", help="Also write each token's logprob.")] = False,
+    keep: jobs.Keep = None,
+    quoting: jobs.Quoting = "auto",
     adapters: jobs.Adapters = None,
     limit: jobs.Limit = None,
     output_prefix: jobs.OutputPrefix = "",
     retry_failed: jobs.RetryFailed = False,
     overwrite: jobs.Overwrite = False,
+    assume_same_engine: jobs.AssumeSameEngine = False,
     max_in_flight: jobs.MaxInFlight = None,
 ) -> None:
     """Log-likelihoods of pairs, and perplexities of texts. Run it again, and it resumes.
@@ -46,12 +50,15 @@ def score(
         window=window,
         stride=stride,
         per_token=per_token,
+        keep=keep or (),
+        quoting=quoting,
     )
     options = JobOptions(
         max_in_flight=max_in_flight,
         limit=limit,
         retry_failed=retry_failed,
         overwrite=overwrite,
+        assume_same_engine=assume_same_engine,
         output_prefix=output_prefix,
     )
     job = Job(task, source, output, options)
@@ -59,7 +66,9 @@ def score(
     def report() -> None:
         figures = {name: value for name, value in totals(job.output, output_prefix).items() if value is not None}
         shown = (f"{name} {value:{'d' if isinstance(value, int) else '.7g'}}" for name, value in figures.items())
-        windows = f" (window {task.window}, stride {task.stride})" if task.has_texts else ""
+        ran = job.task
+        assert isinstance(ran, ScoreTask)
+        windows = f" (window {ran.window}, stride {ran.stride})" if ran.has_texts else ""
         print(f"total: {', '.join(shown)}{windows}", file=sys.stderr)
 
     jobs.run_job(job, setup, adapters, report)

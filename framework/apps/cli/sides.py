@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from framework.apps.cli.flags import Setup, parse_pairs
+from framework.apps.cli.flag_values import parse_pairs
+from framework.apps.cli.setup import Setup
 from framework.contract.errors import InvalidRequestError
 from framework.contract.requests import RequestConfig
 

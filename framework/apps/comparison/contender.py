@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from framework.apps.reporting.traces import LOGPROB_WISHES
-from framework.contract.base import BaseInferEngine
-from framework.contract.errors import BatchError, InferError, InvalidRequestError, UnsupportedError
+from framework.contract.errors import InferError, InvalidRequestError, UnsupportedError
 from framework.contract.requests import RequestConfig, RequestLike
-from framework.contract.responses import ChatCompletionResponse
 from framework.runtime.batch import Outcome
 from framework.runtime.engine import InferEngine
 
@@ -30,34 +28,21 @@ def settle_config(given: object) -> RequestConfig:
 
 
 class Contender:
-    def __init__(self, name: str, engine: BaseInferEngine, config: RequestConfig, trial: Sequence[RequestLike]) -> None:
+    def __init__(self, name: str, engine: InferEngine, config: RequestConfig, trial: Sequence[RequestLike]) -> None:
         """Tries a token or two, so that an engine which refuses the config says so before either does real work."""
         self.name = name
         self.engine = engine
         self.config = self._richest_accepted(config, trial[:_TRIAL_REQUESTS])
 
     def answer(self, requests: Sequence[RequestLike], configs: Sequence[RequestConfig]) -> list[Outcome]:
-        if isinstance(self.engine, InferEngine):
-            return self.engine.infer(requests, configs, use_tqdm=False, return_exceptions=True)
-        return list(map(self._answer_one, requests, configs))
+        return self.engine.infer(requests, configs, use_tqdm=False, return_exceptions=True)
 
     def decode(self, token_ids: Sequence[int]) -> str | None:
         """None where the engine has no tokenizer, or no such ids."""
-        if not isinstance(self.engine, InferEngine):
-            return None
         try:
             return self.engine.detokenize(token_ids)
         except (InvalidRequestError, UnsupportedError):
             return None
-
-    def _answer_one(self, request: RequestLike, config: RequestConfig) -> Outcome:
-        try:
-            response: ChatCompletionResponse = self.engine.infer([request], config, use_tqdm=False)[0]
-        except BatchError as error:
-            return next((result for result in error.results if isinstance(result, InferError)), error)
-        except InferError as error:
-            return error
-        return response
 
     def _richest_accepted(self, config: RequestConfig, trial: Sequence[RequestLike]) -> RequestConfig:
         # With one seed, engines that share their noise also share their samples.

@@ -6,10 +6,9 @@ from typing import Any
 
 from framework.apps.comparison.contender import Contender
 from framework.apps.reporting.traces import PLAIN_SAMPLING, Step, steps_of
-from framework.contract.errors import InferError
+from framework.contract.errors import InferError, UnsupportedError
 from framework.contract.requests import InferRequest, RequestConfig
 from framework.contract.responses import ChatCompletionResponse, Score
-from framework.runtime.engine import InferEngine
 
 _Pair = tuple[InferRequest, Sequence[int]]  # the context is ids, with any adapter
 
@@ -27,12 +26,12 @@ def forced_logprobs(side: Contender, pairs: Sequence[_Pair]) -> list[list[float 
 def _scored(side: Contender, pairs: Sequence[_Pair]) -> list[list[float | None] | None]:
     """None for a pair that `score` cannot do. It takes no `extra_body`, which may choose the server's model."""
     engine = side.engine
-    if (
-        not (isinstance(engine, InferEngine) and engine.capabilities.honours("prompt_logprobs"))
-        or side.config.extra_body
-    ):
+    if not engine.capabilities.honours("prompt_logprobs") or side.config.extra_body:
         return [None] * len(pairs)
-    outcomes = engine.score(pairs, return_exceptions=True)
+    try:
+        outcomes = engine.score(pairs, return_exceptions=True)
+    except UnsupportedError:
+        return [None] * len(pairs)
     return [[token.logprob for token in each.tokens] if isinstance(each, Score) else None for each in outcomes]
 
 
@@ -42,23 +41,25 @@ def _through_generation(side: Contender, pairs: Sequence[_Pair]) -> list[list[fl
     The engine writes greedily from the context. Every token it gets right is scored for free, and the first it gets
     wrong is read from the candidates. So two engines that nearly agree need a few prefills, not one for each token.
     """
-    jobs = [_Job(context, list(continuation)) for context, continuation in pairs]
-    while side.config.logprobs and (unfinished := [job for job in jobs if job.remaining]):
-        configs = [plain_config(side, max_tokens=min(job.stride, job.remaining)) for job in unfinished]
-        outcomes = side.answer([job.request(len(job.logprobs)) for job in unfinished], configs)
-        for job, outcome in zip(unfinished, outcomes, strict=True):
-            job.advance(raw_steps(outcome))
+    forcings = [_Forcing(context, list(continuation)) for context, continuation in pairs]
+    while side.config.logprobs and (unfinished := [forcing for forcing in forcings if forcing.remaining]):
+        configs = [plain_config(side, max_tokens=min(forcing.stride, forcing.remaining)) for forcing in unfinished]
+        outcomes = side.answer([forcing.request(len(forcing.logprobs)) for forcing in unfinished], configs)
+        for forcing, outcome in zip(unfinished, outcomes, strict=True):
+            forcing.advance(raw_steps(outcome))
 
     # A token too unlikely to be a candidate is forced with a bias, which raw logprobs do not show.
-    gaps = [(job, at, floor) for job in jobs for at, floor in job.unlisted]
-    configs = [plain_config(side, max_tokens=1, logit_bias={job.tokens[at]: _FORCING_BIAS}) for job, at, _ in gaps]
-    outcomes = side.answer([job.request(at) for job, at, _ in gaps], configs) if gaps else []
-    for (job, at, floor), outcome in zip(gaps, outcomes, strict=True):
+    gaps = [(forcing, at, floor) for forcing in forcings for at, floor in forcing.unlisted]
+    configs = [
+        plain_config(side, max_tokens=1, logit_bias={forcing.tokens[at]: _FORCING_BIAS}) for forcing, at, _ in gaps
+    ]
+    outcomes = side.answer([forcing.request(at) for forcing, at, _ in gaps], configs) if gaps else []
+    for (forcing, at, floor), outcome in zip(gaps, outcomes, strict=True):
         for step in raw_steps(outcome)[:1]:
-            value = step.logprob_of(job.tokens[at])
+            value = step.logprob_of(forcing.tokens[at])
             # A server whose logprobs follow the bias, and does not say so, calls the token certain.
-            job.logprobs[at] = value if value is not None and value < floor / 2 else None
-    return [job.logprobs + [None] * job.remaining for job in jobs]
+            forcing.logprobs[at] = value if value is not None and value < floor / 2 else None
+    return [forcing.logprobs + [None] * forcing.remaining for forcing in forcings]
 
 
 def plain_config(side: Contender, **fields: Any) -> RequestConfig:
@@ -77,7 +78,7 @@ def raw_steps(outcome: ChatCompletionResponse | InferError) -> list[Step]:
 
 
 @dataclass
-class _Job:
+class _Forcing:
     context: InferRequest
     tokens: list[int]
     logprobs: list[float | None] = field(default_factory=list)

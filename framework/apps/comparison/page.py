@@ -2,17 +2,17 @@
 
 from importlib.resources import files
 
-import jinja2
-
 from framework.apps.comparison import terminal
-from framework.apps.comparison.results import ComparedToken, Comparison
+from framework.apps.comparison.results import ComparedToken, ComparisonRecord
 from framework.apps.reporting.display import printable
 
 # The upper end of each shade, in tolerances. The first three are within rounding.
 _SHADES = (0.0, 0.1, 1.0, 4.0)
 
 
-def render_page(comparison: Comparison) -> str:
+def render_page(comparison: ComparisonRecord) -> str:
+    import jinja2  # slow to import
+
     def shade(token: ComparedToken) -> str:
         if token.difference is None:
             return "unscored"

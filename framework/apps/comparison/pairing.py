@@ -8,11 +8,11 @@ from typing import cast
 from framework.apps.comparison.contender import Contender, settle_config
 from framework.apps.comparison.diagnosis import diagnose
 from framework.apps.comparison.margins import margin
+from framework.apps.comparison.report import Comparison
 from framework.apps.comparison.results import (
     VERDICTS,
-    Answer,
+    ComparedAnswer,
     ComparedToken,
-    Comparison,
     Divergence,
     PromptComparison,
     Verdict,
@@ -25,6 +25,7 @@ from framework.contract.base import BaseInferEngine
 from framework.contract.errors import InferError, InvalidRequestError, one_line, unknown_name
 from framework.contract.requests import ConfigLike, InferRequest, RequestLike, require_list
 from framework.pipeline.prepare.prompts import to_request
+from framework.runtime.bare import as_engine
 
 MAX_PROMPTS = 1000
 _PROMPTS_AT_ONCE = 16
@@ -43,9 +44,7 @@ def compare(
     use_tqdm: bool = False,
 ) -> Comparison:
     """Runs each request on both engines, which may be one. `config_b`, if given, replaces `config` on the second."""
-    for engine in (a, b):
-        if not isinstance(engine, BaseInferEngine):
-            raise InvalidRequestError(f"expected a loaded engine, not {type(engine).__name__}; see load_engine")
+    a, b = as_engine(a), as_engine(b)
     accepted, allowed = checked_verdicts(accept), tolerance_for(tolerance, a, b)
     configs = settle_config(config), settle_config(config if config_b is None else config_b)
     given = checked_requests(requests)
@@ -141,12 +140,12 @@ def _divergence(pair: Pair) -> Divergence | None:
     )
 
 
-def _answer(run: Run) -> Answer:
+def _answer(run: Run) -> ComparedAnswer:
     ids = run.token_ids if len(run.token_ids) == len(run.steps) else [None] * len(run.steps)
     columns = zip(run.token_texts(), ids, run.logprobs["A"], run.logprobs["B"], strict=True)
     tokens = [ComparedToken(text=text, token_id=id_, logprob_a=a, logprob_b=b) for text, id_, a, b in columns]
     response = run.response
-    return Answer(
+    return ComparedAnswer(
         text=response.text,
         finish_reason=response.choices[0].finish_reason,
         tokens=tokens,

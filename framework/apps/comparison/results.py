@@ -32,7 +32,7 @@ class ComparedToken(Record):
         return None if self.logprob_a is None or self.logprob_b is None else distance(self.logprob_a, self.logprob_b)
 
 
-class Answer(Record):
+class ComparedAnswer(Record):
     text: str
     finish_reason: str | None
     tokens: list[ComparedToken]
@@ -59,11 +59,11 @@ class PromptComparison(Record):
     divergence: Divergence | None = None
     max_difference: float | None = None
     mean_difference: float | None = None
-    a: Answer | None = None
-    b: Answer | None = None
+    a: ComparedAnswer | None = None
+    b: ComparedAnswer | None = None
 
 
-class Comparison(Report):
+class ComparisonRecord(Report):
     format_version: Literal[1] = 1
     a: EngineSummary
     b: EngineSummary
@@ -81,14 +81,3 @@ class Comparison(Report):
         counts = Counter(prompt.verdict for prompt in self.prompts)
         tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS if counts[verdict])
         return f"{'OK' if self.ok else 'DIFFERENT'}: {tally} (tolerance {self.tolerance:g})"
-
-    def html(self) -> str:
-        """A page that needs no other file."""
-        from framework.apps.comparison.page import render_page
-
-        return render_page(self)
-
-    def __str__(self) -> str:
-        from framework.apps.comparison.terminal import render_table
-
-        return render_table(self)

@@ -1,12 +1,12 @@
 """A comparison as a table."""
 
-from framework.apps.comparison.results import Comparison, Divergence, PromptComparison
+from framework.apps.comparison.results import ComparisonRecord, Divergence, PromptComparison
 from framework.apps.reporting.display import printable, shortened, table
 
 HEADINGS = ("#", "verdict", "at", "A chose", "B chose", "margins", "max diff", "mean diff", "prompt")
 
 
-def render_table(comparison: Comparison) -> str:
+def render_table(comparison: ComparisonRecord) -> str:
     numbered = list(enumerate(comparison.prompts, start=1))
     parts = [
         f"A: {printable(str(comparison.a))}\nB: {printable(str(comparison.b))}",

@@ -1,12 +1,12 @@
-"""What a job needs to know of how an engine prepares requests. One that only subclasses BaseInferEngine tells none."""
+"""What a job needs to know of how an engine prepares requests. A bare engine prepares its own."""
 
 from dataclasses import dataclass
 from typing import Self
 
-from framework.apps.jobs.identity import digest
-from framework.contract.base import BaseInferEngine
 from framework.contract.requests import RequestConfig
+from framework.runtime.bare import BareEngine
 from framework.runtime.engine import InferEngine
+from framework.runtime.fingerprint import digest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +25,9 @@ class EngineFacts:
         return self.chat_template and digest(self.chat_template)
 
     @classmethod
-    def of(cls, engine: BaseInferEngine, config: RequestConfig) -> Self:
+    def of(cls, engine: InferEngine, config: RequestConfig) -> Self:
         """Raises if the engine would refuse `config` whatever the prompt."""
-        if not isinstance(engine, InferEngine):
+        if isinstance(engine, BareEngine):
             return cls(config=config)
         preparer = engine.preparer
         probe = preparer.prepare("Hi", config.model_copy(update={"prompt_logprobs_start": 0})).config

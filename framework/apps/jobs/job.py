@@ -2,21 +2,25 @@
 
 import contextlib
 import itertools
+import logging
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import Field
 
 from framework.apps.jobs.flight import Streaks, as_finished
-from framework.apps.jobs.identity import engine_identity, file_digest
-from framework.apps.jobs.output import Output
-from framework.apps.jobs.reading import TABLES
-from framework.apps.jobs.record import differences, read_record, record_path, write_record
+from framework.apps.jobs.format1 import engine as format1_engine
+from framework.apps.jobs.format1 import tasks as format1_tasks
+from framework.apps.jobs.image_files import ImageFiles
+from framework.apps.jobs.output import Output, require_json_lines_name
+from framework.apps.jobs.record import Difference, JobRecord, differences, read_record, record_path, write_record
 from framework.apps.jobs.row import Row, as_json
+from framework.apps.jobs.row_requests import image_files
+from framework.apps.jobs.same_engine import ModelWatch, engine_settings, may_be_assumed
+from framework.apps.jobs.task import AmbiguousRowError, Task
 from framework.apps.reporting.display import printable
 from framework.contract.base import BaseInferEngine
 from framework.contract.errors import (
@@ -24,33 +28,23 @@ from framework.contract.errors import (
     EngineError,
     InferError,
     InvalidRequestError,
+    LoadError,
     UnsupportedError,
     one_line,
 )
 from framework.contract.schema import StrictModel
+from framework.runtime.bare import as_engine
+from framework.runtime.engine import InferEngine
+from framework.runtime.fingerprint import file_digest
+
+logger = logging.getLogger(__name__)
 
 MAX_FAILURES_IN_A_ROW = 100
 ROWS_IN_FLIGHT = 512  # for each replica
 
 _RESUME = "what has finished is kept, and the same job run again goes on from there"
 _START_AGAIN = "choose another output, or start again with --overwrite"
-
-
-class Task(Protocol):
-    columns: Sequence[str]  # those that `answer` may return
-
-    def rows(self, source: Path) -> Iterator[Row]: ...
-
-    def settings(self) -> dict[str, Any]:
-        """What decides the answers, and is known with no engine."""
-
-    def inspect(self, row: Row) -> None:
-        """Sees every row before any work. Raises InvalidRequestError if it lacks what the task needs."""
-
-    def start(self, engine: BaseInferEngine, recorded: Mapping[str, Any]) -> dict[str, Any]:
-        """Takes the engine, and returns the rest of what decides the answers."""
-
-    async def answer(self, index: int, row: Row) -> dict[str, Any]: ...
+_MAX_ADAPTER_NAMES = 100_000
 
 
 class JobOptions(StrictModel):
@@ -58,6 +52,7 @@ class JobOptions(StrictModel):
     output_prefix: str = ""
     retry_failed: bool = False
     overwrite: bool = False
+    assume_same_engine: bool = False
     max_in_flight: int | None = Field(default=None, ge=1, le=1 << 20)
     use_tqdm: bool = True
 
@@ -71,8 +66,8 @@ class JobSummary:
     cut_off: int  # those whose `response` ran out of tokens
 
 
-class _Turn(NamedTuple):
-    number: int
+class _PendingRow(NamedTuple):
+    number: int  # in this run
     row_index: int
     row: Row
     failed_before: bool
@@ -82,16 +77,25 @@ class Job:
     """Making one checks all that needs no engine, and locks the output."""
 
     def __init__(self, task: Task, source: Path, output: Path, options: JobOptions) -> None:
-        self._task, self._source, self._options = task, source, options
+        self._source, self._options = source, options
         self._error_column = options.output_prefix + "error"
         try:
             _check_paths(source, output)
-            self._record = record_path(output)
+            self._record_path = record_path(output)
             self._stamp = self._source_stamp()
-            self._settings = {**task.settings(), "input": file_digest(source), "output_prefix": options.output_prefix}
             with contextlib.ExitStack() as undo:
                 self.output = undo.enter_context(contextlib.closing(Output(output, options.output_prefix)))
-                self._recorded = self._earlier_settings()
+                self._record = self._earlier_record()
+                self._is_format_1 = self._record.format_version == 1
+                if not self._is_format_1:
+                    require_json_lines_name(output)
+                self.task = format1_tasks.under_first_rules(task) if self._is_format_1 else task
+                self._settings = task.settings() | {
+                    "input": file_digest(source),
+                    "output_prefix": options.output_prefix,
+                }
+                self._images = ImageFiles(source.absolute().parent, self._record.settings.get("images", {}))
+                self._adapters = {name.removeprefix("adapter ") for name in self._record.settings.get("adapters", ())}
                 self._total, self._resumed = self._survey()
                 undo.pop_all()
         except OSError as error:
@@ -103,45 +107,84 @@ class Job:
     def __exit__(self, *_: object) -> None:
         self.output.close()
 
-    def run(self, engine: BaseInferEngine, loaded_with: Mapping[str, Any]) -> JobSummary:
-        settings = self._settings | engine_identity(engine, loaded_with) | self._task.start(engine, self._recorded)
-        self._require_same(settings)
+    def run(self, given: BaseInferEngine, flags: Mapping[str, Any]) -> JobSummary:
+        """`flags` are the command's model, backend, options and controller, which format 1 recorded."""
+        engine, recorded = as_engine(given), self._record.settings
+        watch = ModelWatch(engine, None if self._options.assume_same_engine else recorded.get("served", {}))
+        own = self.task.start(engine, recorded, watch)
+        if self._is_format_1:
+            self._require_same(differences(recorded, format1_engine.engine_identity(given, flags) | own))
+            if self._resumed < self._total:
+                logger.warning("this job began in format 1, and goes on under its rules; --overwrite takes today's")
+        else:
+            settings = own | engine_settings(engine, self._adapters)
+            # An adapter that was not loaded before has answered no row.
+            known = {name: each for name, each in settings["adapters"].items() if name in recorded.get("adapters", ())}
+            self._require_same(differences(recorded, settings | {"adapters": known}))
+            self._record.settings = self._settings | settings
+            self._record.settings |= {"images": self._images.settings, "served": watch.served or {}}
         try:
             self.output.begin()
-            if not self._recorded:
-                notes = {"release": version("framework-infer"), "input_name": self._source.name}
-                write_record(self._record, settings, notes)
-            self._answer_rows(engine)
-            self.output.put_in_order()
+            if self._record.settings != recorded:
+                self._save_record()
+            self._answer_rows(engine, watch)
+            self.output.put_in_order(self._note_order)
         except OSError as error:
             raise InferError(f"cannot write {self.output.path}: {error.strerror}; {_RESUME}") from error
         return self._summary()
 
-    def _earlier_settings(self) -> dict[str, Any]:
-        recorded = read_record(self._record)
+    def _earlier_record(self) -> JobRecord:
+        record, path = read_record(self._record_path), self.output.path
         if self.output.is_empty:
-            return {}
-        if recorded is None:
+            return JobRecord()
+        if record is None:
             raise InvalidRequestError(
-                f"{self.output.path} exists, and is no job's output (there is no {self._record.name}); choose another"
+                f"{path} exists, and is no job's output (there is no {self._record_path.name}); choose another"
             )
-        return {} if self._options.overwrite else recorded
+        if not self._options.overwrite:
+            return record
+        prefix = str(record.settings.get("output_prefix", ""))
+        if record.format_version == 1:
+            is_own = self.output.holds_only(prefix, [], lambda line: format1_tasks.is_answer(line, prefix))
+        else:
+            is_own = self.output.holds_only(prefix, record.ordered)
+        if not is_own:
+            raise InvalidRequestError(
+                f"{path} is not as a job left it, so --overwrite does not replace it; delete it, or choose another"
+            )
+        return JobRecord()
 
-    def _require_same(self, settings: Mapping[str, Any]) -> None:
-        if found := list(differences(self._recorded, settings)):
-            raise InvalidRequestError(f"cannot resume {self.output.path}: {'; '.join(found[:4])}; {_START_AGAIN}")
+    def _save_record(self) -> None:
+        if not self._is_format_1:
+            write_record(self._record_path, self._record, self._source.name)
+
+    def _note_order(self, stamp: dict[str, Any]) -> None:
+        """The one before stays too, since a kill may come before the file is replaced."""
+        self._record.ordered = [*self.output.matching(self._record.ordered), stamp]
+        self._save_record()
+
+    def _require_same(self, found: Iterable[Difference]) -> None:
+        left = [each for each in found if not self.task.changes_no_answer(each)]
+        left = [each for each in left if not (self._options.assume_same_engine and may_be_assumed(each))]
+        if certain := [each for each in left if not may_be_assumed(each)]:
+            raise InvalidRequestError(f"cannot resume {self.output.path}: {_joined(certain)}; {_START_AGAIN}")
+        if left:
+            raise InvalidRequestError(
+                f"cannot resume {self.output.path}: {_joined(left)}; if the engine answers as it did before, pass "
+                f"--assume-same-engine, or else {_START_AGAIN}"
+            )
 
     def _survey(self) -> tuple[int, int]:
         """Counts the rows and those that are done, and finds what would spoil the whole job."""
-        self._require_same(self._settings)
-        if self._recorded:
+        self._require_same(differences(self._record.settings, self._settings))
+        is_resumed, prefix = not (self.output.is_empty or self._options.overwrite), self._options.output_prefix
+        if is_resumed:
             self.output.scan()
-        written = {self._options.output_prefix + name for name in self._task.columns}
-        written |= {self._error_column, self.output.number_column}
+        written = {prefix + name for name in self.task.columns} | {self._error_column, self.output.number_column}
         limit = self._options.limit or sys.maxsize
         seen = done = usable = 0
         first_problem = None
-        for index, row in self._rows(max(limit, self.output.extent)):
+        for index, row in self._rows(max(limit, self.output.extent, self._images.rows_before)):
             seen += 1
             if clashes := written & row.columns.keys():
                 raise InvalidRequestError(
@@ -153,28 +196,45 @@ class Job:
                 if own != as_json(row.columns) or not (line.keys() & written) - {self.output.number_column}:
                     raise self._edited(f"its row {index + 1} is not that of line {row.line} of the input")
                 done += index < limit and self._is_settled(line)
+            elif is_resumed and not (index or self.output.extent or self.output.starts_as(as_json(row.columns))):
+                raise self._edited("it holds no row of the input")
             try:
-                self._task.inspect(row.checked())
+                answered = {name: (line or {}).get(prefix + name) for name in self.task.columns}
+                self._note_needs(index, self.task.inspect(row.checked(), answered))
                 usable += 1
-            except InvalidRequestError as error:
+            except AmbiguousRowError as error:
+                raise InvalidRequestError(f"{self._source}, line {row.line}: {error}") from None
+            except (InvalidRequestError, UnsupportedError) as error:
                 first_problem = first_problem or f"{self._source}, line {row.line}: {error}"
         if not usable:
             raise InvalidRequestError(first_problem or f"{self._source} holds no rows")
         if self.output.extent > seen:
             raise self._edited("it has more rows than the input")
+        if self._images.have_changed:
+            raise InvalidRequestError(f"cannot resume {self.output.path}: an image file has changed; {_START_AGAIN}")
         return min(seen, limit), done
 
+    def _note_needs(self, index: int, fields: Mapping[str, Any]) -> None:
+        if isinstance(adapter := fields.get("adapter"), str) and len(self._adapters) < _MAX_ADAPTER_NAMES:
+            self._adapters.add(adapter)
+        for name in () if self._is_format_1 else image_files(fields):
+            self._images.add(index, name)
+
     def _edited(self, sign: str) -> InvalidRequestError:
-        return InvalidRequestError(f"cannot resume {self.output.path}, which was edited: {sign}; {_START_AGAIN}")
+        return InvalidRequestError(f"cannot resume {self.output.path}, which was edited: {sign}; choose another output")
 
     def _rows(self, count: int) -> Iterator[tuple[int, Row]]:
-        return enumerate(itertools.islice(self._task.rows(self._source), count))
+        return enumerate(itertools.islice(self.task.rows(self._source), count))
 
     def _source_stamp(self) -> tuple[int, int] | None:
         with contextlib.suppress(FileNotFoundError):
             status = self._source.stat()
             return status.st_size, status.st_mtime_ns
         return None
+
+    def _require_same_source(self) -> None:
+        if self._source_stamp() != self._stamp:
+            raise InferError(f"{self._source} changed while the job ran; put it back, and {_RESUME}")
 
     def _is_settled(self, line: Mapping[str, Any]) -> bool:
         if (error := line.get(self._error_column)) is None:
@@ -183,21 +243,24 @@ class Job:
         interrupted = self.output.number_column in line and error["type"] == "engine"
         return not (self._options.retry_failed or interrupted)
 
-    def _turns(self, streaks: Streaks) -> Iterator[_Turn]:
+    def _pending(self, streaks: Streaks) -> Iterator[_PendingRow]:
+        seen = 0
         for index, row in self._rows(self._total):
+            seen += 1
             if (line := self.output.get(index)) is None or not self._is_settled(line):
-                if self._source_stamp() != self._stamp:
-                    raise InferError(f"{self._source} changed while the job ran; put it back, and {_RESUME}")
-                yield _Turn(streaks.start(), index, row, failed_before=line is not None)
+                self._require_same_source()
+                yield _PendingRow(streaks.start(), index, row, failed_before=line is not None)
+        if seen < self._total:  # it was cut short, and the job would pass for complete
+            self._require_same_source()
 
-    def _answer_rows(self, engine: BaseInferEngine) -> None:
+    def _answer_rows(self, engine: InferEngine, watch: ModelWatch) -> None:
         from tqdm.auto import tqdm  # slow to import inside IPython
 
-        async def answer(turn: _Turn) -> dict[str, Any]:
-            return dict(as_json(await self._task.answer(turn.row_index, turn.row.checked())))
+        async def answer(pending: _PendingRow) -> dict[str, Any]:
+            return dict(as_json(await self.task.answer(pending.row_index, pending.row.checked())))
 
         options, streaks = self._options, Streaks()
-        limit = options.max_in_flight or ROWS_IN_FLIGHT * getattr(getattr(engine, "info", None), "replicas", 1)
+        limit = options.max_in_flight or ROWS_IN_FLIGHT * (engine.info.model_extra or {}).get("replicas", 1)
         bar = tqdm(
             total=self._total,
             initial=self._resumed,
@@ -208,18 +271,21 @@ class Job:
             disable=not options.use_tqdm or self._resumed == self._total,
         )
         failures = 0
-        with bar, contextlib.closing(as_finished(self._turns(streaks), answer, limit)) as outcomes:
-            for turn, outcome in outcomes:
+        with bar, contextlib.closing(as_finished(self._pending(streaks), answer, limit)) as outcomes:
+            for pending, outcome in outcomes:
                 failed = isinstance(outcome, InferError)
                 if isinstance(outcome, InferError):
                     _stop_if_hopeless(engine, outcome)
-                    outcome = {"error": _described(outcome, turn.row)}
+                    outcome = {"error": _described(outcome, pending.row)}
                     bar.set_postfix(failed=(failures := failures + 1), refresh=False)
+                if watch.served and watch.served != self._record.settings.get("served"):
+                    self._record.settings["served"] = watch.served
+                    self._save_record()
                 added = {options.output_prefix + name: value for name, value in outcome.items()}
-                self.output.append(turn.row_index, as_json(turn.row.columns) | added)
+                self.output.append(pending.row_index, as_json(pending.row.columns) | added)
                 bar.update()
                 # A second failure does not count, or rows that always fail would stop every run at the same place.
-                if streaks.finish(turn.number, failed=failed and not turn.failed_before) >= MAX_FAILURES_IN_A_ROW:
+                if streaks.finish(pending.number, failed=failed and not pending.failed_before) >= MAX_FAILURES_IN_A_ROW:
                     last = _failure(outcome["error"])
                     raise EngineError(f"stopped after {MAX_FAILURES_IN_A_ROW} failures in a row ({last}); {_RESUME}")
 
@@ -228,10 +294,14 @@ class Job:
         reason = self._options.output_prefix + "finish_reason"
         for line in self.output:
             rows += 1
-            cut_off += "finish_reason" in self._task.columns and line.get(reason) == "length"
+            cut_off += "finish_reason" in self.task.columns and line.get(reason) == "length"
             if (error := line.get(self._error_column)) is not None:
                 failed, first = failed + 1, first or _failure(error)
         return JobSummary(rows, self._resumed, failed, first, cut_off)
+
+
+def _joined(found: list[Difference]) -> str:
+    return "; ".join(map(str, found[:4]))
 
 
 def _check_paths(source: Path, output: Path) -> None:
@@ -242,15 +312,15 @@ def _check_paths(source: Path, output: Path) -> None:
         raise InvalidRequestError(f"cannot write {output}: it is not a plain file")
     if any(path.exists() and path.samefile(source) for path in (output, record_path(output))):
         raise InvalidRequestError(f"the output would overwrite the input, {source}")
-    if output.suffix.lower() in TABLES:
-        raise InvalidRequestError(f"the output is JSON Lines, so name it {output.with_suffix('.jsonl')}")
 
 
-def _stop_if_hopeless(engine: BaseInferEngine, error: InferError) -> None:
-    """A refused key, a spent quota and a dead engine are no row's fault, so no row is marked with them."""
+def _stop_if_hopeless(engine: InferEngine, error: InferError) -> None:
+    """A refused key, a spent quota, another model and a dead engine are no row's fault, so none is marked with them."""
     if isinstance(error, AccessError):
         raise AccessError(f"stopped: {error}; {_RESUME}") from error
-    if isinstance(error, EngineError) and hasattr(engine, "stats"):
+    if isinstance(error, LoadError):
+        raise EngineError(f"stopped: {error}; what has finished is kept, and the first model can go on") from error
+    if isinstance(error, EngineError):
         try:
             engine.stats()
         except UnsupportedError:

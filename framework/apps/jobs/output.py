@@ -5,31 +5,53 @@ says which rows are done, whenever its writer was killed.
 """
 
 import contextlib
-import fcntl
+import hashlib
 import json
-import logging
 import os
 import re
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from framework.apps.jobs.locks import open_locked
 from framework.contract.errors import InvalidRequestError
-
-logger = logging.getLogger(__name__)
 
 ROW_NUMBER = "_row"
 
 _SYNC_SECONDS = 5
-_LINE_BREAKS = re.compile("[\x85\u2028\u2029\ud800-\udfff]")  # to some readers; and what UTF-8 cannot hold
+# What a terminal obeys, what some readers take for a line break, and what UTF-8 cannot hold.
+_ESCAPED = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_OTHER_FORMATS = (
+    *(
+        ".csv",
+        ".tsv",
+        ".tab",
+        ".xlsx",
+        ".xls",
+        ".ods",
+        ".parquet",
+        ".pq",
+        ".arrow",
+        ".feather",
+        ".ipc",
+        ".orc",
+        ".avro",
+    ),
+    *(".gz", ".gzip", ".tgz", ".zst", ".zstd", ".bz2", ".xz", ".lzma", ".lz4", ".br", ".zip", ".7z", ".tar"),
+    *(".pkl", ".pickle", ".npy", ".npz", ".pt", ".h5", ".hdf5", ".db", ".sqlite"),
+)
 
 
 def _encoded(values: Mapping[str, Any]) -> bytes:
     text = json.dumps(values, ensure_ascii=False, allow_nan=False)
-    return _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode() + b"\n"
+    return _ESCAPED.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode() + b"\n"
+
+
+def _opening(number_column: str) -> bytes:
+    return _encoded({number_column: 0})[:-3]
 
 
 class _Offsets:
@@ -56,9 +78,11 @@ class Output:
         self.path = path
         self.number_column = prefix + ROW_NUMBER
         self._real_path = path.resolve()
-        self._offsets = _Offsets()
         self._is_new = not path.exists()
-        self._file = _locked(self._real_path)
+        with contextlib.ExitStack() as held:
+            self._offsets = held.enter_context(contextlib.closing(_Offsets()))
+            self._file = open_locked(self._real_path, held)
+            self._held = held.pop_all()
         self._end = 0  # of the last whole line
         self._in_order = True
         self._synced = time.monotonic()
@@ -91,6 +115,38 @@ class Output:
                 self._end = offset
             position += 1
 
+    def starts_as(self, first_row: Mapping[str, Any]) -> bool:
+        """For a file with no whole line: whether it is a job's torn first one, and not someone's own text."""
+        head = os.pread(self._file.fileno(), 64, 0)
+        written, _, rest = head.partition(b"\0")  # a power cut leaves NULs
+        openings = (_opening(self.number_column), _encoded(first_row)[:-2])
+        return not rest.strip(b"\0") and any(written[: len(each)] == each[: len(written)] for each in openings)
+
+    def matching(self, stamps: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """The longest of the stamps, which `put_in_order` gave, that the file still starts with."""
+        for stamp in sorted(stamps, key=lambda each: -each.get("bytes", 0)):
+            total, size = hashlib.sha256(), stamp.get("bytes", 0)
+            for offset in range(0, size, 1 << 20):
+                total.update(os.pread(self._file.fileno(), min(1 << 20, size - offset), offset))
+            if total.hexdigest() == stamp.get("sha256"):
+                return [dict(stamp)]
+        return []
+
+    def holds_only(
+        self,
+        prefix: str,
+        stamps: Sequence[Mapping[str, Any]],
+        is_answer: Callable[[Mapping[str, Any]], bool] = lambda line: False,
+    ) -> bool:
+        """Whether a job wrote every byte: what it last put in order, and then numbered lines, some perhaps torn."""
+        opening = _opening(prefix + ROW_NUMBER)
+        self._file.seek(sum(stamp["bytes"] for stamp in self.matching(stamps)))
+        for line in self._file:
+            is_numbered = line.startswith(opening) or opening.startswith(line.rstrip(b"\0"))
+            if not (is_numbered or line.startswith(b"\0" * 16) or is_answer(_parsed(line) or {})):
+                return False
+        return True
+
     def get(self, index: int) -> dict[str, Any] | None:
         return None if (offset := self._offsets.get(index)) is None else _parsed(self._line_at(offset))
 
@@ -114,8 +170,8 @@ class Output:
             os.fsync(self._file.fileno())
             self._synced = time.monotonic()
 
-    def put_in_order(self) -> None:
-        """Replaces the file in one step. After this, rows can be read but not added."""
+    def put_in_order(self, note: Callable[[dict[str, Any]], None]) -> None:
+        """Replaces the file in one step, once `note` has its size and digest. After this, no row can be added."""
         if self._in_order:
             return
         ordered = self._real_path.with_name(f".{self._real_path.name}.sorting")
@@ -123,14 +179,17 @@ class Output:
             ordered.unlink(missing_ok=True)  # left by a kill
             with ordered.open("xb") as file:
                 shutil.copymode(self._real_path, ordered)
-                position = 0
+                position, total = 0, hashlib.sha256()
                 for index in range(self.extent):
                     if (values := self.get(index)) is not None:
                         values.pop(self.number_column, None)
-                        file.write(_encoded(values if index == position else {self.number_column: index + 1, **values}))
+                        line = _encoded(values if index == position else {self.number_column: index + 1, **values})
+                        file.write(line)
+                        total.update(line)
                         position += 1
                 file.flush()
                 os.fsync(file.fileno())
+                note({"bytes": file.tell(), "sha256": total.hexdigest()})
             ordered.replace(self._real_path)
         finally:
             ordered.unlink(missing_ok=True)
@@ -138,7 +197,7 @@ class Output:
     def close(self) -> None:
         if self._is_new and self.is_empty:
             self._real_path.unlink(missing_ok=True)
-        self._offsets.close()
+        self._held.close()
         self._file.close()
 
     def _line_at(self, offset: int) -> bytes:
@@ -164,17 +223,10 @@ def _parsed(line: bytes) -> dict[str, Any] | None:
     return None
 
 
-def _locked(path: Path) -> BinaryIO:
-    """The system frees the lock however its holder ends, so there is never a stale one."""
-    while True:
-        file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b")
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-            raise InvalidRequestError(f"another job is writing {path}") from None
-        except OSError as error:
-            logger.warning("cannot lock %s (%s), so take care that no other job writes it", path, error.strerror)
-        if path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno())):
-            return file
-        file.close()  # the job that held it has just replaced it
+def require_json_lines_name(path: Path) -> None:
+    """Other programs go by a file's name."""
+    if path.suffix.lower() in _OTHER_FORMATS:
+        plain = path.with_suffix("")
+        while plain.suffix.lower() in (*_OTHER_FORMATS, ".jsonl", ".json"):
+            plain = plain.with_suffix("")
+        raise InvalidRequestError(f"the output is plain JSON Lines, so name it {plain}.jsonl")

@@ -3,52 +3,64 @@
 import io
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import TextIO, get_args
 
 from framework.apps.jobs.json_rows import json_document, json_lines
 from framework.apps.jobs.row import Row
+from framework.apps.jobs.table_format import Quoting
 from framework.apps.jobs.table_rows import table_rows
-from framework.apps.jobs.text import MAX_ROW_LENGTH, NOT_UTF8, as_text, is_undecoded, numbered_lines
-from framework.contract.errors import InvalidRequestError, missing_extra, one_line
+from framework.apps.jobs.text import MAX_ROW_LENGTH, NOT_UTF8, as_text, is_undecoded, not_utf16, numbered_lines
+from framework.contract.errors import InvalidRequestError, missing_extra, one_line, unknown_name
 
-TABLES = (".csv", ".tsv", ".tab", ".parquet", ".xlsx", ".xls")
-
+_TABLES = (".csv", ".tsv", ".tab", ".xlsx", ".xls")
 _HEAD_LENGTH = 1 << 16
 _PARQUET_ROWS = 64
 
 
-def read_rows(path: Path, wanted: Collection[str] = (), *, whole: bool = False) -> Iterator[Row]:
+def read_rows(
+    path: Path,
+    wanted: Collection[str] = (),
+    *,
+    whole: bool = False,
+    quoting: Quoting = "auto",
+    read_table: Callable[[TextIO, str, Collection[str], Quoting], Iterator[Row]] = table_rows,
+) -> Iterator[Row]:
     """`wanted` are the columns by which a table's header is known. With `whole`, the file is one text."""
+    if quoting not in get_args(Quoting):
+        raise InvalidRequestError(unknown_name("quoting", str(quoting), get_args(Quoting)))
+    name, suffix = str(path), path.suffix.lower()
     try:
         with path.open("rb") as stream:
-            if path.suffix.lower() == ".parquet" or stream.peek(5).startswith(b"PAR1\x15"):
+            if suffix == ".parquet" or stream.peek(5).startswith(b"PAR1\x15"):
                 yield from _parquet_rows(stream, path)
-            else:
-                yield from _text_rows(stream, path, wanted, whole)
+                return
+            with as_text(stream, name) as text:
+                if whole:
+                    yield _whole_text(text, name)
+                elif suffix in _TABLES:
+                    yield from read_table(text, name, wanted, quoting)
+                else:
+                    yield from _json_or_text_rows(text, name, suffix)
     except OSError as error:
         raise InvalidRequestError(f"cannot read {path}: {error.strerror or one_line(error)}") from None
     except UnicodeError:
-        raise InvalidRequestError(f"{path} starts as UTF-16 text but does not go on so; save it as UTF-8") from None
+        raise not_utf16(path) from None
 
 
-def _text_rows(stream: io.BufferedReader, path: Path, wanted: Collection[str], whole: bool) -> Iterator[Row]:
-    name, suffix = str(path), path.suffix.lower()
-    with as_text(stream, name) as text:
-        head = text.read(MAX_ROW_LENGTH + 1 if whole else _HEAD_LENGTH)
-        lines = numbered_lines(text, name, head)
-        if whole:
-            if len(head) > MAX_ROW_LENGTH:
-                raise InvalidRequestError(f"a text may have {MAX_ROW_LENGTH} characters at most; split {name}")
-            yield _text_row(1, head)
-        elif suffix in TABLES:
-            yield from table_rows(lines, name, wanted)
-        elif suffix not in (".json", ".jsonl", ".ndjson") and not re.match(r'\s*\[?\s*\{\s*"', head):
-            yield from (_text_row(number, line.rstrip("\n")) for number, line in lines if line.strip())
-        elif _is_one_document(head, suffix):
-            yield from json_document(text, name, head)
-        else:
-            yield from json_lines(lines)
+def _whole_text(text: TextIO, name: str) -> Row:
+    if len(content := text.read(MAX_ROW_LENGTH + 1)) > MAX_ROW_LENGTH:
+        raise InvalidRequestError(f"a text may have {MAX_ROW_LENGTH} characters at most; split {name}")
+    return _text_row(1, content)
+
+
+def _json_or_text_rows(text: TextIO, name: str, suffix: str) -> Iterator[Row]:
+    head = text.read(_HEAD_LENGTH)
+    lines = numbered_lines(text, name, head)
+    if suffix not in (".json", ".jsonl", ".ndjson") and not re.match(r'\s*\[?\s*\{\s*"', head):
+        return (_text_row(number, line.rstrip("\n")) for number, line in lines if line.strip())
+    return json_document(text, name, head) if _is_one_document(head, suffix) else json_lines(lines)
 
 
 def _text_row(number: int, text: str) -> Row:

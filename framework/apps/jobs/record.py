@@ -3,15 +3,25 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from framework.contract.errors import InvalidRequestError
+from framework.runtime.fingerprint import UNIDENTIFIED
 
 FORMAT = "framework-infer job"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _MAX_BYTES = 64 << 20
+
+
+@dataclass
+class JobRecord:
+    settings: dict[str, Any] = field(default_factory=dict)
+    ordered: list[dict[str, Any]] = field(default_factory=list)  # the size and digest of the output, when put in order
+    format_version: int = FORMAT_VERSION
 
 
 def record_path(output: Path) -> Path:
@@ -19,49 +29,63 @@ def record_path(output: Path) -> Path:
     return real.with_name(real.name + ".job.json")
 
 
-def read_record(path: Path) -> dict[str, Any] | None:
-    """The recorded settings, if there is a record."""
+def read_record(path: Path) -> JobRecord | None:
     if not path.exists():
         return None
     try:
         record = json.loads(path.read_bytes()) if path.is_file() and path.stat().st_size < _MAX_BYTES else None
     except (ValueError, RecursionError):
         record = None
-    if not isinstance(record, dict) or record.get("format") != FORMAT:
-        raise InvalidRequestError(f"{path} is not a job's record, and is in the way of one; choose another output")
-    if record.get("format_version") != FORMAT_VERSION or not isinstance(record.get("settings"), dict):
-        raise InvalidRequestError(
-            f"{path} has format version {record.get('format_version')!r:.20}, which this release cannot read; upgrade"
-        )
-    return dict(record["settings"])
+    match record:
+        case {"format": "framework-infer job", "format_version": 1, "settings": dict(settings)}:
+            return JobRecord(settings, format_version=1)
+        case {"format": "framework-infer job", "format_version": 2, "settings": dict(settings), "ordered": [*ordered]}:
+            return JobRecord(settings, [each for each in ordered if isinstance(each, dict)])
+        case {"format": "framework-infer job", "format_version": int(later)} if later > FORMAT_VERSION:
+            raise InvalidRequestError(f"{path} has format version {later}, which this release cannot read; upgrade")
+    raise InvalidRequestError(f"{path} is not a job's record, and is in the way of one; choose another output")
 
 
-def write_record(path: Path, settings: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
-    record = {"format": FORMAT, "format_version": FORMAT_VERSION, **notes, "settings": settings}
+def write_record(path: Path, record: JobRecord, input_name: str) -> None:
+    notes = {"release": version("framework-infer"), "input_name": input_name}
+    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **notes}
+    content |= {"settings": record.settings, "ordered": record.ordered}
     partial = path.with_name(f".{path.name}.partial")
     try:
         partial.unlink(missing_ok=True)
         with partial.open("x", encoding="ascii") as file:
-            print(json.dumps(record, indent=2), file=file, flush=True)
+            print(json.dumps(content, indent=2), file=file, flush=True)
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def differences(recorded: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[str]:
+class Difference(NamedTuple):
+    name: str
+    before: Any
+    now: Any
+
+    @property
+    def is_unidentified(self) -> bool:
+        values = (self.before, self.now)
+        return None not in values and any(str(value).startswith(UNIDENTIFIED) for value in values)
+
+    def __str__(self) -> str:
+        if self.is_unidentified:
+            return f"the {self.name} cannot be identified"
+        if any(str(value).startswith(("sha256:", UNIDENTIFIED)) for value in (self.before, self.now)):
+            return f"the {self.name} {'have' if self.name.endswith('s') else 'has'} changed"
+        old, new = ("unset" if value is None else f"{value!r:.80}" for value in (self.before, self.now))
+        return f"{self.name} was {old} and is now {new}"
+
+
+def differences(recorded: Mapping[str, Any], settings: Mapping[str, Any]) -> Iterator[Difference]:
     """A setting that the record lacks is passed over, so that a later release can record more."""
     for name, now in json.loads(json.dumps(settings)).items():
         before = recorded.get(name, now)
         if isinstance(before, dict) and isinstance(now, dict):
             keys = [key for key in before | now if json.dumps(before.get(key)) != json.dumps(now.get(key))]
-            yield from (_difference(key, before.get(key), now.get(key)) for key in keys)
+            yield from (Difference(key, before.get(key), now.get(key)) for key in keys)
         elif before != now:
-            yield _difference(name, before, now)
-
-
-def _difference(name: str, before: object, now: object) -> str:
-    if any(str(value).startswith("sha256:") for value in (before, now)):
-        return f"the {name} has changed"
-    old, new = ("unset" if value is None else f"{value!r:.80}" for value in (before, now))
-    return f"{name} was {old} and is now {new}"
+            yield Difference(name, before, now)

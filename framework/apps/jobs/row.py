@@ -19,6 +19,10 @@ def usual_name(name: str) -> str:
     return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z][a-z])", "_", name.strip()).casefold()
 
 
+def usual_names(names: Iterable[str]) -> list[str]:
+    return sorted(map(usual_name, [names] if isinstance(names, str) else names))
+
+
 def listed(names: Iterable[str]) -> str:
     shown = [f"{name!r:.40}" for name in names]
     return ", ".join(shown[:12]) + (", ..." if len(shown) > 12 else "") or "no columns"
@@ -29,6 +33,7 @@ class Row:
     line: int  # where it starts; in Parquet, its number
     value: Any = None
     problem: str | None = None  # why it could not be read
+    is_untyped: bool = False  # a table's row, whose cells hold even lists as text
 
     @functools.cached_property
     def columns(self) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """From a row's columns to a request and its sampling options."""
 
-import contextlib
-import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from framework.apps.jobs.openai_rows import body_fields, body_of
+from framework.apps.jobs.cells import as_messages, as_token_ids, structured
+from framework.apps.jobs.openai_rows import body_of, row_body_fields
 from framework.apps.jobs.row import Row, is_null, listed, usual_name
 from framework.apps.jobs.template import Template, text_of
 from framework.contract.errors import InvalidRequestError
@@ -17,7 +16,8 @@ PROMPT_FORMS = ("messages", "prompt", "prompt_token_ids")
 REQUEST_FIELDS = frozenset(InferRequest.model_fields) - {"id"}
 CONFIG_FIELDS = frozenset(RequestConfig.model_fields) - {"stream", "logits_processors"}
 
-_ALWAYS_TEXT = ("prompt", "regex", "grammar", "structured_outputs_regex", "adapter")
+_ALWAYS_TEXT = ("prompt", "regex", "grammar", "structured_outputs_regex", "adapter", "cache_salt")
+_NOT_A_FILE = ("data:", "http://", "https://")
 
 
 class RowRequests:
@@ -45,10 +45,11 @@ class RowRequests:
     def fields(self, row: Row, *, chat: bool = True) -> dict[str, Any]:
         """The request's and config's fields that the row sets. `chat` is whether the model has a chat template."""
         if not self._is_named and (body := body_of(row)) is not None:
-            fields = body_fields(row, body)
+            fields = row_body_fields(row, body)
         else:
-            names = [name for name in map(usual_name, row.columns) if name in self._meaningful]
-            fields = {name: _typed(name, value) for name in names if not _is_unset(value := row.get(name))}
+            fields = self.column_fields(row)
+            if row.is_untyped and "prompt" in fields and not self._raw:
+                fields["prompt"] = as_messages(fields["prompt"])
         if self._is_named or isinstance(row.value, str):
             fields |= self._prompt(row, chat)
         elif not fields.keys() & set(PROMPT_FORMS):
@@ -59,6 +60,11 @@ class RowRequests:
                 "name the user's message with --field or --template"
             )
         return self._with_system(fields)
+
+    def column_fields(self, row: Row) -> dict[str, Any]:
+        """The fields that the row's columns are named after."""
+        names = [name for name in map(usual_name, row.columns) if name in self._meaningful]
+        return {name: _typed(name, value) for name in names if not _is_unset(value := row.get(name))}
 
     def request(self, fields: Mapping[str, Any], row: Row) -> InferRequest:
         """Reads the row's images."""
@@ -73,6 +79,8 @@ class RowRequests:
 
     def _prompt(self, row: Row, chat: bool) -> dict[str, Any]:
         value = self._template.fill(row) if self._template else row.require(self._field or "text")
+        if row.is_untyped and not (self._template or self._raw):
+            value = as_messages(value)
         if isinstance(value, list) and not self._raw:
             return {"messages": value}
         if isinstance(value, dict | list):
@@ -106,11 +114,25 @@ class RowRequests:
         return {"type": "image", "image": self._located(image)}
 
     def _located(self, image: Any) -> Any:
-        if isinstance(image, dict):  # as the datasets library stores one
-            image = image.get("bytes") or image.get("path")
-        if isinstance(image, str) and not image.startswith(("data:", "http://", "https://", "~")):
-            return str(self._folder / image)
-        return image
+        image = _unpacked(image)
+        return (
+            str(self._folder / image) if isinstance(image, str) and not image.startswith((*_NOT_A_FILE, "~")) else image
+        )
+
+
+def image_files(fields: Mapping[str, Any]) -> Iterator[str]:
+    """The paths among a request's images, as written."""
+    listed, messages = fields.get("images"), fields.get("messages")
+    images = [*listed] if isinstance(listed, list) else [listed]
+    for message in messages if isinstance(messages, list) else ():
+        if isinstance(message, dict) and isinstance(parts := message.get("content"), list):
+            images += map(image_of, parts)
+    return (image for image in map(_unpacked, images) if isinstance(image, str) and not image.startswith(_NOT_A_FILE))
+
+
+def _unpacked(image: Any) -> Any:
+    """The datasets library stores an image as its bytes or its path."""
+    return image.get("bytes") or image.get("path") if isinstance(image, dict) else image
 
 
 def _without_nulls(value: Any) -> Any:
@@ -126,9 +148,10 @@ def _typed(name: str, value: Any) -> Any:
     """A table's cell holds a list or an object as JSON. Numbers and booleans are read by the request itself."""
     if name == "prompt" and type(value) in (int, float):
         return text_of(value)
-    if isinstance(value, str) and name not in _ALWAYS_TEXT and value.lstrip().startswith(("[", "{")):
-        with contextlib.suppress(ValueError, RecursionError):
-            parsed = json.loads(value)
-            if name != "stop" or (isinstance(parsed, list) and parsed and all(type(each) is str for each in parsed)):
-                return parsed
-    return value
+    if not isinstance(value, str) or name in _ALWAYS_TEXT:
+        return value
+    if name.endswith("token_ids") and (ids := as_token_ids(value)):
+        return ids
+    parsed = structured(value)
+    is_stop_list = isinstance(parsed, list) and parsed and all(type(each) is str for each in parsed)
+    return parsed if name != "stop" or is_stop_list else value

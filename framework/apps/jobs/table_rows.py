@@ -1,101 +1,81 @@
-"""Rows from CSV and TSV. The header is the first line that names a wanted column, which also tells the delimiter."""
+"""Rows from CSV and TSV. A file is checked whole first, since past a stray quote no row can be trusted."""
 
-import collections
-import csv
 import itertools
+import sys
 from collections.abc import Collection, Iterator
+from typing import TextIO
 
-from framework.apps.jobs.row import Row, listed, usual_name
-from framework.apps.jobs.text import MAX_ROW_LENGTH, NOT_UTF8, is_undecoded
+from framework.apps.jobs.row import Row
+from framework.apps.jobs.table_format import MAX_LINES_ABOVE_HEADER, BadQuoteError, Quoting, TableFormat, find_format
+from framework.apps.jobs.text import NOT_UTF8, bounded_lines, is_undecoded
 from framework.contract.errors import InvalidRequestError
 
-MAX_LINES_ABOVE_HEADER = 50
-
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"
+_TOP_LINE_LENGTH = 1 << 20
 
 
-def table_rows(lines: Iterator[tuple[int, str]], name: str, wanted: Collection[str]) -> Iterator[Row]:
-    top = list(itertools.islice(lines, MAX_LINES_ABOVE_HEADER + 1))
-    if not any(line.strip() for _, line in top):
+def table_rows(text: TextIO, name: str, wanted: Collection[str], quoting: Quoting = "auto") -> Iterator[Row]:
+    top = [line[:_TOP_LINE_LENGTH] for line in itertools.islice(bounded_lines(text, name), MAX_LINES_ABOVE_HEADER + 1)]
+    if not any(line.strip() for line in bounded_lines(text, name)):
         return
-    at, delimiter, header = _find_header([line for _, line in top], name, wanted)
-    if is_undecoded(top[at][1]):
-        raise InvalidRequestError(f"{name}, line {at + 1}: {NOT_UTF8}")
-    for column, count in collections.Counter(filter(None, header)).items():
-        if count > 1:
-            raise InvalidRequestError(f"{name}, line {at + 1}: there are {count} columns named {column!r}; rename one")
-    # With one column, nothing tells which delimiter the writer would have quoted.
-    delimiter = delimiter if len(header) > 1 else _NO_DELIMITER
-    spaced = top[at][1].count(delimiter + " ") == len(header) - 1 > 0  # typed as "a, b, c"
-    for number, cells in _records(itertools.chain(top[at + 1 :], lines), delimiter, spaced):
-        if isinstance(cells, str):
-            yield Row(number, problem=cells)
-        elif any(cell.strip() for cell in cells) and (len(header) == 1 or cells != header):  # joined files repeat it
-            yield _row(number, header, cells)
+    table = find_format(top, name, wanted)
+    table = table.unquoted() if quoting == "none" else table
+    try:
+        width = _checked_width(table, text, doubts_quotes=quoting == "auto")
+    except BadQuoteError:
+        if quoting != "auto" or not _has_no_quoting(table := table.unquoted(), text):
+            raise
+        width = len(table.header)
+    for line, cells in _filled_records(table, text):
+        yield _row(line, table, cells, width)
 
 
-def _find_header(lines: list[str], name: str, wanted: Collection[str]) -> tuple[int, str, list[str]]:
-    names = set(map(usual_name, wanted))
-    readings = [(at, delimiter, _names(line, delimiter)) for at, line in enumerate(lines) for delimiter in _DELIMITERS]
-    matches = [reading for reading in readings if names & set(map(usual_name, reading[2]))]
-    if not matches:
-        widest = max(readings[: 5 * len(_DELIMITERS)], key=lambda reading: (len(reading[2]) > 1, -reading[0]))
-        raise InvalidRequestError(
-            f"{name} has no header with the column {' or '.join(map(repr, wanted))} (line {widest[0] + 1} has "
-            f"{listed(widest[2])}); name the column with --field"
-        )
-    # A title may be a column's name too, but it fills one cell.
-    best = max(matches, key=lambda reading: (sum(map(bool, reading[2])) > 1, -reading[0], len(reading[2])))
-    first = max(matches, key=lambda reading: (-reading[0], len(reading[2])))
-    return first if len(first[2]) == 1 and not _heads_a_table(lines, first[0], *best) else best
+def _filled_records(table: TableFormat, text: TextIO) -> Iterator[tuple[int, list[str]]]:
+    for line, cells in table.records(bounded_lines(text, table.name)):
+        if len(table.header) == 1:
+            if cells == [""] or any(map(str.strip, cells)):  # a writer quotes an empty cell so that its row stays
+                yield line, cells
+        # Files that were joined repeat their header, and its byte-order mark.
+        elif any(map(str.strip, cells)) and [cells[0].strip('\ufeff" '), *map(str.strip, cells[1:])] != table.header:
+            yield line, cells
 
 
-def _heads_a_table(lines: list[str], title: int, at: int, delimiter: str, header: list[str]) -> bool:
-    """Or else it is a text in a file of one column, which happens to hold that column's name."""
-    is_quoted = sum(line.count('"') for line in lines[title:at]) % 2
-    below = csv.reader([line[:2000] for line in lines[at + 1 :] if line.strip()], delimiter=delimiter)
-    fits = [1 < len(cells) <= len(header) for cells in below]
-    return not is_quoted and 2 * sum(fits) > len(fits)
+def _checked_width(table: TableFormat, text: TextIO, doubts_quotes: bool) -> int:
+    """The most cells that a row may have: more than the header only where every row ends in a delimiter."""
+    narrowest = sys.maxsize
+    for line, cells in _filled_records(table, text):
+        narrowest = min(narrowest, len(cells))
+        if doubts_quotes and any("\n" in cell for cell in cells) and table.swallows_rows(cells):
+            last = line + sum(cell.count("\n") for cell in cells)
+            raise InvalidRequestError(
+                f"{table.name}, lines {line} to {last}: these read both as one row with a quoted cell and as rows with "
+                "stray quotes; pass --quoting csv for one row, or --quoting none if quotes are plain text in this file"
+            )
+    return max(narrowest, len(table.header))
 
 
-def _names(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
-    return [cell.strip() for cell in cells]
+def _has_no_quoting(table: TableFormat, text: TextIO) -> bool:
+    """TSV and lists of texts are often written so: every line is a whole row, and no cell closes a quote."""
+
+    def closes_quote(cell: str) -> bool:
+        return cell.endswith('"') and (cell.startswith('"') or cell.count('"') % 2 == 1)
+
+    records = _filled_records(table, text)
+    is_plain = table.delimiter == "\t" or len(table.header) == 1
+    return is_plain and all(
+        len(cells) == len(table.header) and not any(map(closes_quote, cells)) for _, cells in records
+    )
 
 
-def _records(lines: Iterator[tuple[int, str]], delimiter: str, spaced: bool) -> Iterator[tuple[int, list[str] | str]]:
-    """Each record's cells, or its problem. A stray quote costs one line, and those that it swallowed are read again."""
-    again: collections.deque[tuple[int, str]] = collections.deque()
-    taken: list[tuple[int, str]] = []
-
-    def feed() -> Iterator[str]:
-        while line := again.popleft() if again else next(lines, None):
-            taken.append(line)
-            yield line[1]
-
-    while True:
-        taken.clear()
-        usual_limit = csv.field_size_limit(MAX_ROW_LENGTH)  # it belongs to the process, so it is put back
-        try:
-            cells: list[str] | str = next(csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True))
-        except StopIteration:
-            return
-        except csv.Error:
-            again.extendleft(reversed(taken[1:]))
-            cells = 'a quoted cell is not closed, or text follows its quote; write a quote inside one as ""'
-            if delimiter in ("\t", _NO_DELIMITER):  # such files are often written with no quoting at all
-                cells = taken[0][1].rstrip("\n").split(delimiter)
-        finally:
-            csv.field_size_limit(usual_limit)
-        yield taken[0][0], cells
-
-
-def _row(number: int, header: list[str], cells: list[str]) -> Row:
+def _row(line: int, table: TableFormat, cells: list[str], width: int) -> Row:
+    header = table.header
     if any(map(is_undecoded, cells)):
-        return Row(number, problem=NOT_UTF8)
-    if any(cell.strip() for cell in cells[len(header) :]):
-        problem = f"the row has {len(cells)} cells and the header {len(header)}; quote a cell that holds the delimiter"
-        return Row(number, problem=problem)
+        return Row(line, problem=NOT_UTF8)
+    named = max(at for at, column in enumerate(header, start=1) if column)
+    spills = any(cell.strip() and (at >= len(header) or cell[0] == " ") for at, cell in enumerate(cells[named:], named))
+    if len(cells) > width or spills:
+        problem = f"the row has {len(cells)} cells and the header {named}; quote a cell that holds the delimiter"
+        return Row(line, problem=problem)
     pairs = enumerate(itertools.zip_longest(header, cells[: len(header)], fillvalue=""), start=1)
-    return Row(number, {column or f"column {at}": cell for at, (column, cell) in pairs if column or cell})
+    return Row(
+        line, {column or f"column {at}": cell for at, (column, cell) in pairs if column or cell}, is_untyped=True
+    )

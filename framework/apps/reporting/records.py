@@ -6,6 +6,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict
 
 from framework.contract.base import BaseInferEngine
+from framework.runtime.bare import as_engine
 
 
 class Record(BaseModel):
@@ -33,9 +34,8 @@ class EngineSummary(Record):
 
     @classmethod
     def of(cls, engine: BaseInferEngine) -> Self:
-        info = getattr(engine, "info", None)
-        known = {name: str(value) for name in cls.model_fields if (value := getattr(info, name, None)) is not None}
-        return cls(**{"backend": type(engine).__name__, **known})
+        facts = as_engine(engine).info.model_dump(include=set(cls.model_fields))
+        return cls(**{name: value for name, value in facts.items() if value})
 
     def __str__(self) -> str:
         details = ", ".join(filter(None, (self.dtype, self.device, self.kernels)))

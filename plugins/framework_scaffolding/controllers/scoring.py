@@ -81,7 +81,8 @@ class Scoring(Controller):
         if method == "likelihood":
             return (yield from _likelihood(request, config, output))
         if request.prompt_token_ids is not None:
-            request = InferRequest(prompt=(yield Detokenize(request.prompt_token_ids)), images=request.images)
+            prompt = yield Detokenize(request.prompt_token_ids)
+            request = InferRequest(prompt=prompt, images=request.images, cache_salt=request.cache_salt)
         if method == "judge":
             return (yield from self._judge(request, output.text))
         value = (
@@ -97,7 +98,8 @@ class Scoring(Controller):
         question = "\n\n".join(message["content"] for message in messages)
         prompt = answer.join(part.replace("{question}", question) for part in self.judge_prompt.split("{answer}"))
         # A bare text also suits a judge that has no chat template.
-        asked = InferRequest([{"role": "user", "content": prompt}], images=request.images) if request.images else prompt
+        more: dict[str, Any] = {"images": request.images, "cache_salt": request.cache_salt}
+        asked = InferRequest([{"role": "user", "content": prompt}], **more) if any(more.values()) else prompt
         verdict = yield Generate(
             asked, role=self._role(), max_tokens=1, temperature=0, top_logprobs=self.judge_candidates
         )
@@ -121,7 +123,9 @@ def _likelihood(request: InferRequest, config: RequestConfig, output: Output) ->
     if output.logprobs is not None and config.logprobs_mode == "raw":
         return confidence(output.logprobs.content)
     if ids := output.prompt_token_ids:
-        request = InferRequest(prompt_token_ids=ids, adapter=request.adapter, images=request.images)
+        request = InferRequest(
+            prompt_token_ids=ids, adapter=request.adapter, cache_salt=request.cache_salt, images=request.images
+        )
     answer = output.token_ids or output.text
     return confidence((yield Likelihood(request, answer)).tokens) if answer else 0.0
 

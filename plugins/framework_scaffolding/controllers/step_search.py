@@ -96,7 +96,11 @@ class StepBeamSearch(Scoring):
 def _continuation(request: InferRequest, so_far: Output) -> InferRequest:
     """In ids where the engine gives them, since text may tokenise otherwise and a template may trim it."""
     if so_far.prompt_token_ids and so_far.token_ids is not None:
-        return InferRequest(prompt_token_ids=so_far.prompt_token_ids + so_far.token_ids, adapter=request.adapter)
+        return InferRequest(
+            prompt_token_ids=so_far.prompt_token_ids + so_far.token_ids,
+            adapter=request.adapter,
+            cache_salt=request.cache_salt,
+        )
     if request.prompt is not None:
         return request.model_copy(update={"prompt": request.prompt + so_far.text})
     if request.messages is None:

@@ -1,13 +1,14 @@
-"""What it is about a file or an engine that decides answers. Keys, timeouts, concurrency and rates never do."""
+"""What format 1 recorded of an engine."""
 
 import hashlib
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from framework.contract.base import BaseInferEngine
+from framework.runtime.bare import BareEngine
+from framework.runtime.fingerprint import digest
 
 _MODEL_FILES = re.compile(r".*\.(safetensors|bin|gguf)|config\.json|tokenizer\.(json|model)")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
@@ -15,15 +16,6 @@ _HOW_IT_RUNS = re.compile(
     r"key$|token$|secret|passw|timeout|concurren|retries|per_minute"
     r"|(^|_)(keys?|auth|authorization|headers?|urls?|rate|threads)(_|$)"
 )
-
-
-def digest(value: object) -> str:
-    return "sha256:" + hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _checkpoint(name: object) -> object:
@@ -48,11 +40,12 @@ def _checkpoint(name: object) -> object:
 
 def engine_identity(engine: BaseInferEngine, loaded_with: Mapping[str, Any]) -> dict[str, Any]:
     """`loaded_with` is the command's model, backend, options and controller, for an engine that does not tell them."""
+    engine = engine.wrapped if isinstance(engine, BareEngine) else engine
     info = getattr(engine, "info", None)
 
     def told(name: str) -> Any:
         value = getattr(info, name, None)
-        return loaded_with.get(name) if value in (None, "unknown") else value
+        return loaded_with.get(name) if value in (None, "", "unknown") else value
 
     options = {} if info else loaded_with.get("options", {})
     return {

@@ -1,0 +1,40 @@
+"""What a job does to each row."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from framework.apps.jobs.record import Difference
+from framework.apps.jobs.row import Row
+from framework.apps.jobs.same_engine import ModelWatch
+from framework.contract.errors import InvalidRequestError
+from framework.runtime.engine import InferEngine
+
+
+class AmbiguousRowError(InvalidRequestError):
+    """A row can be read in two ways, and so may every other: the job is refused."""
+
+
+class Task(Protocol):
+    @property
+    def columns(self) -> Sequence[str]:
+        """Those that `answer` may return."""
+
+    def rows(self, source: Path) -> Iterator[Row]: ...
+
+    def settings(self) -> dict[str, Any]:
+        """What decides the answers, and is known with no engine."""
+
+    def inspect(self, row: Row, answered: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Sees every row before any work, with the columns of any earlier answer, and returns its request's fields.
+
+        Raises InvalidRequestError if the row lacks what the task needs.
+        """
+
+    def start(self, engine: InferEngine, recorded: Mapping[str, Any], watch: ModelWatch) -> dict[str, Any]:
+        """Takes the engine, and returns the rest of what decides the answers."""
+
+    def changes_no_answer(self, difference: Difference) -> bool:
+        """Whether the rows that are done would be the same under a setting that has changed."""
+
+    async def answer(self, index: int, row: Row) -> dict[str, Any]: ...
