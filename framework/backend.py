@@ -1,8 +1,9 @@
 """What a backend or another plugin is built from. docs/plugins.md says what each name is for."""
 
 from framework.contract.capabilities import NEUTRAL_VALUES
+from framework.contract.download import download
 from framework.contract.errors import engine_error, missing_extra, one_line, unknown_name
-from framework.contract.image_data import with_image_parts
+from framework.contract.image_parts import with_image_parts
 from framework.contract.options import EngineOptions, LocalOptions
 from framework.contract.responses import FinishReason, TokenLogprob, TopLogprob
 from framework.contract.schema import StrictModel
@@ -22,6 +23,7 @@ from framework.pipeline.output.choice import Token, parse_answer
 from framework.pipeline.output.deltas import merge_delta
 from framework.pipeline.output.generation import Generation
 from framework.pipeline.output.thinking import ThoughtSplitter
+from framework.pipeline.prepare.control_tokens import ControlTokens
 from framework.pipeline.prepare.preparer import ModelText, PreparedRequest
 from framework.pipeline.tools.formats import ToolFormat, WrittenCall
 from framework.pipeline.vision.prompts import ImagePrompts, PromptImage
@@ -38,6 +40,7 @@ __all__ = [
     "AsyncEngine",
     "Background",
     "Checkpoint",
+    "ControlTokens",
     "EngineOptions",
     "FinishReason",
     "Generation",
@@ -65,6 +68,7 @@ __all__ = [
     "available_cores",
     "available_memory",
     "context_length",
+    "download",
     "engine_error",
     "explain_failures",
     "fresh_seed",

@@ -1,39 +1,21 @@
 """Measurements over the responses of `infer`."""
 
-import copy
-import functools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
 from statistics import fmean
 from typing import Any
 
-from framework.contract.errors import InvalidRequestError
+from framework.contract import ms_swift
 from framework.contract.responses import ChatCompletionResponse, Timings, UsageInfo
 
 
-class Metric(ABC):
-    _states: Mapping[str, Callable[[], Any]] = {}
-
+class Metric(ms_swift.MetricStates, ABC):
     @abstractmethod
     def update(self, response: ChatCompletionResponse) -> None:
         """Called once for each request that finishes, streamed or not, on the caller's thread."""
 
     @abstractmethod
     def compute(self) -> dict[str, Any]: ...
-
-    def add_state(self, name: str, default: Any = None, default_factory: Callable[[], Any] | None = None) -> None:
-        """Sets an attribute that `reset` restores, as in ms-swift."""
-        if default is not None and default_factory is not None:
-            raise InvalidRequestError("give at most one of default and default_factory")
-        make = default_factory or functools.partial(copy.deepcopy, default)
-        self._states = {**self._states, name: make}
-        setattr(self, name, make())
-
-    def reset(self) -> None:
-        """Forgets every update."""
-        for name, make in self._states.items():
-            setattr(self, name, make())
 
 
 class InferStats(Metric):

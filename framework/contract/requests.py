@@ -6,8 +6,10 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, Field, JsonValue, field_serializer, field_validator, model_validator
 
-from framework.contract.errors import InvalidRequestError, UnsupportedError
-from framework.contract.image_data import IMAGE_PART, MAX_IMAGES, as_data_url, gather_images, image_of
+from framework.contract import ms_swift
+from framework.contract.errors import InvalidRequestError
+from framework.contract.image_data import MAX_IMAGES, as_data_url
+from framework.contract.image_parts import IMAGE_PART, gather_images, image_of
 from framework.contract.schema import StrictModel
 from framework.contract.tool_definitions import MAX_TOOLS, Tool, ToolChoice, check_tool_choice
 
@@ -69,7 +71,7 @@ def _message(value: object) -> dict[str, Any]:
     return {**kept, "role": role, "content": _content("" if content is None else content)}
 
 
-class InferRequest(StrictModel):
+class InferRequest(StrictModel, ms_swift.RequestNames):
     """One prompt: a conversation, raw text, or token ids."""
 
     messages: list[Annotated[dict[str, Any], BeforeValidator(_message)]] | None = Field(default=None, min_length=1)
@@ -86,15 +88,7 @@ class InferRequest(StrictModel):
     cache_salt: str | None = Field(default=None, min_length=1, max_length=MAX_SALT_LENGTH, repr=False)
 
     def __init__(self, messages: Sequence[Any] | None = None, **fields: Any) -> None:
-        for name in ("audios", "videos", "objects"):  # ms-swift's rows have these, mostly empty
-            if fields.pop(name, None):
-                raise UnsupportedError(f"no backend takes {name}")
-        super().__init__(messages=messages, **fields)
-
-    @staticmethod
-    def remove_response(messages: list[dict[str, Any]]) -> Any:
-        """Takes the assistant's message off the end of `messages`, if one is there, and returns its content."""
-        return messages.pop().get("content") if messages and messages[-1]["role"] == "assistant" else None
+        super().__init__(messages=messages, **ms_swift.without_media(fields))
 
     @model_validator(mode="before")
     @classmethod
@@ -182,7 +176,7 @@ class RequestConfig(StrictModel):
 
     @model_validator(mode="after")
     def _one_constraint(self) -> Self:
-        given = [name for name in (*CONSTRAINTS, "structured_outputs_regex") if getattr(self, name) is not None]
+        given = [name for name in (*CONSTRAINTS, *ms_swift.CONFIG_ALIASES) if getattr(self, name) is not None]
         if len(given) > 1:
             raise ValueError(f"give at most one of {' and '.join(given)}")
         return self

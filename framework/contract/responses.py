@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from framework.contract import ms_swift
 from framework.contract.requests import RequestConfig
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "content_filter"]
@@ -19,19 +20,8 @@ class _Response(BaseModel):
     model_config = ConfigDict(extra="allow", defer_build=True)
 
 
-class _Keyed(_Response):
-    """Also readable as a dict, which is what ms-swift returns for logprobs."""
-
-    def __contains__(self, key: str) -> bool:
-        return key in self.__dict__ or key in (self.model_extra or ())
-
-    def __getitem__(self, key: str) -> Any:
-        if key not in self:
-            raise KeyError(key)
-        return getattr(self, key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return getattr(self, key) if key in self else default
+class _Keyed(_Response, ms_swift.DictAccess):
+    """Also readable as a dict."""
 
 
 class TopLogprob(_Keyed):

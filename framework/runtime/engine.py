@@ -1,14 +1,13 @@
 """`infer`, `infer_async` and the rest, written once for every backend."""
 
 import asyncio
-import copy
 import dataclasses
-import functools
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
+from framework.contract import ms_swift
 from framework.contract.base import BaseInferEngine
 from framework.contract.capabilities import Capabilities
 from framework.contract.errors import EngineError, InferError, InvalidRequestError, UnsupportedError, unknown_name
@@ -35,10 +34,9 @@ from framework.runtime.scoring import Pair, Scoring, shares
 from framework.runtime.search.driver import Searches
 
 
-class InferEngine(BaseInferEngine):
+class InferEngine(BaseInferEngine, ms_swift.EngineNames):
     """A backend subclasses this and supplies `start`. Any number of threads and event loops may share one engine."""
 
-    strict = True  # ms-swift's: false makes `return_exceptions` the default of `infer`
     steered = False  # whether the backend writes through `framework.decoding`
     takes_searches = False  # whether `start` takes num_beams and best_of whole, and not as rounds of plain requests
 
@@ -93,21 +91,6 @@ class InferEngine(BaseInferEngine):
     def model_text(self) -> ModelText | None:
         """The tokenizer, the context and so on; None where a server keeps them to itself."""
         return self.preparer.text
-
-    # ms-swift's names. They are cached properties so that a subclass may assign to them.
-
-    @functools.cached_property
-    def tokenizer(self) -> Any:
-        """A copy: a tokenizer keeps the truncation of its last call, which could reach another thread's prompt."""
-        return copy.deepcopy(self.model_text.tokenizer) if self.model_text else None
-
-    @functools.cached_property
-    def model_name(self) -> str:
-        return self.info.model
-
-    @functools.cached_property
-    def max_model_len(self) -> int:
-        return self.info.max_model_len
 
     def __repr__(self) -> str:
         if not hasattr(self, "info"):  # it is still loading
@@ -332,11 +315,8 @@ class InferEngine(BaseInferEngine):
 
 
 def _refuse_keywords(keywords: Mapping[str, Any], known: Sequence[str]) -> None:
-    for name, value in keywords.items():
-        if name != "adapter_request":  # ms-swift's
-            raise InvalidRequestError(unknown_name("keyword argument", name, known))
-        if value is not None:
-            raise UnsupportedError("for adapter_request, use load_adapter(name, path) and InferRequest.adapter")
+    for name in ms_swift.without_adapter_request(keywords):
+        raise InvalidRequestError(unknown_name("keyword argument", name, known))
 
 
 def _checked_metrics(metrics: Sequence[Metric] | None) -> list[Metric]:

@@ -7,6 +7,7 @@ from typing import Any
 from framework import InferRequest, InvalidRequestError, UnsupportedError
 from framework.backend import (
     Checkpoint,
+    ControlTokens,
     EngineOptions,
     LocalOptions,
     ModelOrigin,
@@ -46,6 +47,7 @@ class RewardModel:
             loaded = load_pretrained(checkpoint, AutoModelForSequenceClassification, dtype=dtype)
             self._model = loaded.to(device).eval()
         self._tokenizer = checkpoint.tokenizer()
+        self._controls = ControlTokens(self._tokenizer, [str(self._tokenizer.chat_template)])
         labels = {str(name): index for index, name in sorted(loaded.config.id2label.items())}
         if options.label is not None and options.label not in labels:
             raise InvalidRequestError(unknown_name("label", options.label, labels))
@@ -86,10 +88,19 @@ class RewardModel:
         cut = {"truncation": True, "max_length": self._limit} if self._options.truncate else {"verbose": False}
         messages, text = conversation(request, text)
         if self._tokenizer.chat_template:
-            whole = self._tokenizer.apply_chat_template([*messages, _said("assistant", text)], tokenize=False)
-            return self._tokenizer([whole], add_special_tokens=False, return_tensors="pt", **cut)
+            return self._encode_chat([*messages, _said("assistant", text)])
         question = "\n\n".join(message["content"] for message in messages)
-        return self._tokenizer([question], [text], return_tensors="pt", **cut)
+        return self._tokenizer([question], [text], return_tensors="pt", split_special_tokens=True, **cut)
+
+    def _encode_chat(self, messages: list[dict[str, Any]]) -> Any:
+        """The answer is under judgement, so it may no more write a turn than a user may."""
+        from transformers import BatchEncoding
+
+        escaped = [self._controls.escape(each, keep_tags=each["role"] in ("system", "assistant")) for each in messages]
+        ids = self._controls.encode(self._tokenizer.apply_chat_template(escaped, tokenize=False))
+        if self._options.truncate:
+            ids = ids[-self._limit :] if self._tokenizer.truncation_side == "left" else ids[: self._limit]
+        return BatchEncoding({"input_ids": [ids], "attention_mask": [[1] * len(ids)]}, tensor_type="pt")
 
 
 def conversation(request: InferRequest, text: str) -> tuple[list[dict[str, Any]], str]:
@@ -103,7 +114,7 @@ def conversation(request: InferRequest, text: str) -> tuple[list[dict[str, Any]]
 
 
 def _text_of(content: str | list[dict[str, str]]) -> str:
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)
 
 
 def _said(role: str, content: str) -> dict[str, Any]:

@@ -10,9 +10,10 @@ import threading
 from pathlib import Path
 
 import pytest
+from tiny import byte_tokenizer, random_model
 from toy import HostedEngine, ToyEngine, ToyModel, with_logits, with_rules
 
-from framework import Capabilities, InvalidRequestError
+from framework import Capabilities, InvalidRequestError, load_engine
 from framework.apps.cli import flags, main
 from framework.testing import check_engine, list_checks
 
@@ -49,6 +50,17 @@ def test_an_engine_that_refuses_things_still_conforms(build, passed, refused):
         report = check_engine(engine)
     assert report.ok, str(report)
     assert passed <= set(report.named("passed")) and refused <= set(report.named("refused"))
+
+
+def test_a_correct_sampler_passes_on_a_flat_distribution_over_many_tokens():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens([f"word{number}" for number in range(12_000)])
+    model = random_model(vocab_size=len(tokenizer), num_hidden_layers=1)
+    model.lm_head.weight.data /= 100
+    names = ["temperature", "top_k", "top_p", "min_p", "sampling_order"]
+    with load_engine(model, "native", tokenizer=tokenizer, threads=1) as engine:
+        report = check_engine(engine, only=names)
+    assert report.named("passed") == names, str(report)
 
 
 def test_the_tolerance_widens_for_coarse_logits_unless_it_is_given():

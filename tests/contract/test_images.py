@@ -159,6 +159,36 @@ def test_deep_pixels_keep_their_shade(mode):
     assert pixels.decode_image(image).getpixel((0, 0)) == (77, 77, 77)
 
 
+@pytest.mark.parametrize("mode", ["I", "I;16"])
+def test_integer_pixels_are_read_by_their_range_or_refused(mode):
+    def shades(*values):
+        image = Image.new("I", (len(values), 1))
+        image.putdata(values)
+        given = image if mode == "I" else saved(image.convert(mode))
+        (url,) = InferRequest(prompt="", images=[given]).images
+        assert pixels.decode_image(url) == pixels.decode_image(pixels.upright(url))
+        return list(pixels.decode_image(url).tobytes()[::3])
+
+    assert shades(0, 100, 255) == shades(0, 100 * 257, 0xFFFF) == [0, 100, 255]
+    for values in [(0, 4095)] + [(-1, 9), (0, 1 << 16)] * (mode == "I"):
+        with pytest.raises(InvalidRequestError, match="no known range"):
+            shades(*values)
+
+
+def test_a_users_text_is_no_placeholder(native):
+    placeholder = native.tokenize("<image>")[0]
+    plain, spelled = (native.tokenize(request(RED, text)) for text in ("a", "a <image>"))
+    assert spelled.count(placeholder) == plain.count(placeholder)
+    assert placeholder not in native.tokenize([{"role": "user", "content": "<image>"}])
+    with pytest.raises(InvalidRequestError, match="1 images, but the messages have <image> 2 times"):
+        native.tokenize(InferRequest([{"role": "user", "content": "<image><image>"}], images=[RED]))
+
+
+def test_a_scored_context_keeps_its_images(native):
+    red, blue = native.score([(request(image, "What?"), "a") for image in (RED, BLUE)])
+    assert red.logprob != blue.logprob
+
+
 def test_a_text_model_refuses_an_image(engine):
     assert not engine.capabilities.honours("images")
     with pytest.raises(UnsupportedError, match="takes images only for"):

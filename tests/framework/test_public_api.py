@@ -31,7 +31,7 @@ PUBLIC = {
         Checkpoint load_pretrained context_length given_tokenizer available_cores available_memory require_memory
         engine_error explain_failures one_line unknown_name ToolFormat WrittenCall
         as_engine ModelOrigin unidentified StrictModel missing_extra registered Background RepeatSeeds fresh_seed
-        load_companions torch_dtype named_tensors unwrapped ImagePrompts PromptImage
+        load_companions torch_dtype named_tensors unwrapped ImagePrompts PromptImage ControlTokens download
         schema_of parse_answer whole_grammar arguments_schema with_arguments_as ThoughtSplitter merge_delta""",
     "framework.sampling": "Draw SamplingRules no_token_error ruled_out sample token_ranks",
     "framework.decoding": "Sequel Writer wait_for_any",

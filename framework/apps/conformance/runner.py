@@ -4,8 +4,9 @@ import threading
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from framework.apps.conformance.check import Broken, Check, Unobservable
+from framework.apps.conformance.check import Check
 from framework.apps.conformance.checks import CHECKS
+from framework.apps.conformance.outcomes import Broken, Unobservable
 from framework.apps.conformance.report import CheckReport, CheckResult, Status
 from framework.apps.conformance.subject import Subject
 from framework.apps.reporting.display import shortened

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from typing import Any, TypeVar, cast
 
-from framework.apps.conformance.check import Broken, Drift, NearTie, Unobservable, expect
+from framework.apps.conformance.outcomes import Broken, Drift, NearTie, Unobservable, expect
 from framework.apps.reporting.rounding import tolerance_for, widened
 from framework.apps.reporting.traces import LOGPROB_WISHES, PLAIN_SAMPLING, Step, keys_of, shared_length, steps_of
 from framework.contract.base import BaseInferEngine

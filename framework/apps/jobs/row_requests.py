@@ -9,7 +9,7 @@ from framework.apps.jobs.openai_rows import body_of, row_body_fields
 from framework.apps.jobs.row import Row, is_null, listed, usual_name
 from framework.apps.jobs.template import Template, text_of
 from framework.contract.errors import InvalidRequestError
-from framework.contract.image_data import IMAGE_PART, image_of
+from framework.contract.image_parts import IMAGE_PART, image_of
 from framework.contract.requests import InferRequest, RequestConfig
 
 PROMPT_FORMS = ("messages", "prompt", "prompt_token_ids")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from framework.contract.errors import InvalidRequestError, LoadError, one_line
-from framework.contract.image_data import IMAGE_PART, with_image_parts
+from framework.contract.image_parts import IMAGE_PART, with_image_parts
 from framework.contract.requests import InferRequest
 from framework.contract.tool_definitions import with_arguments_as
 from framework.pipeline.output.thinking import KNOWN_TAGS

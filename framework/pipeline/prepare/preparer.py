@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from framework.contract import ms_swift
 from framework.contract.capabilities import Capabilities
 from framework.contract.errors import InvalidRequestError, UnsupportedError
 from framework.contract.options import EngineOptions
@@ -101,8 +102,9 @@ class Preparer(Protocol):
 
 def _with_defaults(config: RequestConfig, unset: Mapping[str, Any]) -> RequestConfig:
     fields = {**unset, **{name: value for name, value in config if value is not None}}
-    if regex := fields.pop("structured_outputs_regex", None):
-        fields.update(regex=regex, structured_outputs_regex=None)
+    for alias, name in ms_swift.CONFIG_ALIASES.items():
+        if alias in fields:
+            fields.update({name: fields[alias], alias: None})
     if "top_k" in fields:
         fields["top_k"] = max(fields["top_k"], 0)
     fields.update(top_logprobs=config.top_logprobs or 0, logprobs=config.logprobs or bool(config.top_logprobs))

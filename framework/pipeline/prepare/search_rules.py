@@ -1,12 +1,13 @@
 """Which configs make sense as a search, and what one asks of a backend."""
 
+from framework.contract import ms_swift
 from framework.contract.capabilities import NEUTRAL_VALUES
 from framework.contract.errors import InvalidRequestError, UnsupportedError
 from framework.contract.requests import CONSTRAINTS, MAX_TOP_LOGPROBS, InferRequest, RequestConfig
 
 # Beams are ranked from raw logprobs, which show none of these.
 _RESHAPING = ("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias")
-_STATEFUL = (*CONSTRAINTS, "structured_outputs_regex", "thinking_token_budget")
+_STATEFUL = (*CONSTRAINTS, *ms_swift.CONFIG_ALIASES, "thinking_token_budget")
 
 
 def is_search(config: RequestConfig) -> bool:

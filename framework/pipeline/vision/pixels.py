@@ -6,7 +6,7 @@ import io
 from typing import TYPE_CHECKING
 
 from framework.contract.errors import InvalidRequestError, missing_extra, one_line
-from framework.contract.image_data import as_data_url
+from framework.contract.image_data import as_data_url, in_8_bits
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -29,25 +29,27 @@ def decode_image(data_url: str) -> "Image":
     image = _open(data_url)
     try:
         image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):  # 16 bits, which a conversion would clip to white
-            image = image.point(lambda value: value / 257).convert("L")
+        if image.mode.startswith("I"):
+            image = in_8_bits(image)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return Image.frombytes("RGB", image.size, image.convert("RGB").tobytes())  # and none of its metadata
+    except InvalidRequestError:
+        raise
     except Exception as error:  # each decoder fails in its own way
         raise InvalidRequestError(f"an image is damaged: {one_line(error)}") from None
 
 
 def upright(data_url: str) -> str:
-    """For a server, which might ignore an image's orientation or its transparency. Any other is left as it is."""
+    """For a server, which might ignore an image's orientation, transparency or depth. Any other is left as it is."""
     if not has_pillow():
         return data_url
     try:
         image = _open(data_url)
         is_plain = image.getexif().get(_ORIENTATION, 1) == 1 and not image.has_transparency_data
-        return data_url if is_plain else as_data_url(decode_image(data_url))
     except (ValueError, OSError):  # the server has the last word on what it can read
         return data_url
+    return data_url if is_plain and not image.mode.startswith("I") else as_data_url(decode_image(data_url))
 
 
 def _open(data_url: str) -> "Image":

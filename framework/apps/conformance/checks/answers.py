@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from framework.apps.conformance.check import Broken, Unobservable, check, expect
+from framework.apps.conformance.check import check
+from framework.apps.conformance.outcomes import Broken, Unobservable, expect
 from framework.apps.conformance.subject import Subject, chat, from_ids
 from framework.apps.reporting.traces import steps_of
 from framework.contract.errors import InferError, InvalidRequestError, UnsupportedError

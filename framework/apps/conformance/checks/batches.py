@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from framework.apps.conformance.check import Broken, Drift, NearTie, Unobservable, check, expect
+from framework.apps.conformance.check import check
 from framework.apps.conformance.checks.answers import token_count
+from framework.apps.conformance.outcomes import Broken, Drift, NearTie, Unobservable, expect
 from framework.apps.conformance.subject import Subject
 from framework.apps.reporting.traces import steps_of
 from framework.contract.errors import InferError

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from framework.apps.conformance.check import Broken, Unobservable, check, expect
+from framework.apps.conformance.check import check
+from framework.apps.conformance.outcomes import Broken, Unobservable, expect
 from framework.apps.conformance.subject import Subject
 from framework.contract.errors import UnsupportedError
 from framework.runtime.engine import InferEngine

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from framework.apps.conformance.check import Unobservable, check, expect
+from framework.apps.conformance.check import check
+from framework.apps.conformance.outcomes import Unobservable, expect
 from framework.apps.conformance.subject import Subject, chat
 
 _SAMPLES = 3

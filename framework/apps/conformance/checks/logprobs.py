@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from framework.apps.conformance.check import Unobservable, check, expect
+from framework.apps.conformance.check import check
 from framework.apps.conformance.checks.answers import token_count
+from framework.apps.conformance.outcomes import Unobservable, expect
 from framework.apps.conformance.subject import Subject
 from framework.apps.reporting.traces import Step, TokenKey, steps_of
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from framework.apps.conformance.check import Unobservable, check, expect
+from framework.apps.conformance.check import check
+from framework.apps.conformance.outcomes import Unobservable, expect
 from framework.apps.conformance.subject import Subject, from_ids
 from framework.apps.reporting.traces import Step, TokenKey, keys_of, steps_of
 from framework.contract.requests import InferRequest

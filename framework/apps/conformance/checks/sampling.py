@@ -5,8 +5,9 @@ import operator
 from dataclasses import asdict
 from typing import Any
 
-from framework.apps.conformance.check import Unobservable, check, expect
+from framework.apps.conformance.check import check
 from framework.apps.conformance.odds import Sampler, is_plausible
+from framework.apps.conformance.outcomes import Unobservable, expect
 from framework.apps.conformance.subject import Subject
 from framework.apps.reporting.traces import Step, TokenKey, steps_of
 from framework.contract.requests import InferRequest
@@ -36,7 +37,9 @@ def greedy(subject: Subject) -> None:
 @check("Samples follow the model's distribution, divided by the temperature.", "temperature")
 def temperature(subject: Subject) -> None:
     cold, hot = (_variety(subject, temperature=value) for value in (0.01, 1.5))
-    expect(hot > cold, f"temperature 1.5 gave {hot} distinct answers, and 0.01 gave {cold}")
+    if hot <= cold and subject.accepts(temperature=1e-6):  # a random model's logits may be closer than 0.01
+        cold = _variety(subject, temperature=1e-6)
+    expect(hot > cold, f"temperature 1.5 gave {hot} distinct answers, and one near 0 gave {cold}")
     if subject.has_candidates:
         _expect_draws(subject, Sampler())
         _expect_draws(subject, Sampler(temperature=0.5))
@@ -60,7 +63,7 @@ def top_k(subject: Subject) -> None:
 
 @check("top_p keeps the fewest likeliest tokens that hold that much.", "top_p")
 def top_p(subject: Subject) -> None:
-    _expect_greedy(subject, top_p=1e-4)
+    _expect_greedy(subject, top_p=1e-6)  # less than the likeliest token has, however flat the distribution
     if subject.has_candidates:
         first, second, *_ = map(math.exp, _open_prompt(subject)[1].top.values())
         _expect_draws(subject, Sampler(top_p=first + second / 2))

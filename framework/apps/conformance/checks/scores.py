@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from framework.apps.conformance.check import Unobservable, check, expect
+from framework.apps.conformance.check import check
+from framework.apps.conformance.outcomes import Unobservable, expect
 from framework.apps.conformance.subject import Subject, from_ids
 from framework.apps.reporting.traces import Step, steps_of
 from framework.contract.errors import UnsupportedError

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from framework.apps.conformance.check import Unobservable, check, expect
+from framework.apps.conformance.check import check
+from framework.apps.conformance.outcomes import Unobservable, expect
 from framework.apps.conformance.subject import Subject
 from framework.contract.responses import ChatCompletionResponse
 

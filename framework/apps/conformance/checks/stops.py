@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from framework.apps.conformance.check import Unobservable, check, expect
+from framework.apps.conformance.check import check
 from framework.apps.conformance.checks.answers import token_count
+from framework.apps.conformance.outcomes import Unobservable, expect
 from framework.apps.conformance.subject import Subject, chat
 from framework.contract.requests import InferRequest
 from framework.contract.responses import ChatCompletionResponse

@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from framework.apps.conformance.check import Unobservable, check, expect
+from framework.apps.conformance.check import check
 from framework.apps.conformance.checks.stops import stop_within
+from framework.apps.conformance.outcomes import Unobservable, expect
 from framework.apps.conformance.subject import Subject
 from framework.apps.reporting.traces import bytes_of, steps_of
 from framework.contract.requests import InferRequest
