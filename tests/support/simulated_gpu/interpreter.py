@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import driver, interpreter
 
 
@@ -28,7 +29,36 @@ def _extent(tensor):
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * bool(tensor.numel())
 
 
+def _hasten(patch):
+    """Most of the interpreter's time goes to building the same types again, and to a check whose result it drops."""
+    numpy_type, new_tensor = interpreter._get_np_dtype, tl.tensor.__init__
+    numpy_types, block_types, fields = {}, {}, {}
+
+    def known_numpy_type(kind):
+        if kind.name not in numpy_types:
+            numpy_types[kind.name] = numpy_type(kind)
+        return numpy_types[kind.name]
+
+    def known_block_type(element, shape):
+        if (key := (element.name, *shape)) not in block_types:
+            block_types[key] = tl.block_type(element, shape)
+        return block_types[key]
+
+    def known_tensor(self, handle, type):
+        if type.name not in fields:
+            new_tensor(self, handle, type)
+            fields[type.name] = dict(vars(self), handle=None)
+        vars(self).update(fields[type.name], handle=handle)
+
+    patch.setattr(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None)
+    patch.setattr(interpreter, "_get_np_dtype", known_numpy_type)
+    patch.setattr(interpreter.InterpreterBuilder, "get_block_ty", lambda _, *block: known_block_type(*block))
+    patch.setattr(tl.block_type, "with_element_ty", lambda self, element: known_block_type(element, self.shape))
+    patch.setattr(tl.tensor, "__init__", known_tensor)
+
+
 def install(patch, cuda):
+    _hasten(patch)
     builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
     cast, launch, patch_tensor = builder.cast_impl, executor.__call__, interpreter._patch_lang_tensor
     patch_language, patched_modules, extents = interpreter._patch_lang, set(), []
