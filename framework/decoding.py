@@ -73,6 +73,8 @@ class Writer:
             return [Draw(rules or self.rules, row, 0, (), (), given=tokens[position + 1])]
         if not self.generates:  # for a backend that computes these logits all the same: nothing is sampled
             return [Draw(_NO_RULES, row, 0, (), (), given=0)] * len(self.indices)
+        if len(self.indices) == 1 and not self.is_steered:
+            return [self.rules.draw(row, self.indices[0], tokens)]
         draws = [self.rules.draw(row, index, tokens) for index in self.indices]
         if self.is_steered:
             return [self._steer(draw, index, tokens) for index, draw in zip(self.indices, draws, strict=True)]

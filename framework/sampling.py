@@ -1,8 +1,8 @@
 """What the sampling options mean, in plain torch. Faster samplers are tested against this one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,6 +38,8 @@ class SamplingRules:
     logprobs_mode: LogprobsMode | None = None  # None: no logprobs
     top_logprobs: int = 0
     hidden_states: bool = False  # whether the runner adds each row's state to its token
+    # Where a sampler may keep these rules in its own form, from one step to the next.
+    packed: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, request: PreparedRequest) -> "SamplingRules":
@@ -61,7 +63,8 @@ class SamplingRules:
         banned = [*self.ids_without_token, *self.stop_ids] if position < self.min_tokens else self.ids_without_token
         penalised = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
         noise_key = seeds.noise_key(self.key, choice, position) if self.temperature else 0
-        return Draw(self, row, noise_key, banned, tokens if penalised else ())
+        # It runs for every token, and `Draw(...)` takes twice as long.
+        return tuple.__new__(Draw, (self, row, noise_key, banned, tokens if penalised else (), -1, None, None))
 
 
 class Draw(NamedTuple):

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 _SEED_BITS = 53  # survives JSON readers that hold numbers as doubles
+_NOISE = hashlib.blake2b(digest_size=8, person=b"noise")
+_pack_counters = struct.Struct("<QQQ").pack
 
 
 def _hash(purpose: bytes, data: bytes) -> int:
@@ -24,7 +26,9 @@ def request_key(seed: int, prompt_token_ids: Sequence[int]) -> int:
 
 def noise_key(key: int, choice: int, position: int) -> int:
     """Where the noise for one output token starts; a token id is the counter from there."""
-    return _hash(b"noise", struct.pack("<QQQ", key, choice, position))
+    hasher = _NOISE.copy()  # it runs for every token, and this takes half the time of making one
+    hasher.update(_pack_counters(key, choice, position))
+    return int.from_bytes(hasher.digest(), "little")
 
 
 class RepeatSeeds:

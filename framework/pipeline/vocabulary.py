@@ -1,5 +1,6 @@
 """The bytes that each token adds to a text."""
 
+import contextlib
 import functools
 import json
 import re
@@ -21,6 +22,8 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _ALPHABET = _byte_level_alphabet()
+# Decoders made of these treat only a text's first token apart.
+_TOKENWISE_STEPS = frozenset({"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"})
 
 
 def _decoder_steps(tokenizer: Any) -> set[str] | None:
@@ -47,6 +50,14 @@ class Vocabulary:
         self._byte_level = steps is not None and "ByteLevel" in steps
         self._opaque = steps is None  # its tokens may be parts of characters, and only `decode` knows
         self._byte_fallback = steps is None or "ByteFallback" in steps
+        self._is_tokenwise = self._byte_level or (steps is not None and steps <= _TOKENWISE_STEPS)
+        self.plain_texts: dict[int, str] = {}  # filled by `learn_plain_text`
+
+    def learn_plain_text(self, token_id: int) -> None:
+        """Notes what the token adds after any other, unless it is special, splits a character, or that varies."""
+        if self._is_tokenwise and token_id not in self.plain_texts and token_id not in self.special_ids:
+            with contextlib.suppress(UnicodeDecodeError):
+                self.plain_texts[token_id] = self.piece(token_id, self.mid_text).decode()
 
     def has_token(self, token_id: int) -> bool:
         return token_id in self._tokens

@@ -127,9 +127,29 @@ class Choice:
 class TokenChoice(Choice):
     def __init__(self, index: int, request: PreparedRequest, vocabulary: Vocabulary) -> None:
         super().__init__(index, request)
+        self._ids: list[int] = []
+        # Kept only where more than the id is reported: the garbage collector would have to visit every one.
         self._tokens: list[Token] = []
+        self._keeps_tokens = request.config.logprobs or request.config.return_hidden_states
+        self._triggers: frozenset[str] | None = None  # the reader's, after the last token
         self._vocabulary = vocabulary
         self._length = len(request.continuations[index]) if request.continuations else request.max_tokens
+
+    def add_plain(self, token: Token) -> bool:
+        """Adds a token that is only so much more content, as most are. For any other it does nothing, and says so."""
+        token_id, triggers = token.id, self._triggers
+        text = self._vocabulary.plain_texts.get(token_id)
+        if text is None or triggers is None or (triggers and not triggers.isdisjoint(text)):
+            return False
+        if token_id in self._request.stop_ids or self.token_count + 1 == self._length:
+            return False
+        self.texts.append(text)
+        self._ids.append(token_id)
+        if self._keeps_tokens:
+            self._tokens.append(token)
+        self.token_count += 1
+        self.last_token_time = time.perf_counter()
+        return True
 
     def add(self, token: Token) -> None:
         request, config = self._request, self._request.config
@@ -148,8 +168,13 @@ class TokenChoice(Choice):
         piece = b"" if hidden else self._vocabulary.piece(token.id, self._before(position))
         skipped = request.stop_specials.get(token.id, "") if is_skipped and not is_stop else ""
         self._release(*self._reader.push(piece, may_stop=may_stop, last=is_last, skipped=skipped))
-        self._tokens.append(token)
+        self._ids.append(token.id)
+        if self._keeps_tokens:
+            self._tokens.append(token)
         self.token_count += 1
+        self._triggers = self._reader.triggers
+        if self._triggers is not None:
+            self._vocabulary.learn_plain_text(token.id)
 
         if is_stop or self.stopped:
             self._end("stop", token.id if token.id in config.stop_token_ids else None)
@@ -163,14 +188,14 @@ class TokenChoice(Choice):
         return fields
 
     def _token_ids(self, start: int, end: int) -> list[int]:
-        return [token.id for token in self._tokens[start:end]]
+        return self._ids[start:end]
 
     def _logprobs(self, start: int, end: int) -> list[TokenLogprob]:
         tokens = enumerate(self._tokens[start:end], start)
         return [logprob_entry(self._vocabulary, token, self._before(position)) for position, token in tokens]
 
     def _before(self, position: int) -> list[int]:
-        before = [token.id for token in self._tokens[max(0, position - CONTEXT_TOKENS) : position]]
+        before = self._ids[max(0, position - CONTEXT_TOKENS) : position]
         if self._request.continues_prompt:
             before = (self._request.prompt_token_ids[-CONTEXT_TOKENS:] + before)[-CONTEXT_TOKENS:]
         return before or (self._vocabulary.mid_text if self._request.reply.keeps_first_space else [])

@@ -40,7 +40,7 @@ class Generation:
         self._prompt_scores: Sequence[Token] | None = None
         self._choices = [self._new_choice(index) for index in range(request.config.n)]
         self._unfinished = len(self._choices)
-        self._events: list[tuple[Choice, int, bool]] = []  # choice, position, whether it ends there
+        self._events: list[int] = []  # for each chunk, its step in its choice times n, plus that choice's index
         self.header: dict[str, Any] = {
             "id": responses.new_response_id(),
             "created": int(time.time()),
@@ -58,7 +58,15 @@ class Generation:
         choice = self._choices[index]
         if not isinstance(choice, TokenChoice):
             raise TypeError("this request is answered in text; use emit_text")
-        return self._extend(choice, choice.add, token)
+        with self.lock:
+            if is_plain := not (self.done or choice.finish_reason) and choice.add_plain(token):
+                self._events.append((len(choice.texts) - 1) * len(self._choices) + index)
+                if not self._token_watchers:
+                    return True
+        if not is_plain:
+            return self._extend(choice, choice.add, token)
+        self.notify()
+        return not self.done
 
     def emit_text(
         self,
@@ -92,7 +100,7 @@ class Generation:
                 return True
             if self.request.live or choice.finish_reason:
                 return False
-            self._events = [event for event in self._events if event[0] is not choice]
+            self._events = [event for event in self._events if event % len(self._choices) != index]
             self._choices[index] = self._new_choice(index)
             return True
 
@@ -140,9 +148,8 @@ class Generation:
             except Exception as error:  # a plugin's tool format runs here, on the engine's thread
                 self.error, self.done = engine_error("reading the reply failed", error), True
             else:
-                ends = choice.finish_reason is not None
-                self._events.append((choice, len(choice.texts) - 1, ends))
-                self._unfinished -= ends
+                self._events.append((len(choice.texts) - 1) * len(self._choices) + choice.index)
+                self._unfinished -= choice.finish_reason is not None
                 self.done = self.done or self._unfinished == 0
         self.notify()
         return not (choice.finish_reason or self.done)
@@ -184,7 +191,9 @@ class Generation:
 
     def chunk(self, number: int) -> responses.ChatCompletionStreamResponse:
         with self.lock:
-            choice, position, ends = self._events[number]
+            position, index = divmod(self._events[number], len(self._choices))
+            choice = self._choices[index]
+            ends = choice.finish_reason is not None and position == len(choice.texts) - 1
             is_last = self._unfinished == 0 and number == len(self._events) - 1
         delta = responses.DeltaMessage(role=None if position else "assistant", **choice.delta(position))
         fields = choice.describe(position, position + 1, ends=ends)

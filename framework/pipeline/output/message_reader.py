@@ -40,6 +40,11 @@ class MessageReader:
         return self._text.stopped_by
 
     @property
+    def triggers(self) -> frozenset[str] | None:
+        """Text without these characters is content, and need not be pushed. None while all of it must be."""
+        return self._text.triggers if self._thoughts is self._calls is None and not self._is_before_space else None
+
+    @property
     def _is_undecided(self) -> bool:
         return self._thoughts is not None and self._thoughts.state == "undecided"
 

@@ -8,10 +8,16 @@ class TextStream:
     def __init__(self, stops: Sequence[str] = (), keep_stop: bool = False) -> None:
         self.stopped_by: str | None = None
         self._stops = stops
+        self._stop_starts = frozenset(stop[0] for stop in stops)
         self._keep_stop = keep_stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self._skipped: set[int] = set()  # the places in `_held` that only stop strings see
+
+    @property
+    def triggers(self) -> frozenset[str] | None:
+        """Text without these characters would be released as it is, and change nothing. None while any is held back."""
+        return None if self._held or self._decoder.getstate()[0] else self._stop_starts
 
     def push(self, piece: bytes, *, may_stop: bool = True, last: bool = False, skipped: str = "") -> str:
         """Returns the text that `piece` releases. A stop string that completes while `may_stop` is false is text.
@@ -22,7 +28,7 @@ class TextStream:
         text = self._held + self._decoder.decode(piece, final=last)
         if skipped:
             self._skipped.update(range(len(text), len(text := text + skipped)))
-        if may_stop and (match := self._earliest_stop(text, checked)):
+        if may_stop and self._stops and (match := self._earliest_stop(text, checked)):
             start, end = match
             self.stopped_by = text[start:end]
             return self._release(text[:start]) + (self.stopped_by if self._keep_stop else "")

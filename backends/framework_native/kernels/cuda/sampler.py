@@ -1,7 +1,6 @@
 """Sampling on the GPU: the draws go up as one buffer of integers, and the tokens come back as another."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +10,10 @@ from torch import Tensor
 from framework.backend import Token
 from framework.sampling import Draw, ruled_out, token_ranks
 from framework_native.kernels.cuda import sampler_kernels as kernels
+from framework_native.kernels.cuda.draws import pack_draws
 from framework_native.kernels.cuda.gpu import Gpu, Ints
 
 DRAWS_AT_ONCE = 256  # each takes a few rows of memory as wide as the vocabulary
-_MODES = {None: 0, "raw": 1, "tempered": 2, "processed": 3}
 _FILL_BLOCK = 1024
 
 
@@ -30,12 +29,12 @@ def sample(gpu: Gpu, logits_of: Callable[[slice], Tensor], draws: Sequence[Draw]
 
     If any draw wants its token's rank, every row has one more column, which holds the rank or 0.
     """
-    packed, first_id = _pack(draws)
-    buffer = gpu.upload(packed)
-    if any(draw.history for draw in draws):
-        fill_placeholders(buffer[first_id:], drawn)
-    top = max((draw.rules.top_logprobs for draw in draws if draw.rules.logprobs_mode), default=0)
-    results = buffer.new_empty(len(draws), 2 + 2 * top + (has_ranks := any(draw.wants_rank for draw in draws)))
+    packed = pack_draws(draws)
+    buffer = gpu.upload(packed.buffer)
+    if packed.has_history:
+        fill_placeholders(buffer[packed.first_id :], drawn)
+    has_ranks = packed.has_given and any(draw.wants_rank for draw in draws)
+    results = buffer.new_empty(len(draws), 2 + 2 * packed.top + has_ranks)
 
     for first in range(0, len(draws), DRAWS_AT_ONCE):
         group = draws[first : first + DRAWS_AT_ONCE]
@@ -45,14 +44,16 @@ def sample(gpu: Gpu, logits_of: Callable[[slice], Tensor], draws: Sequence[Draw]
         common = buffer, first, scores, scratch, results, results.shape[1]
         sizes = {"VOCAB": vocab, "BLOCK": min(4096, max(256, triton.next_power_of_2(vocab))), "num_warps": 16}
         kernels.adjust[len(group),](*common, logits, group[0].row, **sizes)
-        for index, draw in enumerate(group):
-            if draw.process is not None:  # adjusted again, from its own scores
-                own = buffer, first + index, scores[index:], scratch[index:], results, results.shape[1]
-                kernels.adjust[1,](*own, draw.process(logits[draw.row - group[0].row]), draw.row, **sizes)
-        _constrain(gpu, scores, group)
+        if packed.is_steered:
+            for index, draw in enumerate(group):
+                if draw.process is not None:  # adjusted again, from its own scores
+                    own = buffer, first + index, scores[index:], scratch[index:], results, results.shape[1]
+                    kernels.adjust[1,](*own, draw.process(logits[draw.row - group[0].row]), draw.row, **sizes)
+            _constrain(gpu, scores, group)
         kernels.choose[len(group),](*common, **sizes)
-        _put_given(gpu, results[first : first + len(group), 0], group)
-        if any(draw.rules.logprobs_mode for draw in group):
+        if packed.has_given:
+            _put_given(gpu, results[first : first + len(group), 0], group)
+        if packed.modes[first : first + len(group)].any():
             kernels.report[len(group),](*common, logits, group[0].row, **sizes)
         if has_ranks:
             results[first : first + len(group), -1] = _ranks(gpu, logits, group, scores)
@@ -83,6 +84,9 @@ def _ranks(gpu: Gpu, logits: Tensor, draws: Sequence[Draw], spare: Tensor) -> Te
 
 
 def read_tokens(results: Ints) -> list[Token | None]:
+    if results.shape[1] == 2:  # the usual step, for which `Token(...)` would take twice as long
+        new, pairs = tuple.__new__, zip(results[:, 0].tolist(), results.view(np.float32)[:, 1].tolist(), strict=True)
+        return [new(Token, (token, logprob, (), (), None)) if token >= 0 else None for token, logprob in pairs]
     width = results.shape[1] // 2 * 2
     ranks = results[:, width].tolist() if width < results.shape[1] else [0] * len(results)
     columns = results[:, :width:2].tolist(), results.view(np.float32)[:, 1::2].tolist(), ranks
@@ -92,40 +96,3 @@ def read_tokens(results: Ints) -> list[Token | None]:
         top = list(zip(ids[1:found], logprobs[1:], strict=False)) if found > 1 else ()
         tokens.append(Token(ids[0], logprobs[0], top, (), rank or None) if found else None)
     return tokens
-
-
-def _pack(draws: Sequence[Draw]) -> tuple[Ints, int]:
-    """The draws' records, the biases, and from the returned offset the lists of ids. Shared lists go up once."""
-    records_size = len(draws) * kernels.RECORD.itemsize // 4
-    biases = {id(draw.rules.bias): draw.rules.bias for draw in draws if draw.rules.bias}
-    pieces: list[Ints] = []
-    places: dict[int, int] = {}
-    end = records_size
-
-    def place(owner: object, values: Any) -> int:
-        nonlocal end
-        if id(owner) not in places:
-            pieces.append(np.asarray(values, np.int32))
-            places[id(owner)], end = end, end + len(values)
-        return places[id(owner)]
-
-    for bias in biases.values():
-        ids, amounts = zip(*bias, strict=True)
-        place(bias, np.concatenate([ids, np.array(amounts, np.float32).view(np.int32)]))
-    end += len(padding := np.zeros(-end % 4, np.int32))  # to 16 bytes, or Triton would compile a second kernel
-    pieces.append(padding)
-    first_id = end
-
-    records = [
-        (
-            *(draw.row, draw.noise_key & 0xFFFFFFFF, draw.noise_key >> 32, max(0, rules.top_k), rules.prompt_length),
-            *(_MODES[rules.logprobs_mode], rules.top_logprobs),
-            *(places.get(id(rules.bias), 0), len(rules.bias)),
-            *(place(draw.banned, draw.banned), len(draw.banned), place(draw.history, draw.history), len(draw.history)),
-            *(rules.temperature, rules.top_p, rules.min_p),
-            *(rules.repetition_penalty, rules.presence_penalty, rules.frequency_penalty),
-        )
-        for draw in draws
-        for rules in [draw.rules]
-    ]
-    return np.concatenate([np.array(records, kernels.RECORD).view(np.int32), *pieces]), first_id
