@@ -47,10 +47,9 @@ class FirstLook:
     def _load(self, batch_invariant: bool) -> Any:
         """With small limits, so that there is little to tune and capture."""
         start, context = time.perf_counter(), max(PROMPT_LENGTHS) + TIMED_TOKENS
-        limits = {"max_num_seqs": len(self._prompts), "max_model_len": context, "max_num_batched_tokens": 256}
-        engine = load_engine(
-            self._folder, "native", device=self._device, batch_invariant=batch_invariant, speculative="off", **limits
-        )
+        options: dict[str, Any] = {"device": self._device, "batch_invariant": batch_invariant, "speculative": "off"}
+        options |= {"max_num_seqs": len(self._prompts), "max_model_len": context, "max_num_batched_tokens": 256}
+        engine = load_engine(self._folder, "native", **options)
         loaded = f"loaded in {time.perf_counter() - start:.0f} s, with {engine.info.kernels} attention"
         self._say(f"batch_invariant={batch_invariant}: {loaded}.")
         return engine

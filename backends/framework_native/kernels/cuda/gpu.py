@@ -4,7 +4,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -37,7 +37,7 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.device = torch_device(index)
         self.name: str = torch.cuda.get_device_name(index)
-        properties = torch.cuda.get_device_properties(index)
+        properties: Any = torch.cuda.get_device_properties(index)  # torch's stubs lack what only NVIDIA has
         self.multiprocessors: int = properties.multi_processor_count
         self.shared_bytes: int = properties.shared_memory_per_block_optin  # the most that a program may take
         self._index = index
