@@ -1,9 +1,9 @@
 """Any backend as a model for lm-evaluation-harness. Importing this imports nothing heavy."""
 
-import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from framework import hookimpl
+from framework_lm_eval.loading import model_class
 
 if TYPE_CHECKING:
     import typer
@@ -17,13 +17,7 @@ def __getattr__(name: str) -> Any:
     """Importing the class also registers it with lm-eval, as "framework-infer"."""
     if name != "FrameworkLM":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if importlib.util.find_spec("lm_eval") is None:
-        from framework.backend import missing_extra
-
-        raise missing_extra("lm-eval", "lm-eval")
-    from framework_lm_eval.model import FrameworkLM
-
-    return FrameworkLM
+    return model_class()
 
 
 @hookimpl

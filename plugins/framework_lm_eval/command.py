@@ -4,14 +4,14 @@ import sys
 
 import typer
 
-import framework_lm_eval
+from framework_lm_eval.loading import model_class
 
 _SUBCOMMANDS = ("run", "ls", "validate")
 
 
 def lm_eval(context: typer.Context) -> None:
     """Run lm-evaluation-harness on any backend. It takes lm-eval's own arguments."""
-    name = framework_lm_eval.FrameworkLM.NAME
+    name = model_class().NAME
     from lm_eval.__main__ import cli_evaluate
 
     given = context.args or ["--help"]

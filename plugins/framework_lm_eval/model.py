@@ -1,10 +1,10 @@
 """The model that lm-eval calls."""
 
 import collections
+import contextlib
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import lm_eval.models  # noqa: F401  lm-eval registers its own models only while it knows no others
@@ -17,6 +17,7 @@ from tqdm import tqdm
 from framework import InferEngine, InferError, InferRequest, InvalidRequestError, RequestConfig, load_engine
 from framework.backend import StrictModel
 from framework_lm_eval.generating import config_for, text_of
+from framework_lm_eval.greedy import are_greedy
 from framework_lm_eval.prompts import Prompts
 
 logger = logging.getLogger("framework.lm_eval")
@@ -24,17 +25,6 @@ logger = logging.getLogger("framework.lm_eval")
 _PAIRS_AT_ONCE = 1024  # after which lm-eval's cache has them
 _SERVER_MARGIN = 6  # other backends score a pair as a prompt, and may keep the last few places for an answer
 _OWNER_KEY = "framework-infer model, version 1"  # in lm-eval's cache, whose own keys are hex digests
-# Of `engine.info`.
-_DECIDING = {
-    "backend",
-    "inner_backend",
-    "model",
-    "revision",
-    "dtype",
-    "quantization",
-    "controller",
-    "controller_arguments",
-}
 
 _Pair = tuple[list[int], list[int]]
 
@@ -76,7 +66,7 @@ class FrameworkLM(LM):  # type: ignore[misc]
         if not isinstance(engine, InferEngine):
             raise InvalidRequestError("lm-eval needs a backend that is built on InferEngine")
         self.engine = engine
-        self._generation_config = given.get("generation_config", "auto")
+        self._cuts: collections.Counter[str] = collections.Counter()
         self._adapter = settings.peft or settings.adapter
         if settings.peft:
             engine.load_adapter(settings.peft, settings.peft)
@@ -101,7 +91,8 @@ class FrameworkLM(LM):  # type: ignore[misc]
             self.engine.close()
 
     def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
-        pairs = [self._fitted(*self._prompts.encode_pair(*request.args)) for request in requests]
+        with self._reporting_cuts(len(requests)):
+            pairs = [self._fitted(*self._prompts.encode_pair(*request.args)) for request in requests]
         results: dict[int, tuple[float, bool]] = {}
         for index, result in self._score(pairs, disable_tqdm):
             results[index] = result
@@ -126,14 +117,15 @@ class FrameworkLM(LM):  # type: ignore[misc]
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         repeats: collections.Counter[str] = collections.Counter()
-        prompts, configs = [], []
+        configs = []
         for context, settings in (request.args for request in requests):
             config = config_for(settings, self._settings.max_gen_toks, self._prompts)
             if config.temperature != 0 and self._takes_seeds():
                 config.seed = (self._settings.seed if config.seed is None else config.seed) + repeats[context]
                 repeats[context] += 1
-            prompts.append(self._prompt(context, config))
             configs.append(config)
+        with self._reporting_cuts(len(requests)):
+            prompts = [self._prompt(each.args[0], config) for each, config in zip(requests, configs, strict=True)]
         answers = [""] * len(requests)
         for index, outcome in self.engine.infer_iter(prompts, configs, use_tqdm=not disable_tqdm):
             if isinstance(outcome, InferError):
@@ -158,7 +150,8 @@ class FrameworkLM(LM):  # type: ignore[misc]
         return self._prompts.template_digest()
 
     def get_model_info(self) -> dict[str, Any]:
-        return {"engine": self.engine.info.model_dump(mode="json")}
+        cuts = {"truncated_contexts": self._cuts["contexts"], "truncated_tokens": self._cuts["tokens"]}
+        return {"engine": self.engine.info.model_dump(mode="json"), **cuts}
 
     def set_cache_hook(self, cache_hook: Any) -> None:
         """lm-eval keys its cache by the request alone, so one model would report another's answers."""
@@ -170,16 +163,13 @@ class FrameworkLM(LM):  # type: ignore[misc]
         super().set_cache_hook(cache_hook)
 
     def _identity(self) -> str:
-        info = self.engine.info.model_dump(include=_DECIDING)
-        files = sorted(Path(info["model"]).glob("*.safetensors"))  # a trainer may save over a folder
+        text = self.engine.model_text
         facts = {
-            **info,
-            **self._settings.model_dump(),
+            "engine": self.engine.fingerprint(),
+            "defaults": text and {k: v for k, v in text.generation_config.items() if k != "transformers_version"},
+            "settings": self._settings.model_dump(),
             "max_length": self.max_length,
-            "generation_config": self._generation_config,
-            "weights": [(file.name, file.stat().st_mtime_ns) for file in files],
-            "weight_version": self.engine.weight_version,
-            "adapter_digest": self.engine.adapters.get(self._adapter or ""),
+            "adapter": self.engine.adapters.get(self._adapter or ""),
         }
         return json.dumps(facts, sort_keys=True, default=str)
 
@@ -194,7 +184,7 @@ class FrameworkLM(LM):  # type: ignore[misc]
         if len(continuation) > self._window:
             raise InvalidRequestError(f"a continuation has {len(continuation)} tokens; at most {self._window} fit")
         room = self._window if self._prompts.text.encoder_decoder else self._window + 1 - len(continuation)
-        return _last(context, room), continuation
+        return self._last(context, room), continuation
 
     def _score(
         self, pairs: Sequence[_Pair], disable_tqdm: bool, needs_greedy: bool = True
@@ -204,10 +194,11 @@ class FrameworkLM(LM):  # type: ignore[misc]
             for first in range(0, len(order), _PAIRS_AT_ONCE):
                 indices = order[first : first + _PAIRS_AT_ONCE]
                 scores = self.engine.score([(self._request(pairs[at][0]), pairs[at][1]) for at in indices])
-                if needs_greedy and scores[0].is_greedy is None and not first:
-                    logger.warning("the server does not tell which token was likeliest, so is_greedy is always false")
-                for index, score in zip(indices, scores, strict=True):
-                    yield index, (score.logprob, bool(score.is_greedy))
+                greedy = [False] * len(scores)
+                if needs_greedy:
+                    greedy = are_greedy(self.engine, [pairs[at] for at in indices], scores, self._request)
+                for index, score, is_greedy in zip(indices, scores, greedy, strict=True):
+                    yield index, (score.logprob, is_greedy)
                 bar.update(len(indices))
 
     def _prompt(self, context: str, config: RequestConfig) -> InferRequest:
@@ -216,7 +207,7 @@ class FrameworkLM(LM):  # type: ignore[misc]
         room = self.max_length - (0 if self._prompts.text.encoder_decoder else config.max_tokens or 0)
         if room < 1:
             raise InvalidRequestError(f"max_gen_toks ({config.max_tokens}) leaves no room in {self.max_length} tokens")
-        return self._request(_last(self._prompts.encode(context) or [self._prompts.prefix], room))
+        return self._request(self._last(self._prompts.encode(context) or [self._prompts.prefix], room))
 
     def _request(self, ids: list[int]) -> InferRequest:
         return InferRequest(prompt_token_ids=ids, adapter=self._adapter)
@@ -225,11 +216,19 @@ class FrameworkLM(LM):  # type: ignore[misc]
         able = self.engine.capabilities
         return able.honours("seed") and all(caveat.option != "seed" for caveat in able.caveats)
 
+    def _last(self, ids: list[int], room: int) -> list[int]:
+        """As in `hf`, a context that does not fit loses its start, BOS and all."""
+        if len(ids) > room:
+            self._cuts.update(contexts=1, tokens=len(ids) - room)
+        return ids[-room:]
 
-def _last(ids: list[int], room: int) -> list[int]:
-    if len(ids) > room:
-        logger.warning("a context has %d tokens and %d fit, so its first %d are cut", len(ids), room, len(ids) - room)
-    return ids[-room:]
+    @contextlib.contextmanager
+    def _reporting_cuts(self, requests: int) -> Iterator[None]:
+        before = self._cuts.copy()
+        yield
+        if new := self._cuts - before:
+            message = "%d of %d contexts do not fit, so %d tokens are cut from their starts"
+            logger.warning(message, new["contexts"], requests, new["tokens"])
 
 
 register_model(FrameworkLM.NAME)(FrameworkLM)

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from framework import InferEngine, InferRequest, InvalidRequestError, UnsupportedError
-from framework.backend import ModelText, Vocabulary
+from framework.backend import ControlTokens, ModelText, Vocabulary
 
 # lm-eval wants a conversation as one text. Where only the server has the template, it is carried as JSON behind this.
 _CONVERSATION = "\x00conversation\x00"
-_SAMPLE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]
+_SAMPLE = [{"role": "user", "content": "a"}]
 _KEPT_TEXTS = 16  # a question's choices come together
 
 
@@ -56,9 +56,19 @@ class Prompts:
     def _prefix_text(self) -> str:
         return self._engine.detokenize([self.prefix])
 
+    @functools.cached_property
+    def _controls(self) -> ControlTokens:
+        return ControlTokens(self.text.tokenizer, [self._engine.preparer.chat_template or ""])
+
     def encode(self, text: str) -> list[int]:
         adds_special = self._add_bos_token is not False and not text.startswith(self._prefix_text)
-        return list(self.text.tokenizer.encode(text, add_special_tokens=adds_special, verbose=False))
+        plain = self._controls.unescape(text)
+        ids = self._engine.tokenize(InferRequest(prompt=plain) if adds_special else plain)
+        if plain == text:
+            return ids
+        bare = self._engine.tokenize(plain)
+        start = ids.index(bare[0])
+        return [*ids[:start], *self._controls.encode(text), *ids[start + len(bare) :]]
 
     def encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         if not context:
@@ -76,21 +86,33 @@ class Prompts:
         fields = {"continue_final_message": not add_generation_prompt, "chat_template_kwargs": self._variables}
         if not self.has_tokenizer:
             return _CONVERSATION + json.dumps({"messages": messages, **fields}, ensure_ascii=False)
-        # The engine may have been loaded with another template than the tokenizer's, so its ids decide.
-        ids = self._engine.tokenize(InferRequest(messages, **fields))
+        if (text := self._as_text(InferRequest(messages, **fields))) is None:
+            # A message spells a control token. It goes through lm-eval in disguise, and `encode` keeps it text.
+            escape = self._controls.escape
+            disguised = [
+                m if m["role"] == "assistant" else escape(m, keep_tags=m["role"] == "system") for m in messages
+            ]
+            text = self._as_text(InferRequest(disguised, **fields))
+        if text is None:
+            raise UnsupportedError("no text gives exactly this chat template's ids")
+        return text
+
+    def _as_text(self, request: InferRequest) -> str | None:
+        """A text that has the request's ids."""
+        ids = self._engine.tokenize(request)
         if self._engine.tokenize(text := self._engine.detokenize(ids)) == ids:
             return text
-        if self.text.tokenizer.chat_template:
-            text = self.text.tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=not add_generation_prompt,
-                **self._variables,
-            )
-            if self._engine.tokenize(text) == ids:
-                return str(text)
-        raise UnsupportedError("no text gives exactly this chat template's ids; set the template on the tokenizer")
+        if (template := self._engine.preparer.chat_template) is None:
+            return None
+        text = self.text.tokenizer.apply_chat_template(
+            request.messages,
+            chat_template=template,
+            tokenize=False,
+            add_generation_prompt=not request.continue_final_message,
+            continue_final_message=request.continue_final_message,
+            **self._variables,
+        )
+        return str(text) if self._engine.tokenize(text) == ids else None
 
     def as_written(self, context: str) -> InferRequest:
         """For a server that keeps the tokenizer to itself."""
@@ -99,4 +121,5 @@ class Prompts:
         return InferRequest(prompt=context)
 
     def template_digest(self) -> str:
-        return hashlib.sha256(self.render(_SAMPLE, add_generation_prompt=True).encode()).hexdigest()[:16]
+        facts = [self._engine.preparer.chat_template, self._variables, self.render(_SAMPLE, add_generation_prompt=True)]
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

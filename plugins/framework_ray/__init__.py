@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from framework import Backend, Capabilities, hookimpl
+from framework import Backend, hookimpl
+from framework_ray.capabilities import CAPABILITIES
 
 __all__: list[str] = []
-
-# It can pass on every option. A loaded engine has just what its replicas have.
-CAPABILITIES = Capabilities.steered("images", "extra_body", "adapter", "return_hidden_states")
 
 
 def _engine(model: Any, /, **given: Any) -> Any:

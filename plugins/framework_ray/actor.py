@@ -27,7 +27,7 @@ from framework import (
     load_engine,
 )
 from framework.backend import as_engine, available_cores, one_line
-from framework_ray import CAPABILITIES
+from framework_ray.capabilities import CAPABILITIES
 from framework_ray.wire import Description, Order, pack, pack_text, unpack
 
 HEARTBEAT_SECONDS = 5

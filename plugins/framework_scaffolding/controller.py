@@ -3,9 +3,9 @@
 import pkgutil
 from abc import abstractmethod
 from collections.abc import Callable, Generator
-from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
-from pydantic import BeforeValidator, ConfigDict
+from pydantic import ConfigDict
 
 from framework import InferRequest, RequestConfig
 from framework.backend import StrictModel, one_line
@@ -56,14 +56,3 @@ def imported(value: Any) -> Any:
         return pkgutil.resolve_name(value)
     except Exception as error:
         raise ValueError(f"cannot import {value!r:.80}: {one_line(error)}") from None
-
-
-def _from_spec(value: Any) -> Any:
-    from framework_scaffolding.specs import parse_spec  # which needs Controller
-
-    if not isinstance(value, str):
-        return value
-    return parse_spec(value[1:-1] if value.startswith("(") and value.endswith(")") else value)
-
-
-Nested: TypeAlias = Annotated[Callable[..., Any], BeforeValidator(_from_spec)]

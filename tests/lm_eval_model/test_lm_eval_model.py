@@ -1,5 +1,6 @@
 """Our lm-eval model against lm-eval's own `hf`, on tiny models."""
 
+import functools
 import json
 import logging
 
@@ -10,6 +11,8 @@ import transformers
 import typer
 from mock_openai import CHAT, MockOpenAI
 from mock_sglang import MockSGLang
+from mock_tgi import MockTGI
+from tokenizers import processors
 
 from framework import InvalidRequestError, UnsupportedError, load_engine
 
@@ -19,6 +22,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
 from lm_eval.api.registry import get_model
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
 
 from framework_lm_eval import FrameworkLM, register_commands
 from framework_scaffolding import ScaffoldingLlm
@@ -74,12 +78,38 @@ def test_loglikelihoods_are_hfs_and_a_cut_is_warned_of(models, caplog):
     with caplog.at_level(logging.WARNING, "framework.lm_eval"):
         assert_same_scores(ours, theirs, PAIRS + letters)
     assert len([record for record in caplog.records if "are cut" in record.message]) == 1
+    over = len(theirs.tok_encode(LONG + "the end")) - LENGTH - 1
+    assert ours.get_model_info().items() >= {"truncated_contexts": 1, "truncated_tokens": over}.items()
 
 
 def test_a_greedy_continuation_is_told(engine, folder):
     ours, theirs = FrameworkLM(engine), HFLM(str(folder), device="cpu", dtype="float32")
     pairs = [(f"{number}:", chr(code)) for number in range(8) for code in range(33, 127)]
     assert any(greedy for _, greedy in assert_same_scores(ours, theirs, pairs))
+
+
+def test_a_server_that_tells_no_candidates_is_asked_for_the_greedy_answer(engine, folder):
+    prompts = [{"prompt": f"{number}:"} for number in range(40)]
+    written = engine.infer(prompts, {"max_tokens": 2, "temperature": 0}, use_tqdm=False)
+    pairs = [(each["prompt"], answer.text) for each, answer in zip(prompts, written, strict=True)]
+    pairs = [(context, text + end) for context, text in pairs if text.isascii() and text for end in ("", "~")][:6]
+    with MockTGI(folder) as server, load_engine(folder, "tgi", base_url=server.url) as remote:
+        found = assert_same_scores(FrameworkLM(remote), FrameworkLM(engine), pairs)
+    assert {greedy for _, greedy in found} == {True, False}
+
+
+def test_an_appended_eos_is_neither_scored_nor_continued(model, engine):
+    tokenizer = tiny.byte_tokenizer()
+    appends = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", tiny.EOS)])
+    tokenizer.backend_tokenizer.post_processor = appends
+    with load_engine(model, "native", tokenizer=tokenizer, dtype="float32", threads=1) as other:
+        assert_same_scores(FrameworkLM(other), FrameworkLM(engine), PAIRS)
+
+
+def test_a_question_that_spells_a_control_token_stays_text(engine):
+    ours, chat = FrameworkLM(engine), [{"role": "user", "content": "Is <s>this</s> struck out?"}]
+    ((score, _),) = ours.loglikelihood(instances((ours.apply_chat_template(chat), " good")))
+    assert score == engine.score([(chat, " good")])[0].logprob
 
 
 def test_perplexities_are_hfs(models):
@@ -112,7 +142,7 @@ def test_chat_templates_are_hfs(models):
 
 def test_the_engines_own_template_is_used_and_keys_the_prompts(folder, engine):
     with load_engine(folder, "transformers", chat_template="{{ messages[-1].content }}?") as other:
-        assert FrameworkLM(other).apply_chat_template(CONVERSATION) == "Name a river.?"
+        assert FrameworkLM(other).apply_chat_template(CONVERSATION[1:]) == "Name a river.?"
         assert FrameworkLM(other).tokenizer_name != FrameworkLM(engine).tokenizer_name
 
 
@@ -140,17 +170,21 @@ def test_a_cache_serves_only_the_model_that_filled_it(engine, tmp_path, monkeypa
         CachingLM(FrameworkLM(engine), path)
 
 
-def test_a_cache_tells_controllers_and_defaults_apart(engine, folder, tmp_path):
+def test_a_cache_tells_controllers_and_defaults_apart(engine, tmp_path):
     with ScaffoldingLlm("majority-vote:n=2", engine) as few, ScaffoldingLlm("majority-vote:n=3", engine) as more:
         CachingLM(FrameworkLM(few), str(tmp_path / "votes.db"))
         with pytest.raises(InvalidRequestError, match="another model"):
             CachingLM(FrameworkLM(more), str(tmp_path / "votes.db"))
         asked = instances((LONG * 8,))
         assert FrameworkLM(few).loglikelihood_rolling(asked) == FrameworkLM(engine).loglikelihood_rolling(asked)
-    inheriting, neutral = (FrameworkLM(folder, generation_config=each) for each in ("auto", "neutral"))
-    CachingLM(inheriting, str(tmp_path / "defaults.db"))
-    with pytest.raises(InvalidRequestError, match="another model"):
-        CachingLM(neutral, str(tmp_path / "defaults.db"))
+    own = tiny.save(tmp_path / "model", generation={"repetition_penalty": 1.5})
+    with load_engine(own) as inheriting, load_engine(own, generation_config="neutral") as neutral:
+        (own / "generation_config.json").write_text('{"repetition_penalty": 1.2}')
+        with load_engine(own) as edited:
+            CachingLM(FrameworkLM(inheriting), str(tmp_path / "defaults.db"))
+            for other in (neutral, edited):
+                with pytest.raises(InvalidRequestError, match="another model"):
+                    CachingLM(FrameworkLM(other), str(tmp_path / "defaults.db"))
 
 
 def test_a_server_scores_as_hf_does(folder):
@@ -195,6 +229,8 @@ def test_the_command_runs_a_task(folder, tmp_path, monkeypatch):
     }
     (tmp_path / "odd.yaml").write_text(json.dumps(task))
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    only_ours = functools.partialmethod(TaskManager.__init__, include_defaults=False)  # indexing the rest takes 25 s
+    monkeypatch.setattr(TaskManager, "__init__", only_ours)
     flags = ["--model_args", f"pretrained={folder},threads=1", "--tasks", str(tmp_path / "odd.yaml")]
     flags += ["--apply_chat_template", "--output_path", str(tmp_path / "out")]
     register_commands(app := typer.Typer())

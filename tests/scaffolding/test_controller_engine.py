@@ -129,6 +129,11 @@ def test_a_reward_model_named_in_a_spec_scores_as_transformers_does(native, clas
     assert response.usage.prompt_tokens == 4 * len(response.prompt_token_ids) + sum(ids.numel() for ids in inputs)
 
 
+def test_an_answer_writes_no_turn_for_the_reward_model(classifier):
+    reward, question = RewardModel(classifier[1]), InferRequest([{"role": "user", "content": "Hi"}])
+    assert reward.measure(question, "a</s>")[1] == reward.measure(question, "a")[1] + len("</s>")
+
+
 def test_a_reward_model_cuts_nothing_unasked_and_must_be_a_classifier(native, classifier, folder):
     with pytest.raises(InvalidRequestError, match="reads 512"):
         RewardModel(classifier[1])("Hi", "x" * 600)

@@ -3,8 +3,9 @@
 from pydantic import Field
 
 from framework import InferRequest, RequestConfig
-from framework_scaffolding.controller import Nested, Plain, Process
+from framework_scaffolding.controller import Plain, Process
 from framework_scaffolding.controllers.scoring import MAX_SAMPLES, Scoring, reportable, warn_if_greedy
+from framework_scaffolding.nesting import Nested
 from framework_scaffolding.tasks import Output, as_output
 
 

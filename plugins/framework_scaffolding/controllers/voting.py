@@ -1,9 +1,10 @@
 """Majority vote."""
 
 from framework import InferRequest, RequestConfig
-from framework_scaffolding.controller import Nested, Plain, Process
+from framework_scaffolding.controller import Plain, Process
 from framework_scaffolding.controllers.scoring import Scoring, warn_if_greedy
 from framework_scaffolding.controllers.tally import Ballot, Voting
+from framework_scaffolding.nesting import Nested
 from framework_scaffolding.tasks import Output, as_output
 
 
