@@ -84,6 +84,9 @@ def test_caches_tell_images_apart_by_their_pixels(checkpoints, native, monkeypat
     first_image_token = red.prompt_token_ids.index(native.tokenize("<image>")[0])
     cached = [each.usage.prompt_tokens_details.cached_tokens for each in (red, blue, again)]
     assert cached == [0, first_image_token // 4 * 4, (red.usage.prompt_tokens - 1) // 4 * 4] and len(passes) == 2
+    messages, images = asking(LEAD, RED, "What is it?")
+    salted = one(native, InferRequest(messages, images=images, cache_salt="another client"), **GREEDY)
+    assert (salted.usage.prompt_tokens_details.cached_tokens, len(passes), bits(salted)) == (0, 3, bits(red))
     with load_engine(checkpoints["idefics3"][0], "native", enable_prefix_caching=False) as cold:
         assert bits(one(cold, request(LEAD, BLUE, "What is it?"), **GREEDY)) == bits(blue) != bits(red) == bits(again)
 

@@ -27,7 +27,7 @@ for index, steered in [
 
 def load_ahead(folder, **options):
     with running_ahead():
-        return load_engine(folder, "native", threads=1, speculative="off", **options)
+        return load_engine(folder, "native", threads=1, **{"speculative": "off"} | options)
 
 
 @pytest.fixture(scope="module")
@@ -38,13 +38,14 @@ def alone(folder):
     return responses
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(
     order=st.permutations(range(len(REQUESTS))),
     block_size=st.sampled_from([1, 4, 16]),
     pool_tokens=st.sampled_from([96, 160, 4096]),
     max_num_batched_tokens=st.sampled_from([1, 5, 512]),
     max_num_seqs=st.sampled_from([2, 256]),
+    speculative=st.sampled_from(["off", "ngram"]),
 )
 def test_stops_forks_preemption_and_cancels(folder, alone, order, pool_tokens, **options):
     with load_ahead(folder, num_blocks=pool_tokens // options["block_size"], **options) as engine:

@@ -18,7 +18,7 @@ class Ahead:
         return getattr(self.runner, name)
 
     def filled(self, tokens):
-        return [token if token >= 0 else self.drawn[placeholder(token)].id for token in tokens]
+        return [token if token >= 0 else getattr(self.drawn[placeholder(token)], "id", 0) for token in tokens]
 
     def start(self, plan, draws):
         chunks = [chunk._replace(tokens=self.filled(chunk.tokens)) for chunk in plan.chunks]
@@ -30,12 +30,12 @@ class Ahead:
 
 @contextlib.contextmanager
 def running_ahead():
-    """For the engines that are loaded inside it, with `speculative="off"`."""
+    """For the engines that are loaded inside it."""
 
-    def load_rank(blueprint, load=native_engine.load_rank):
-        runner, loaded = load(blueprint)
+    def load(*arguments, load=native_engine._load):
+        runner, loaded = load(*arguments)
         return Ahead(runner), loaded
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native_engine, "load_rank", load_rank)
+        patch.setattr(native_engine, "_load", load)
         yield
