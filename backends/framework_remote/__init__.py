@@ -32,6 +32,14 @@ def register_backends(register: Callable[[Backend], None]) -> None:
     )
     register(
         Backend(
+            name="anthropic",
+            engine="framework_remote.engine:anthropic_engine",
+            summary="Anthropic's Messages API, or any server that has it",
+            capabilities=capabilities.ANTHROPIC,
+        )
+    )
+    register(
+        Backend(
             name="sglang",
             engine="framework_remote.engine:sglang_engine",
             summary="An SGLang server, through its native /generate",

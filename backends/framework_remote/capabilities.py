@@ -107,6 +107,15 @@ OPENAI = answering_in_text(
         exact=_names(f"presence_penalty frequency_penalty logit_bias top_logprobs images {_CALLS}"), inexact=_UNPROMISED
     )
 )
+RESPONSES = without(OPENAI, *_PENALTIES, "logit_bias")
+_MESSAGES = answering_in_text(Capabilities(exact=_names(f"top_k images {_CALLS}")))
+ANTHROPIC = (
+    replace(_MESSAGES, inexact={"thinking_token_budget": "the model takes it as a target"})
+    .refused_when("temperature", lambda config: (config.temperature or 0) > 1, "it goes up to 1")
+    .refused_when(
+        "thinking_token_budget", lambda config: 0 < (config.thinking_token_budget or 0) < 1024, "it starts at 1,024"
+    )
+)
 OLLAMA = answering_in_text(
     Capabilities(exact=_names("top_logprobs images json_schema tools"), inexact=_UNPROMISED | _COUNTS_THE_PROMPT)
 )
@@ -153,6 +162,8 @@ VLLM_TEXT = with_images(answering_in_text(without(VLLM, "min_tokens")))
 OWN = Capabilities(exact=VLLM.exact | {"logprobs_mode"})
 OWN_TEXT = answering_in_text(without(OWN, "min_tokens", "logprobs_mode"))
 OWN_TEXT = replace(OWN_TEXT, exact=OWN_TEXT.exact | {"images", "thinking_token_budget"})
+OWN_RESPONSES = replace(RESPONSES, exact=RESPONSES.exact | {"seed", "logprobs"}, inexact={})
+OWN_MESSAGES = replace(_MESSAGES, exact=_MESSAGES.exact | {"seed", "thinking_token_budget"})
 
 
 def vllm_capabilities(*, processed_logprobs: bool = False, lacking: Iterable[str] = ()) -> Capabilities:
@@ -187,8 +198,9 @@ SGLANG = _SGLANG.refused_when(
     lambda config: config.seed is not None and _samples(config),
     "sampling needs a server started with --enable-deterministic-inference",
 )
-SGLANG_DETERMINISTIC = _SGLANG.refused_when(
-    "min_p", lambda config: config.min_p and _samples(config), "it fails a server with deterministic inference"
+SGLANG_DETERMINISTIC = _SGLANG
+SGLANG_0_DETERMINISTIC = _SGLANG.refused_when(
+    "min_p", lambda config: config.min_p and _samples(config), "before 1.0, it fails deterministic inference"
 )
 
 TGI = (

@@ -55,9 +55,10 @@ class Endpoint:
         self.on_new_connection: Callable[[float], Awaitable[None]] | None = None
 
         headers = httpx2.Headers({name: value.get_secret_value() for name, value in options.extra_headers.items()})
-        if (key := options.key_for(url)) is not None:
-            headers.setdefault("authorization", f"Bearer {key.get_secret_value()}")
-        secrets = {part for value in headers.values() for part in (value, value.split()[-1])}
+        given = [*headers.values(), *([key.get_secret_value()] if (key := options.key_for(url)) else [])]
+        for name, value in options.headers_for(key).items():
+            headers.setdefault(name, value)
+        secrets = {part for value in given for part in (value, value.split()[-1])}
         self._secrets = sorted((each for each in secrets if len(each) >= _SHORTEST_SECRET), key=len, reverse=True)
         # The transport bounds the requests in flight, so none waits for a connection while its clock runs.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=_IDLE_SECONDS)

@@ -10,13 +10,23 @@ from typing import Any
 from framework import EngineError, EngineInfo, InvalidRequestError, LoadError, UnsupportedError
 from framework.backend import AsyncEngine, LoopThread, ModelText, PreparedRequest
 from framework_remote.adapters import Adapters
-from framework_remote.clients import framework_infer, llama_cpp, openai_chat, sglang, tgi, vllm
+from framework_remote.clients import (
+    anthropic,
+    discovery,
+    framework_infer,
+    llama_cpp,
+    openai_chat,
+    openai_responses,
+    sglang,
+    tgi,
+    vllm,
+)
 from framework_remote.clients.base import ServerClient
 from framework_remote.endpoint import Endpoint
 from framework_remote.inexact import InexactOptions
 from framework_remote.model_names import ANY_MODEL, require_model
 from framework_remote.model_text import find_model_text
-from framework_remote.options import OpenAIOptions, RemoteOptions
+from framework_remote.options import AnthropicOptions, OpenAIOptions, RemoteOptions
 from framework_remote.relay.structured import adapt_request
 from framework_remote.server_info import OWN_KIND, ServerInfo
 from framework_remote.transport import Transport
@@ -99,10 +109,18 @@ class RemoteEngine(AsyncEngine):
         if request.cache_salt and not self._client.isolates_cache:
             self._inexact.report("cache_salt", "the server has no way to keep its prefix cache apart")
             request = dataclasses.replace(request, inexact=(*request.inexact, "cache_salt"))
-        return request if self._client.follows_contract else adapt_request(request, self.capabilities)
+        return (
+            request
+            if self._client.follows_contract
+            else adapt_request(request, self.capabilities, needs_properties=self._client.server.kind == "tgi")
+        )
 
 
 def _choose_client(backend: str, model: str, server: ServerInfo, options: RemoteOptions) -> ServerClient:
+    api = options.api if isinstance(options, OpenAIOptions) else None
+    if backend == "anthropic" or api == "responses":
+        _require_no_tokenizer(options)
+        return anthropic.AnthropicClient(server) if backend == "anthropic" else openai_responses.ResponsesClient(server)
     id_client = _ID_CLIENTS.get(server.kind) if server.answers_in_ids else None
     text = None
     if options.tokenizer is not False and (id_client or options.tokenizer is not None):
@@ -116,7 +134,13 @@ def _choose_client(backend: str, model: str, server: ServerInfo, options: Remote
     for name in ("revision", "max_model_len", "trust_remote_code"):
         if text is None and getattr(options, name):
             raise InvalidRequestError(f"{name} needs a tokenizer; load the engine with tokenizer=")
-    return openai_chat.OpenAIChatClient(server, text)
+    return openai_chat.OpenAIChatClient(server, text, may_use_responses=api == "auto")
+
+
+def _require_no_tokenizer(options: RemoteOptions) -> None:
+    for name in ("tokenizer", "revision", "max_model_len", "trust_remote_code"):
+        if getattr(options, name) not in (None, False):
+            raise InvalidRequestError(f"{name} cannot go with an API that takes only messages")
 
 
 async def _require_same_tokenizer(transport: Transport, client: ServerClient, text: ModelText) -> None:
@@ -134,7 +158,11 @@ async def _require_same_tokenizer(transport: Transport, client: ServerClient, te
 
 def openai_engine(model: Any, /, **given: Any) -> RemoteEngine:
     options = OpenAIOptions(**given)
-    return RemoteEngine("openai", model, options, functools.partial(openai_chat.describe, options.server))
+    return RemoteEngine("openai", model, options, functools.partial(discovery.describe, options.server))
+
+
+def anthropic_engine(model: Any, /, **given: Any) -> RemoteEngine:
+    return RemoteEngine("anthropic", model, AnthropicOptions(**given), anthropic.describe)
 
 
 def vllm_engine(model: Any, /, **given: Any) -> RemoteEngine:

@@ -2,14 +2,24 @@
 
 import email.utils
 import math
+import re
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from framework import AccessError, EngineError, InferError, InvalidRequestError, UnsupportedError
 
-_TGI_STATUSES = {"validation": 422, "generation": 424, "overloaded": 429}
+_STATUSES = {
+    **dict.fromkeys(("invalid_request_error", "invalid_prompt", "context_length_exceeded", "invalid_image"), 400),
+    "authentication_error": 401,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "validation": 422,
+    "generation": 424,
+    **dict.fromkeys(("overloaded", "rate_limit_error", "rate_limit_exceeded"), 429),
+}
 _NO_ACCESS = {"insufficient_quota", "invalid_api_key", "billing_error", "billing_hard_limit_reached"}
+_NO_ACCESS_AS_400 = re.compile(r"credit balance is too low|API key (not valid|expired)")  # Anthropic's and Gemini's
 _MODERATED = {"content_filter", "content_policy_violation", "moderation_blocked"}
 
 
@@ -42,7 +52,7 @@ def error_for(status: int, message: str, reply: Any = None, retry_after: float |
     codes = {str(details.get(name)) for name in ("code", "type")}
     if status == 401:
         return AccessError(f"{message} (pass api_key or api_key_env)")
-    if status == 402 or codes & _NO_ACCESS:
+    if status == 402 or codes & _NO_ACCESS or (status == 400 and _NO_ACCESS_AS_400.search(message)):
         return AccessError(message)
     is_moderated = codes & _MODERATED or "flagged_input" in str(details.get("metadata"))  # the second is OpenRouter's
     if status in (400, 413, 422) or (status == 403 and is_moderated):
@@ -61,9 +71,20 @@ def missing_logprobs(what: str = "logprobs", hint: str = "") -> UnsupportedError
 
 
 def _details(reply: Any) -> Mapping[str, Any]:
+    if isinstance(reply, list) and len(reply) == 1:  # Gemini's
+        reply = reply[0]
     if not isinstance(reply, Mapping):
         return {}
-    return reply["error"] if isinstance(reply.get("error"), Mapping) else reply
+    return _failed_part(reply) or reply
+
+
+def _failed_part(reply: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """An error may be the reply, or lie in it, in its choice, or in the response that an event holds."""
+    choices = reply.get("choices")
+    for part in (reply, reply.get("response"), *(choices if isinstance(choices, list) else ())):
+        if isinstance(part, Mapping) and (error := part.get("error")):
+            return error if isinstance(error, Mapping) else part
+    return reply if "error" in (reply.get("object"), reply.get("type")) else None
 
 
 def message_in(reply: Any) -> str:
@@ -73,15 +94,13 @@ def message_in(reply: Any) -> str:
 
 def status_in(reply: Any) -> int | None:
     """The status of an error that came inside a reply with status 200, or None if it is no error."""
-    if not isinstance(reply, Mapping) or not (reply.get("error") or reply.get("object") == "error"):
+    if not isinstance(reply, Mapping) or (details := _failed_part(reply)) is None:
         return None
-    details = _details(reply)
     for name in ("code", "http_status_code", "status_code"):
         if isinstance(details.get(name), int):
             return int(details[name])
-    if details.get("type") == "invalid_request_error":
-        return 400
-    return _TGI_STATUSES.get(str(reply.get("error_type")), 500)
+    names = (str(details.get(name)) for name in ("code", "type", "error_type"))
+    return next((_STATUSES[name] for name in names if name in _STATUSES), 500)
 
 
 def retry_after_in(headers: Mapping[str, str]) -> float | None:

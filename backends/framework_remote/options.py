@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 import httpx2
 from pydantic import Field, SecretStr, field_validator, model_validator
@@ -12,8 +12,6 @@ from framework import InvalidRequestError
 from framework.backend import EngineOptions
 
 ServerKind: TypeAlias = Literal["generic", "openai", "llama.cpp", "vllm", "ollama", "lmdeploy", "framework-infer"]
-
-OPENAI_URL = "https://api.openai.com/v1"
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[ -~]+")
@@ -101,26 +99,51 @@ class RemoteOptions(EngineOptions):
             return _key_in(self.api_key_env)
         return self.api_key.get(url) if isinstance(self.api_key, dict) else self.api_key
 
+    def headers_for(self, key: SecretStr | None) -> dict[str, str]:
+        """The API's own headers. `extra_headers` replace those of the same name."""
+        return {"authorization": f"Bearer {key.get_secret_value()}"} if key else {}
 
-class OpenAIOptions(RemoteOptions):
-    server: ServerKind | Literal["auto"] = "auto"
+
+class HostedOptions(RemoteOptions):
+    """For an API that has a default address, and environment variables for another address and for the key."""
+
+    default_url: ClassVar[str]
+    url_variable: ClassVar[str]
+    key_variable: ClassVar[str]
 
     def urls(self) -> list[str]:
-        return self.base_url or [_environment_url()]
+        return self.base_url or [self._environment_url()]
 
     def key_for(self, url: str) -> SecretStr | None:
-        """OPENAI_API_KEY belongs to OPENAI_BASE_URL, or else to OpenAI, and goes nowhere else."""
+        """The environment's key belongs to the environment's URL, or else to the default one, and goes nowhere else."""
         given = self.api_key is not None or self.api_key_env is not None
-        if given or not os.environ.get("OPENAI_API_KEY") or _origin(url) != _origin(_environment_url()):
+        if given or not os.environ.get(self.key_variable) or _origin(url) != _origin(self._environment_url()):
             return super().key_for(url)
-        return _key_in("OPENAI_API_KEY")
+        return _key_in(self.key_variable)
+
+    def _environment_url(self) -> str:
+        try:
+            return _checked_url(os.environ.get(self.url_variable) or self.default_url)
+        except ValueError as error:
+            raise InvalidRequestError(f"{self.url_variable}: {error}") from None
 
 
-def _environment_url() -> str:
-    try:
-        return _checked_url(os.environ.get("OPENAI_BASE_URL") or OPENAI_URL)
-    except ValueError as error:
-        raise InvalidRequestError(f"OPENAI_BASE_URL: {error}") from None
+class OpenAIOptions(HostedOptions):
+    default_url = "https://api.openai.com/v1"
+    url_variable = "OPENAI_BASE_URL"
+    key_variable = "OPENAI_API_KEY"
+
+    server: ServerKind | Literal["auto"] = "auto"
+    api: Literal["auto", "chat", "responses"] = "auto"
+
+
+class AnthropicOptions(HostedOptions):
+    default_url = "https://api.anthropic.com"
+    url_variable = "ANTHROPIC_BASE_URL"
+    key_variable = "ANTHROPIC_API_KEY"
+
+    def headers_for(self, key: SecretStr | None) -> dict[str, str]:
+        return {"anthropic-version": "2023-06-01", **({"x-api-key": key.get_secret_value()} if key else {})}
 
 
 def _key_in(variable: str) -> SecretStr:

@@ -22,6 +22,7 @@ class ServerInfo:
     max_prompt_tokens: int = 0
     max_output_tokens: int = 0
     takes_images: bool = False
+    adaptive_thinking: bool = True  # unless it says that it needs a budget
     deterministic: bool = False
     template_takes_tools: bool = True  # unless it says otherwise
     answers_in_ids: bool = True  # where its kind can

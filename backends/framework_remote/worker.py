@@ -71,7 +71,7 @@ class RemoteWorker:
 
     async def _score(self, generation: Generation, child: ChildRequest, endpoint: Endpoint) -> None:
         config = child.request.config.model_copy(update={"max_tokens": 1, "min_tokens": 0})
-        request = dataclasses.replace(child.request, config=config)
+        request = dataclasses.replace(child.request, config=config, length_reason=None)
         child = ChildRequest(request=request, scores_prompt=True, adapter=child.adapter)
         writer = ChoiceWriter(generation, child, self._inexact.report)
         async with contextlib.aclosing(self._generate(generation, endpoint, child)) as deltas:

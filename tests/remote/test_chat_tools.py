@@ -11,7 +11,7 @@ MILES = '{"unit": "miles"}'
 
 
 def call(name="walk", arguments=MILES):
-    return {"id": "call_1", "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"id": f"call_{name}", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def replying(hosted, calls, finish="tool_calls"):
@@ -67,14 +67,17 @@ def test_what_the_protocol_lacks_is_refused(hosted, connect, request_, config):
         connect().submit(request_, config)
 
 
-def test_calls_arrive_whole_and_can_be_sent_back(hosted, connect):
+def test_calls_stream_name_first_and_can_be_sent_back(hosted, connect):
     engine = connect()
     replying(hosted, [call(), call("wait", "")], finish="stop")
     choice, chunks = one(engine, asking()).choices[0], list(engine.submit(asking()))
     expected = [("walk", MILES), ("wait", "{}")]
     assert [(each.function.name, each.function.arguments) for each in choice.message.tool_calls] == expected
-    (streamed,) = filter(None, (each.choices[0].delta.tool_calls for each in chunks))
-    assert [(each.function.name, each.function.arguments) for each in streamed] == expected
+    streamed = [call for each in chunks for call in each.choices[0].delta.tool_calls or ()]
+    assert [(each.index, each.function.name, each.function.arguments) for each in streamed] == [
+        *[(0, "walk", ""), *((0, None, part) for part in MILES)],
+        *[(1, "wait", ""), (1, None, "{}")],
+    ]
     assert choice.finish_reason == chunks[-1].choices[0].finish_reason == "tool_calls"
     assert hosted.bodies(CHAT)[0]["tools"] == asking().tools and "tool_choice" not in hosted.bodies(CHAT)[0]
 
@@ -83,18 +86,18 @@ def test_calls_arrive_whole_and_can_be_sent_back(hosted, connect):
     assert [message["tool_calls"][0] for message in hosted.bodies(CHAT)[-1]["messages"][:2]] == [call(), call()]
 
 
-@pytest.mark.parametrize(
-    ("written", "finish", "reason"),
-    [(call(arguments=MILES[:5]), "length", "length"), (call("fly"), "tool_calls", "stop")],
-    ids=["cut", "unknown"],
-)
-def test_a_malformed_call_stays_in_the_content(hosted, connect, written, finish, reason):
-    replying(hosted, [written], finish)
+def test_a_cut_call_stays_a_partial_call_and_an_unknown_one_stays_in_the_content(hosted, connect):
     engine = connect()
+    replying(hosted, [call(arguments=MILES[:5])], "length")
+    for response in (one(engine, asking()), engine.submit(asking()).result()):
+        message = response.choices[0].message
+        assert (message.tool_calls[0].function.arguments, message.malformed_tool_call) == (MILES[:5], True)
+        assert (message.content, response.choices[0].finish_reason) == ("", "length")
+    replying(hosted, [call("fly")])
     for response in (one(engine, asking()), engine.submit(asking()).result()):
         message = response.choices[0].message
         assert (message.tool_calls, message.malformed_tool_call) == (None, True)
-        assert written["function"]["arguments"] in message.content and response.choices[0].finish_reason == reason
+        assert MILES in message.content and response.choices[0].finish_reason == "stop"
 
 
 @pytest.mark.parametrize("calls", [[], [call("wait")], [call(arguments='{"unit": 3}')]], ids=["none", "other", "bad"])

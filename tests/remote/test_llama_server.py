@@ -205,3 +205,15 @@ def test_an_adapter_is_named_as_its_file(model, tmp_path):
             assert_greedy_like(oracle, one(engine, request, temperature=0, max_tokens=4, logprobs=True))
         with pytest.raises(InvalidRequestError, match="did you mean 'poet'"):
             engine.submit(InferRequest(prompt="Hi", adapter="poets")).result()
+
+
+@pytest.mark.parametrize("options", [{"backend": "anthropic"}, {"api": "responses"}], ids=["messages", "responses"])
+def test_its_other_apis_give_the_chat_routes_text(ascii_url, keep, options):
+    chat, other = (keep(load_engine("default", base_url=ascii_url, **each)) for each in ({}, options))
+    expected = one(chat, "Hi", max_tokens=12, temperature=0)
+    for found in (
+        one(other, "Hi", max_tokens=12, temperature=0),
+        other.submit("Hi", {"max_tokens": 12, "temperature": 0}).result(),
+    ):
+        assert (found.text, found.choices[0].finish_reason) == (expected.text, expected.choices[0].finish_reason)
+        assert found.usage.total_tokens == expected.usage.total_tokens

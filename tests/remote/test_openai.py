@@ -189,7 +189,7 @@ def test_what_it_cannot_do_is_refused_before_any_work(hosted, connect, owner, as
     hosted.owner = owner
     with pytest.raises((UnsupportedError, InvalidRequestError), match=message):
         connect().infer(["Hi", asked], [{}, config])
-    assert [seen.path for seen in hosted.seen] == ["/v1/models"]
+    assert {seen.path for seen in hosted.seen} <= {"/v1/models", "/api/version"}
 
 
 @pytest.mark.parametrize("options", [{"chat_template": "{{ messages }}"}, {"max_model_len": 9}, {"revision": "v1"}])
@@ -204,3 +204,12 @@ def test_an_option_that_needs_a_tokenizer_is_not_ignored(connect, options):
 def test_a_server_need_not_list_its_models(hosted, connect, listing):
     hosted.routes["/v1/models"] = lambda _: listing
     assert one(connect(), "Hi").text == "Hi"
+
+
+def test_reasoning_tokens_are_summed_over_the_choices(hosted, connect):
+    counted = usage(9) | {"completion_tokens_details": {"reasoning_tokens": 8}}
+    engine = connect()
+    assert one(engine, "Hi").usage.completion_tokens_details is None
+    hosted.routes[CHAT] = lambda _: whole("Hi") | {"usage": counted}
+    assert one(engine, "Hi", n=2).usage.completion_tokens_details.reasoning_tokens == 16
+    assert list(engine.submit("Hi"))[-1].usage.completion_tokens_details.reasoning_tokens == 8

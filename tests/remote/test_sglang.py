@@ -163,3 +163,27 @@ def test_a_number_that_cannot_be_right_fails_the_request(start, meta):
     edit_replies(server, lambda reply: reply["meta_info"].update(meta))
     with pytest.raises(EngineError, match=r"not a number of tokens|infinite"):
         engine.submit("Hi", {"max_tokens": 1, "temperature": 0, "top_logprobs": 1}).result()
+
+
+@pytest.mark.parametrize(("version", "longest", "room"), [("0.5.23", MAX_INPUT - 1, 5), ("1.0.1", MAX_INPUT - 4, 6)])
+def test_the_context_can_be_filled_beside_slots_for_draft_tokens(start, version, longest, room):
+    _, engine = start(version=version, draft_slots=4)
+    choice = one(engine, ids([5] * longest), ignore_eos=True).choices[0]
+    assert (len(choice.token_ids), choice.stop_reason) == (room, "max_model_len")
+    with pytest.raises(InvalidRequestError, match=f"at most {longest}"):
+        one(engine, ids([5] * (longest + 1)))
+
+
+def test_min_p_goes_with_a_seed_from_1_0_on(start):
+    assert one(start(version="1.0.1")[1], "Hi", max_tokens=1, min_p=0.1, seed=1).inexact == []
+    with pytest.raises(UnsupportedError, match="min_p"):
+        start()[1].submit("Hi", {"min_p": 0.1})
+
+
+def test_a_server_that_gives_raw_logprobs_for_tempered_ones_is_found_out(start):
+    server, engine = start()
+    server.routes["/generate"] = lambda body: server.route_generate(
+        body | {"sampling_params": body["sampling_params"] | {"temperature": 1}}
+    )
+    with pytest.raises(UnsupportedError, match="SGLANG_RETURN_ORIGINAL_LOGPROB"):
+        engine.submit("Hi", {"logprobs": True, "temperature": 0.5, "logprobs_mode": "tempered"}).result()

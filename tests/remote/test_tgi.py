@@ -76,3 +76,25 @@ def test_a_prompt_that_the_server_would_read_otherwise_is_refused(start):
     assert server.bodies("/generate") == []
     with pytest.raises(LoadError, match="another tokenizer"):
         start(tokenizer=tiny.byte_tokenizer(adds_bos=True))
+
+
+def test_a_schema_needs_properties_at_its_top(start):
+    server, engine = start()
+    node = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    assert one(engine, "Hi", json_schema={"$ref": "#/$defs/node", "$defs": {"node": node}}).parsed == {"a": 1}
+    with pytest.raises(UnsupportedError, match="object with properties"):
+        engine.submit("Hi", {"json_schema": {"type": "array", "items": node}})
+    assert len(server.bodies("/generate") + server.bodies("/generate_stream")) == 1
+
+
+@pytest.mark.parametrize(("count", "inexact"), [(1024, []), (1025, ["max_tokens"])])
+def test_an_answer_that_the_server_had_to_restart_is_flagged(folder, keep, count, inexact):
+    server = keep(MockTGI(folder))
+    server.routes["/info"] = lambda _: {"model_id": str(folder), "max_total_tokens": 4096}
+    server.routes["/generate_stream"] = lambda _: iter([{"token": {"id": 50}}] * 2048)
+    engine = keep(load_engine(folder, "tgi", base_url=server.url))
+    assert engine.submit("Hi", {"max_tokens": count}).result().inexact == inexact
+
+
+def test_it_cannot_tell_whether_a_continuation_is_greedy(start):
+    assert start()[1].score([("good", " night")])[0].is_greedy is None

@@ -1,4 +1,4 @@
-"""SGLang 0.5's native routes: its validation, its order of sampling, and both of its kinds of stream."""
+"""SGLang's native routes, in 0.5 or 1.0: its validation, its order of sampling, and both of its kinds of stream."""
 
 import mock_model as model
 import numpy as np
@@ -28,9 +28,12 @@ MAX_INPUT = tiny.CONTEXT - 6
 
 
 class MockSGLang(MockServer):
-    def __init__(self, name, *, deterministic=True, incremental=False, images=False, port=0):
+    def __init__(
+        self, name, *, deterministic=True, incremental=False, images=False, port=0, version="0.5.23", draft_slots=0
+    ):
         super().__init__(port)
         self.name, self.deterministic, self.incremental, self.images = str(name), deterministic, incremental, images
+        self.version, self.is_old, self.draft_slots = version, version < "1", draft_slots
         self.live, self.aborted = set(), set()
         self.adapters, self.weight_version, self.enforces = {}, "default", True
         self.script = None  # ids to write where they are allowed, less those that the prompt ends with
@@ -40,7 +43,8 @@ class MockSGLang(MockServer):
 
     def route_server_info(self, _):
         flags = {"enable_deterministic_inference": self.deterministic, "context_length": None, "dtype": "float32"}
-        return {"version": "0.5.23", "max_req_input_len": MAX_INPUT, **flags}
+        limits = {"max_req_len": tiny.CONTEXT, "max_req_input_len": MAX_INPUT - self.draft_slots}
+        return {"version": self.version, **({"max_req_input_len": MAX_INPUT} if self.is_old else limits), **flags}
 
     def route_detokenize(self, body):
         return {"text": model.TOKENIZER.decode(body["tokens"])}
@@ -80,14 +84,15 @@ class MockSGLang(MockServer):
             "temperature": settings["temperature"] >= 0,
             "top_p": 0 < settings["top_p"] <= 1,
             "top_k": settings["top_k"] == -1 or settings["top_k"] >= 1,
-            "min_p": 0 <= settings["min_p"] <= 1 and not (settings["min_p"] and self.deterministic),
+            "min_p": 0 <= settings["min_p"] <= 1 and not (settings["min_p"] and self.deterministic and self.is_old),
             "penalties": max(abs(settings["frequency_penalty"]), abs(settings["presence_penalty"])) <= 2,
             "repetition_penalty": 0 < settings["repetition_penalty"] <= 2,
             "min_new_tokens": length is None or 0 <= settings["min_new_tokens"] <= length,
             "logit_bias": all(0 <= int(key) < tiny.VOCAB for key in settings["logit_bias"] or ()),
             "sampling_seed": -(2**63) <= (settings["sampling_seed"] or 0) < 2**63,
-            "input length": 0 < len(prompt) < MAX_INPUT,
-            "total length": self._prompt_tokens(prompt, images) + (length or 0) <= tiny.CONTEXT,
+            "input length": 0 < len(prompt) <= MAX_INPUT - (1 if self.is_old else self.draft_slots),
+            "total length": self._prompt_tokens(prompt, images) + (length + self.draft_slots if length else 0)
+            <= tiny.CONTEXT,
         }
         return next((f"{name} is out of range" for name, holds in rules.items() if not holds), None)
 
@@ -102,7 +107,7 @@ class MockSGLang(MockServer):
     def _events(self, body, settings):
         prompt, top, rid = body["input_ids"], body["top_logprobs_num"], body["rid"]
         prompt_tokens = self._prompt_tokens(prompt, body.get("image_data"))
-        length = min(settings["max_new_tokens"] or tiny.CONTEXT, MAX_INPUT + 4 - prompt_tokens)
+        length = min(settings["max_new_tokens"] or tiny.CONTEXT, MAX_INPUT + (4 if self.is_old else 6) - prompt_tokens)
         seed = 42 if settings["sampling_seed"] is None else settings["sampling_seed"]
         random = np.random.default_rng(seed if self.deterministic else None)
         stops = {tiny.EOS, *(settings["stop_token_ids"] or ())}

@@ -48,6 +48,7 @@ class MockTGI(MockServer):
 
     def _error(self, body, stream):
         get, length = body["parameters"].get, len(self.tokenizer.encode(body["inputs"]))
+        grammar = get("grammar") or {"type": None}
         rules = {
             "`inputs` cannot be empty": body["inputs"],
             "`temperature` must be strictly positive": get("temperature", 1) > 0,
@@ -61,6 +62,7 @@ class MockTGI(MockServer):
             "`top_n_tokens` must be >= 0 and <= 5": get("top_n_tokens", 0) <= 5,
             "`inputs` has too many tokens": length <= MAX_INPUT,
             "`inputs` tokens + `max_new_tokens` are too many": length + get("max_new_tokens", 0) <= tiny.CONTEXT,
+            "Grammar must have a 'properties' field": grammar["type"] != "json" or "properties" in grammar["value"],
             "`decoder_input_details` cannot be streamed": not (stream and get("decoder_input_details")),
         }
         problem = next((message for message, holds in rules.items() if not holds), None)

@@ -21,6 +21,7 @@ class ServerClient(ABC):
     capabilities: Capabilities
     follows_contract = False  # whether the server gives constraints, tool calls and thinking the contract's meaning
     isolates_cache = False  # whether a request can hit only what was cached under its own `cache_salt`
+    checks_every_body = False  # since building one may refuse the request
 
     def __init__(self, server: ServerInfo, text: ModelText | None) -> None:
         self.server = server
@@ -45,7 +46,7 @@ class ServerClient(ABC):
         limit, length = self.server.max_prompt_tokens, len(request.prompt_token_ids)
         if 0 < limit < length:
             raise InvalidRequestError(f"the prompt has {length} tokens, and the server takes at most {limit}")
-        if request.config.extra_body or request.source.chat_template_kwargs:
+        if request.config.extra_body or request.source.chat_template_kwargs or self.checks_every_body:
             body = self.full_body(ChildRequest(request=request, stream=True, constraint=constraint_of(request)))
             try:
                 json.dumps(body, ensure_ascii=False, allow_nan=False).encode()

@@ -1,30 +1,32 @@
 """OpenAI's chat and completions routes, which answer in text."""
 
 import contextlib
-import itertools
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import AsyncGenerator, Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from framework import Capabilities, InvalidRequestError, UnsupportedError
 from framework.backend import NEUTRAL_VALUES, ModelText, PreparedRequest, with_arguments_as, with_image_parts
 from framework_remote import capabilities
 from framework_remote.clients import llama_cpp, vllm
-from framework_remote.clients.base import ServerClient
+from framework_remote.clients.openai_reasoning import ReasoningHistory
 from framework_remote.clients.openai_replies import read_reply
-from framework_remote.clients.openai_tools import response_format, tool_fields, with_whole_calls
+from framework_remote.clients.openai_responses import ResponsesClient
+from framework_remote.clients.openai_tools import response_format, tool_fields
+from framework_remote.clients.text_api import TextAPIClient
 from framework_remote.endpoint import Endpoint
+from framework_remote.failures import NoSuchRouteError, TransientError
 from framework_remote.relay.constraints import Constraint
 from framework_remote.relay.types import ChildRequest, OutputDelta
 from framework_remote.relay.vllm_params import vllm_structured_outputs
 from framework_remote.server_info import OWN_KIND, ServerInfo
 
-_MOST_STOPS = 4
 _SEED_LIMIT = 2**31  # what every server's type can hold
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _TEMPLATE_FIELDS = ("chat_template_kwargs", "continue_final_message")
 _CHAT_ONLY = ("images", "tools", "tool_choice", "json_schema")
-_OWNERS = {"llamacpp": "llama.cpp", "vllm": "vllm", "library": "ollama", "lmdeploy": "lmdeploy", OWN_KIND: OWN_KIND}
+_USE_RESPONSES = re.compile(r"v1/responses|responses API|not a chat model", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,39 +85,22 @@ def takes_ids(server: ServerInfo) -> bool:
     return _VARIANTS[server.kind].takes_ids
 
 
-async def describe(kind: str, model: str, endpoint: Endpoint) -> ServerInfo:
-    if kind == "auto" and endpoint.host.endswith((".openai.com", ".openai.azure.com")):
-        kind = "openai"
-    if kind in ("auto", "llama.cpp"):
-        entries = await _listed_models(endpoint)
-        owners = (_OWNERS.get(str(entry.get("owned_by"))) for entry in entries)
-        kind = next(filter(None, owners), "generic") if kind == "auto" else kind
-        if kind == "llama.cpp":
-            return await llama_cpp.describe(model, endpoint, entries)
-    return await vllm.describe(model, endpoint) if kind in ("vllm", OWN_KIND) else ServerInfo(kind=kind, model=model)
+def _without_index(call: Any) -> Any:
+    return {name: value for name, value in call.items() if name != "index"} if isinstance(call, Mapping) else call
 
 
-async def _listed_models(endpoint: Endpoint) -> list[Any]:
-    try:
-        listing = await endpoint.fetch_if_served(f"{endpoint.api}/models")
-    except InvalidRequestError:
-        return []
-    entries = listing.get("data") if isinstance(listing, dict) else listing
-    return [entry for entry in entries or () if isinstance(entry, dict)]
+def _route_key(request: PreparedRequest) -> tuple[bool, str | None]:
+    """What decides whether a model takes a request on the chat route."""
+    return bool(request.source.tools), ChildRequest(request=request).reasoning_effort
 
 
-def _overlap(stops: Sequence[str]) -> bool:
-    """Servers take the first stop listed, not the earliest. That is mended here, unless one cuts into another."""
-    return any(
-        first[at:].startswith(second) or second.startswith(first[at:])
-        for first, second in itertools.permutations(stops, 2)
-        for at in range(1, len(first))
-    )
-
-
-class OpenAIChatClient(ServerClient):
-    def __init__(self, server: ServerInfo, text: ModelText | None) -> None:
+class OpenAIChatClient(TextAPIClient):
+    def __init__(self, server: ServerInfo, text: ModelText | None, *, may_use_responses: bool) -> None:
         super().__init__(server, text)
+        is_hosted = text is None and server.kind in ("generic", "openai")
+        self._responses = ResponsesClient(server) if may_use_responses and is_hosted else None
+        self._refused_on_chat: set[tuple[bool, str | None]] = set()
+        self._reasoning = ReasoningHistory(server.kind)
         self._variant = _VARIANTS[server.kind]
         able = self._variant.capabilities
         self.capabilities = capabilities.without(able, *_CHAT_ONLY) if text else able
@@ -142,12 +127,10 @@ class OpenAIChatClient(ServerClient):
         super().check(request)
 
     def watches_stops(self, request: PreparedRequest) -> bool:
-        """The server gets the stops where it can apply them, since hanging up loses its count of tokens."""
-        stops = request.config.stop
-        unfit = request.config.include_stop_str_in_output or (request.live and not self._variant.streams_stops)
-        # A server's stop could match inside the thinking, or make a cut answer pass for one that broke its constraint.
-        unfit = unfit or request.config.split_reasoning or request.reply.constrained
-        return len(stops) > _MOST_STOPS or bool(stops and unfit) or _overlap(stops)
+        is_unfit = (request.live and not self._variant.streams_stops) or self._needs_responses(request)
+        splits = request.source.messages is not None and request.config.split_reasoning is not False
+        thinks = splits and self._reasoning.model_thinks and not self.follows_contract
+        return bool(request.config.stop and (is_unfit or thinks)) or super().watches_stops(request)
 
     def body(self, child: ChildRequest) -> dict[str, Any]:
         config, variant = child.request.config, self._variant
@@ -174,23 +157,58 @@ class OpenAIChatClient(ServerClient):
             **variant.always,
         }
 
-    def generate(self, endpoint: Endpoint, child: ChildRequest) -> AsyncGenerator[OutputDelta]:
-        deltas, source = self._read(endpoint, child), child.request.source
-        return with_whole_calls(deltas, source) if source.tools else deltas
+    def url(self, endpoint: Endpoint, child: ChildRequest) -> str:
+        return f"{endpoint.api}/{'chat/' if self._chats(child) else ''}completions"
 
-    async def _read(self, endpoint: Endpoint, child: ChildRequest) -> AsyncGenerator[OutputDelta]:
+    async def body_for(self, endpoint: Endpoint, child: ChildRequest) -> dict[str, Any]:
         if self.server.kind == "vllm" and child.request.config.logprobs:
             await vllm.require_raw_logprobs(endpoint, self.server.model)
-        url = f"{endpoint.api}/{'chat/' if self._chats(child) else ''}completions"
-        body = self.full_body(child)
-        if self.server.kind == "llama.cpp":
-            body |= await self._slots.fields(endpoint, child)
-        async with contextlib.aclosing(endpoint.replies(url, body, stream=child.stream)) as replies:
-            async for reply in replies:
-                delta = read_reply(reply, child.request.config.top_logprobs or 0)
-                if child.request.config.split_reasoning is False and "reasoning_content" in delta.fields:
-                    delta.inexact = {**delta.inexact, "split_reasoning": "the server splits the thinking off"}
-                yield delta
+        slot = await self._slots.fields(endpoint, child) if self.server.kind == "llama.cpp" else {}
+        return self.full_body(child) | slot
+
+    async def parse(self, replies: AsyncGenerator[Any], child: ChildRequest) -> AsyncGenerator[OutputDelta]:
+        config, reader = child.request.config, self._reasoning.reader()
+        has_stops = config.stop and self._chats(child) and not self.watches_stops(child.request)
+        async for reply in replies:
+            delta = read_reply(reply, config.top_logprobs or 0, reader)
+            if has_stops and delta.finish == "stop" and reader.is_thinking and self.watches_stops(child.request):
+                raise TransientError(
+                    "the server matched a stop inside the thinking; from now on stops are applied here"
+                )
+            if config.split_reasoning is False and "reasoning_content" in delta.fields:
+                delta.inexact = {**delta.inexact, "split_reasoning": "the server splits the thinking off"}
+            yield delta
+
+    def learn(self, refusal: str, child: ChildRequest, body: Mapping[str, Any]) -> None:
+        if "max_completion_tokens" in refusal and "max_tokens" in body:  # OpenAI behind a gateway
+            self._variant = replace(self._variant, chat_length_field="max_completion_tokens")
+        elif not self._reasoning.learn(refusal):
+            super().learn(refusal, child, body)
+
+    async def exchange(self, endpoint: Endpoint, child: ChildRequest) -> AsyncGenerator[OutputDelta]:
+        if not self._needs_responses(child.request):
+            has_begun = False
+            try:
+                async with contextlib.aclosing(super().exchange(endpoint, child)) as deltas:
+                    async for delta in deltas:
+                        has_begun = has_begun or not delta.inexact
+                        yield delta
+                return
+            except (InvalidRequestError, NoSuchRouteError) as error:
+                if has_begun or not (self._responses and self._chats(child) and _USE_RESPONSES.search(str(error))):
+                    raise
+                self._refused_on_chat.add(_route_key(child.request))
+        if self._responses is not None:
+            self._responses.check(child.request)
+            async with contextlib.aclosing(self._responses.exchange(endpoint, child)) as deltas:
+                async for delta in deltas:
+                    yield delta
+
+    def _needs_responses(self, request: PreparedRequest) -> bool:
+        """A conversation that has reasoning items stays on the route that takes them."""
+        if self._responses is None or (messages := request.source.messages) is None:
+            return False
+        return _route_key(request) in self._refused_on_chat or any(each.get("reasoning_items") for each in messages)
 
     def _chats(self, child: ChildRequest) -> bool:
         return self.text is None and child.request.source.messages is not None
@@ -199,12 +217,17 @@ class OpenAIChatClient(ServerClient):
         source, config = child.request.source, child.request.config
         images = [{"type": "image_url", "image_url": {"url": url}} for url in source.images]
         fields = {
-            "messages": [with_arguments_as(str, each) for each in with_image_parts(source.messages or [], images)],
+            "messages": [self._as_sent(each) for each in with_image_parts(source.messages or [], images)],
             self._variant.chat_length_field: config.max_tokens,
             "logprobs": config.logprobs,
             "top_logprobs": config.top_logprobs,
             **{name: getattr(source, name) for name in _TEMPLATE_FIELDS},
         }
+        if (effort := child.reasoning_effort) and self.server.kind == "llama.cpp":  # it reads no such field
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            fields["chat_template_kwargs"] = variables | source.chat_template_kwargs
+        elif effort:
+            fields["reasoning_effort"] = effort
         unfinished = {"add_generation_prompt": False} if source.continue_final_message else {}
         takes_choice = "tool_choice" in (*self.capabilities.exact, *self.capabilities.inexact)
         tools = tool_fields(
@@ -214,6 +237,14 @@ class OpenAIChatClient(ServerClient):
             needs_strict=self._variant.needs_strict_tools,
         )
         return {name: value for name, value in fields.items() if value} | unfinished | tools
+
+    def _as_sent(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        sent = self._reasoning.as_sent(with_arguments_as(str, message))
+        if isinstance(
+            calls := sent.get("tool_calls"), list
+        ):  # an index belongs to a stream, and strict servers refuse it
+            sent["tool_calls"] = [_without_index(call) for call in calls]
+        return sent
 
     def _completion_fields(self, child: ChildRequest) -> dict[str, Any]:
         request = child.request

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from framework.backend import FinishReason, TokenLogprob, TopLogprob
+from framework_remote.clients.openai_reasoning import ReasoningReader
 from framework_remote.relay.types import LOWEST_LOGPROB, OutputDelta, checked_logprob, finish_reason, well_formed
 
 _FINISHES: Mapping[str, FinishReason] = {
@@ -27,6 +28,7 @@ def read_envelope(reply: Mapping[str, Any]) -> OutputDelta:
         prompt_tokens=_count(usage, "prompt_tokens"),
         completion_tokens=_count(usage, "completion_tokens"),
         cached_tokens=_count(usage.get("prompt_tokens_details") or {}, "cached_tokens"),
+        reasoning_tokens=_count(usage.get("completion_tokens_details") or {}, "reasoning_tokens"),
         model=reply.get("model"),
         inexact={name: "the server says so" for name in reply.get("inexact") or () if isinstance(name, str)},
         extra={name: value for name, value in reply.items() if name not in _STANDARD and value is not None},
@@ -41,16 +43,13 @@ def only_choice(reply: Mapping[str, Any]) -> Mapping[str, Any]:
     return dict(choices[0])
 
 
-def read_reply(reply: Mapping[str, Any], top_count: int) -> OutputDelta:
+def read_reply(reply: Mapping[str, Any], top_count: int, reader: ReasoningReader) -> OutputDelta:
     delta, choice = read_envelope(reply), only_choice(reply)
-    message = choice.get("delta") or choice.get("message") or {}
-    delta.text = message.get("content") or choice.get("text") or ""
+    content, delta.fields = reader.read(choice.get("delta") or choice.get("message") or {}, ends=bool(delta.finish))
+    delta.text = content or choice.get("text") or ""
     if not isinstance(delta.text, str):
         raise TypeError("the content is not text")
-    delta.fields = {name: value for name, value in message.items() if value and name not in ("role", "content")}
-    if isinstance(thought := delta.fields.get("reasoning"), str):  # vLLM's and Ollama's name for it
-        delta.fields = {"reasoning_content": thought, **delta.fields}
-    delta.logprobs = [_token_logprob(entry, top_count) for entry in _entries(choice.get("logprobs") or {})]
+    delta.logprobs = [token_logprob(entry, top_count) for entry in _entries(choice.get("logprobs") or {})]
     return delta
 
 
@@ -83,7 +82,7 @@ def _entries(logprobs: Mapping[str, Any]) -> list[Any]:
     ]
 
 
-def _token_logprob(entry: Mapping[str, Any], top_count: int) -> TokenLogprob:
+def token_logprob(entry: Mapping[str, Any], top_count: int) -> TokenLogprob:
     def fields(each: Mapping[str, Any]) -> dict[str, Any]:
         spelt = _SPELT_BYTES.fullmatch(token := well_formed(each["token"]))
         data = bytes.fromhex(spelt[1].replace("\\x", "")) if spelt else token.encode()

@@ -32,15 +32,17 @@ async def _info(endpoint: Endpoint, name: str) -> Mapping[str, Any]:
 
 async def describe(model: str, endpoint: Endpoint) -> ServerInfo:
     about, settings = await _info(endpoint, "model_info"), await _info(endpoint, "server_info")
-    # The scheduler takes prompts below this length, and lets prompt and output together run four tokens past it.
+    # Before 1.0 a prompt must be shorter than the bound, and with its output may run 4 past it. Since, it may reach
+    # the bound, and run 6 past it; the bound then leaves out any slots for draft tokens.
     bound = settings.get("max_req_input_len")
+    past_bound, spare = (0, 6) if "max_req_len" in settings else (-1, 4)
     return ServerInfo(
         kind="sglang",
         model=about.get("served_model_name") or about.get("model_path") or model,
         states_model=bool(about.get("served_model_name") or about.get("model_path")),
         checkpoint=about.get("model_path"),
-        context=bound + 4 if bound else settings.get("context_length") or 0,
-        max_prompt_tokens=bound - 1 if bound else 0,
+        context=bound + spare if bound else settings.get("context_length") or 0,
+        max_prompt_tokens=bound + past_bound if bound else 0,
         takes_images=bool(about.get("has_image_understanding")),
         deterministic=bool(settings.get("enable_deterministic_inference")),
         version=settings.get("version", "unknown"),
@@ -48,12 +50,24 @@ async def describe(model: str, endpoint: Endpoint) -> ServerInfo:
     )
 
 
+async def _gives_tempered_logprobs(endpoint: Endpoint) -> bool:
+    """No route tells. At a high enough temperature, tempered ones are all but equal."""
+    sampling = {"max_new_tokens": 1, "temperature": 1e5, "top_k": -1, "top_p": 1.0, "min_p": 0.0}
+    scoring = {"return_logprob": True, "logprob_start_len": -1, "top_logprobs_num": 5}
+    body = {"rid": uuid.uuid4().hex, "input_ids": [0], "sampling_params": sampling, "stream": False, **scoring}
+    (top,) = (await endpoint.fetch(f"{endpoint.root}/generate", body))["meta_info"]["output_top_logprobs"]
+    return bool(max(entry[0] for entry in top) - min(entry[0] for entry in top) < 0.002)
+
+
 class SGLangClient(ServerClient):
     isolates_cache = True
 
     def __init__(self, server: ServerInfo, text: ModelText) -> None:
         super().__init__(server, text)
-        self.capabilities = capabilities.SGLANG_DETERMINISTIC if server.deterministic else capabilities.SGLANG
+        is_old = server.version.startswith("0.")
+        seeded = capabilities.SGLANG_0_DETERMINISTIC if is_old else capabilities.SGLANG_DETERMINISTIC
+        self.capabilities = seeded if server.deterministic else capabilities.SGLANG
+        self._has_whole_context = text.context == server.context
 
     def check(self, request: PreparedRequest) -> None:
         if request.source.images and not self.server.takes_images:
@@ -67,12 +81,13 @@ class SGLangClient(ServerClient):
     def body(self, child: ChildRequest) -> dict[str, Any]:
         request, config = child.request, child.request.config
         images = request.source.images
+        # Only the server knows how much room is left by images, and by its slots for draft tokens.
+        fills_context = request.length_reason and (images or self._has_whole_context)
         sampling = {
             **{name: getattr(config, name) for name in _SAME_NAME},
             "top_k": config.top_k or -1,
             "min_p": config.min_p if config.temperature else 0.0,
-            # Only the server knows how much room the images leave.
-            "max_new_tokens": None if images and request.length_reason else request.max_tokens,
+            "max_new_tokens": None if fills_context else request.max_tokens,
             "min_new_tokens": child.min_tokens,
             "stop_token_ids": sorted(request.stop_ids),
             "logit_bias": config.logit_bias or None,
@@ -102,6 +117,12 @@ class SGLangClient(ServerClient):
         return body | {name: value for name, value in optional.items() if value}
 
     async def generate(self, endpoint: Endpoint, child: ChildRequest) -> AsyncGenerator[OutputDelta]:
+        config = child.request.config
+        is_tempered = config.logprobs and config.logprobs_mode != "raw" and config.temperature not in (0, 1)
+        if is_tempered and not await endpoint.cached("tempered logprobs", _gives_tempered_logprobs):
+            raise UnsupportedError(
+                f"{endpoint.url} gives only raw logprobs; unset SGLANG_RETURN_ORIGINAL_LOGPROB there"
+            )
         body, seen, finished = self.full_body(child), 0, False
         try:
             replies = endpoint.replies(f"{endpoint.root}/generate", body, stream=child.stream)

@@ -11,13 +11,14 @@ from framework_remote import capabilities
 from framework_remote.clients.base import ServerClient
 from framework_remote.endpoint import Endpoint
 from framework_remote.failures import missing_logprobs
-from framework_remote.relay.constraints import as_regex
+from framework_remote.relay.constraints import as_regex, constraint_of
 from framework_remote.relay.thinking import has_thinking_phase
 from framework_remote.relay.types import ChildRequest, OutputDelta, finish_reason, scored_token
 from framework_remote.server_info import ServerInfo
 
 _FINISHES: Mapping[str, FinishReason] = {"length": "length", "eos_token": "stop", "stop_sequence": "stop"}
 _IMAGE_LINK = re.compile(r"!\[\]\(")
+_CHUNK = 1024  # tokens, after which the server starts again from the text so far
 _LARGEST_TOP_P = 1 - 2**-24  # it refuses 1, and reads numbers as float32
 
 
@@ -50,6 +51,8 @@ class TGIClient(ServerClient):
                 "a TGI server takes only text, so it cannot apply a constraint after thinking; "
                 "turn the thinking off, or set split_reasoning=False"
             )
+        if (constraint := constraint_of(request)) is not None and constraint.kind == "json_schema":
+            _with_properties(constraint.value)
         inputs = self._inputs(request)
         if self.server.takes_images and _IMAGE_LINK.search(inputs):
             raise UnsupportedError("the server would take ![](...) in the prompt for an image, and download it")
@@ -71,7 +74,7 @@ class TGIClient(ServerClient):
             top_p = config.top_p != 1 and min(config.top_p or 1, _LARGEST_TOP_P)
             optional |= {"temperature": config.temperature, "top_k": config.top_k, "top_p": top_p}
         if (constraint := child.constraint) is not None and constraint.kind == "json_schema":
-            parameters["grammar"] = {"type": "json", "value": constraint.value}
+            parameters["grammar"] = {"type": "json", "value": _with_properties(constraint.value)}
         elif constraint is not None:
             parameters["grammar"] = {"type": "regex", "value": as_regex(constraint)}
         parameters |= {name: value for name, value in optional.items() if value}
@@ -79,9 +82,14 @@ class TGIClient(ServerClient):
 
     async def generate(self, endpoint: Endpoint, child: ChildRequest) -> AsyncGenerator[OutputDelta]:
         url = f"{endpoint.root}/generate{'_stream' if child.stream else ''}"
+        count = 0
         async with contextlib.aclosing(endpoint.replies(url, self.full_body(child), stream=child.stream)) as replies:
             async for reply in replies:
-                yield read_reply(reply, child)
+                delta = read_reply(reply, child)
+                if min(count := count + len(delta.tokens), child.request.max_tokens) > _CHUNK:
+                    why = f"every {_CHUNK} tokens the server tokenises the text again, and resets its seed and grammar"
+                    delta.inexact = {"max_tokens": why}
+                yield delta
 
     async def shares_tokenizer(self, endpoint: Endpoint, sample: str, token_ids: list[int]) -> bool:
         reply = await endpoint.fetch_if_served(f"{endpoint.root}/tokenize", {"inputs": sample})
@@ -99,6 +107,16 @@ class TGIClient(ServerClient):
             if candidate and self._as_the_server_reads(candidate) == token_ids:
                 return str(candidate)
         raise UnsupportedError("a TGI server takes only text, and no text gives exactly this prompt's ids")
+
+
+def _with_properties(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The server needs `properties` at the top, where pydantic puts a `$ref` for a recursive class."""
+    table, _, name = str(schema.get("$ref")).removeprefix("#/").partition("/")
+    if table in ("$defs", "definitions") and name in schema.get(table, ()):
+        schema = {**schema[table][name], table: schema[table]}
+    if "properties" not in schema:
+        raise UnsupportedError("a TGI server takes only a schema of an object with properties; put yours inside one")
+    return schema
 
 
 def read_reply(reply: Mapping[str, Any], child: ChildRequest) -> OutputDelta:

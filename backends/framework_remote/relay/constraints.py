@@ -10,6 +10,7 @@ from framework import InferRequest, InvalidRequestError
 from framework.backend import PreparedRequest, ToolFormat, WrittenCall, arguments_schema, schema_of
 
 _REGEX_SYNTAX = frozenset(r"\.+*?()|[]{}^$")
+_WRAPPER = "tool_calls"
 
 
 class Constraint(NamedTuple):
@@ -27,7 +28,7 @@ def constraint_of(request: PreparedRequest) -> Constraint | None:
         return None
     if calling is not None and isinstance(calling.format, _BareCalls):
         tools = {each["name"]: arguments_schema(each) for each in callable_functions(request.source)}
-        return Constraint("json_schema", _calls_schema(tools, calling.parallel))
+        return Constraint("json_schema", calling.format.schema(tools, calling.parallel))
     given = {
         "json_schema": schema_of(config),
         "regex": config.regex,
@@ -52,11 +53,13 @@ def as_regex(constraint: Constraint) -> str:
     return f"({'|'.join(escaped)})"
 
 
-def with_bare_calls(request: PreparedRequest) -> PreparedRequest:
+def with_bare_calls(request: PreparedRequest, *, needs_properties: bool) -> PreparedRequest:
     """Servers share no language for grammars but JSON schema, so a forced call is written without the model's tags."""
     if (calling := request.reply.calling) is None or not must_call(request.source):
         return request
-    reply = dataclasses.replace(request.reply, calling=dataclasses.replace(calling, format=_BareCalls()))
+    reply = dataclasses.replace(
+        request.reply, calling=dataclasses.replace(calling, format=_BareCalls(needs_properties))
+    )
     return dataclasses.replace(request, reply=reply)
 
 
@@ -66,6 +69,18 @@ class _BareCalls(ToolFormat):
     name = "bare"
     openers = ("{", "[")
 
+    def __init__(self, needs_properties: bool) -> None:
+        self._needs_properties = needs_properties
+
+    def schema(self, tools: Mapping[str, Any], parallel: bool) -> dict[str, Any]:
+        """For a server that takes only an object with properties, a list or a union goes inside one."""
+        schema = _calls_schema(tools, parallel)
+        if not self._needs_properties or "properties" in schema:
+            return schema
+        definitions = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
+        outer = {"properties": {_WRAPPER: schema}, "required": [_WRAPPER], "additionalProperties": False}
+        return {"type": "object", **outer, **definitions}
+
     def suits(self, chat_template: str) -> bool:
         return False
 
@@ -74,12 +89,14 @@ class _BareCalls(ToolFormat):
             value = json.loads(text)
         except (ValueError, RecursionError):
             value = {}
+        if isinstance(value, dict):
+            value = value.get(_WRAPPER, value)
         for call in value if isinstance(value, list) else [value]:
             fields = call if isinstance(call, dict) else {}
             yield WrittenCall(0, len(text), fields.get("name"), fields.get("arguments"))
 
     def grammar(self, tools: Mapping[str, Any], parallel: bool, embed: Any) -> str:
-        return str(embed(_calls_schema(tools, parallel)))
+        return str(embed(self.schema(tools, parallel)))
 
 
 def _calls_schema(tools: Mapping[str, Any], parallel: bool) -> dict[str, Any]:

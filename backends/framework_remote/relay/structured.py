@@ -10,8 +10,10 @@ from framework_remote.relay.types import ChildRequest, OutputDelta
 from framework_remote.relay.validation import require_enforceable, validated
 
 
-def adapt_request(request: PreparedRequest, capabilities: Capabilities) -> PreparedRequest:
-    """The request as `structured` takes it, or a refusal."""
+def adapt_request(
+    request: PreparedRequest, capabilities: Capabilities, *, needs_properties: bool = False
+) -> PreparedRequest:
+    """The request as `structured` takes it, or a refusal. `needs_properties` is of any schema that the engine gets."""
     if has_thinking_phase(request):
         require_two_phases(request)
     if not request.reply.constrained:
@@ -24,7 +26,7 @@ def adapt_request(request: PreparedRequest, capabilities: Capabilities) -> Prepa
         masks_logprobs = any(each.option == "logprobs" and each.applies(as_sent) for each in capabilities.caveats)
         if masks_logprobs and (request.config.logprobs or request.config.best_of):
             raise UnsupportedError("this backend has no raw logprobs for a forced tool call")
-    return with_bare_calls(request)
+    return with_bare_calls(request, needs_properties=needs_properties)
 
 
 def structured(ask: Generate, child: ChildRequest, vocabulary: Vocabulary | None) -> AsyncGenerator[OutputDelta]:

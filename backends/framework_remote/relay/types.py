@@ -41,6 +41,10 @@ class ChildRequest:
         return salt and hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
 
     @property
+    def reasoning_effort(self) -> str | None:
+        return getattr(self.request.source, "reasoning_effort", None)
+
+    @property
     def min_tokens(self) -> int:
         """With no stop id to ban, it bears only on stop strings, and a server would ban EOS for it."""
         return self.request.config.min_tokens if self.request.stop_ids else 0
@@ -63,6 +67,7 @@ class OutputDelta:
     prompt_tokens: int | None = None
     completion_tokens: int | None = None  # so far
     cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
     model: str | None = None  # that the reply names
     inexact: Mapping[str, str] = field(default_factory=dict)  # options that it only came near, each with why
     scored_prompt: Sequence[Token] | None = None  # from `ChildRequest.first_scored` on
@@ -70,7 +75,9 @@ class OutputDelta:
 
     def validate(self) -> None:
         """Raises TypeError or ValueError now for what a response could not hold, so that only this request fails."""
-        for count in (self.prompt_tokens, self.completion_tokens, self.cached_tokens):
+        if not isinstance(self.text, str):
+            raise TypeError("the content is not text")
+        for count in (self.prompt_tokens, self.completion_tokens, self.cached_tokens, self.reasoning_tokens):
             if count is not None and not isinstance(count, int):
                 raise TypeError(f"{count!r:.40} is not a number of tokens")
         if self.fields or self.extra or self.stop_reason:

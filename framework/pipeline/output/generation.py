@@ -28,6 +28,7 @@ class Generation:
     def __init__(self, request: PreparedRequest, vocabulary: Vocabulary | None, model: str) -> None:
         self.request = request
         self.cached_tokens = 0
+        self.reasoning_tokens: dict[int, int] = {}  # by choice, where a server counts them
         self.prompt_tokens = len(request.prompt_token_ids)
         self.inexact = list(request.inexact)
         self.extra: dict[str, Any] = {}  # a server's own fields, kept on the response
@@ -233,11 +234,13 @@ class Generation:
 
     def _usage(self) -> responses.UsageInfo:
         prompt, completion = self.prompt_tokens, sum(choice.token_count for choice in self._choices)
+        details = responses.CompletionTokensDetails(reasoning_tokens=sum(self.reasoning_tokens.values()))
         return responses.UsageInfo(
             prompt_tokens=prompt,
             completion_tokens=completion,
             total_tokens=prompt + completion,
             prompt_tokens_details=responses.PromptTokensDetails(cached_tokens=self.cached_tokens),
+            completion_tokens_details=details if self.reasoning_tokens else None,
         )
 
     def _timings(self) -> responses.Timings:
