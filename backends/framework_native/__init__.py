@@ -5,7 +5,7 @@ from collections.abc import Callable
 from framework import Backend, Capabilities, hookimpl
 from framework_native.family import Family
 
-__all__: list[str] = []
+__all__ = ["Family"]
 
 CAPABILITIES = Capabilities.steered("images", "adapter", "return_hidden_states")
 
@@ -16,7 +16,7 @@ def register_backends(register: Callable[[Backend], None]) -> None:
         Backend(
             name="native",
             engine="framework_native.engine:NativeEngine",
-            summary="Llama, Qwen, Mistral, Gemma, Phi-3 and more on CPUs and NVIDIA GPUs; repeats to the last bit",
+            summary="Llama, Qwen, Mistral, Gemma, LFM2 and more on CPUs and NVIDIA GPUs; repeats to the last bit",
             capabilities=CAPABILITIES,
             auto_priority=100,
             copies_weights=True,
@@ -26,7 +26,19 @@ def register_backends(register: Callable[[Backend], None]) -> None:
 
 @hookimpl
 def register_families(register: Callable[[Family], None]) -> None:
-    text = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "phi3", "gpt2")
+    text = (
+        "llama",
+        "mistral",
+        "mixtral",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+        "gemma2",
+        "gemma3_text",
+        "phi3",
+        "gpt2",
+        "lfm2",
+    )
     for model_type in (*text, "gemma3", "llava", "idefics3", "smolvlm"):
         function = "idefics3" if model_type == "smolvlm" else model_type
         register(Family(model_type=model_type, describe=f"framework_native.models.descriptions:{function}"))

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from framework_native.kernels.runner import CacheShape
 from framework_native.models.architecture import Architecture
 from framework_native.models.shard import Shard
 from framework_native.models.weights import Weights
 from framework_native.options import NativeOptions
+from framework_native.scheduling.cache_layout import CacheLayout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,9 +33,10 @@ class Blueprint:
         """The one dtype that new matrices may have, where others would be rounded without the user having asked."""
         return resolved if self.options.dtype == "auto" and resolved != torch.float32 else None
 
-    def cache_shape(self, shard: Shard) -> CacheShape:
-        model = self.architecture
-        return CacheShape(self.block_size, model.layers, len(shard.kv_heads(model)), model.head_dim)
+    def cache_layout(self, shard: Shard, dtype: torch.dtype) -> CacheLayout:
+        """With no blocks yet. `dtype` is that of keys and values."""
+        specs = [self.architecture.cache_specs(each, self.context) for each in shard.everyone()]
+        return CacheLayout.of(specs, self.block_size, dtype.itemsize, shard.rank)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +45,8 @@ class Loaded:
     kernels: str
     threads: int | None
     batch_invariant: bool
-    blocks: int
-    block_bytes: int
+    cache: CacheLayout  # the first rank's; the ranks' blocks have the same numbers
+    unit_bytes: int  # of the cache, over all ranks
     weight_bytes: int  # of the whole model
     details: dict[str, object] = field(default_factory=dict)  # more for `info`
     warnings: list[str] = field(default_factory=list)

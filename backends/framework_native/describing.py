@@ -1,7 +1,29 @@
 """What a family's description is built from."""
 
-from framework_native.models.architecture import Architecture, Experts
-from framework_native.models.rotary import rotary_decoder
+from framework_native.models.architecture import Architecture, PerLayer
+from framework_native.models.blocks.attention import SelfAttention
+from framework_native.models.blocks.ends import Embedding, LmHead
+from framework_native.models.blocks.experts import Experts
+from framework_native.models.blocks.mlp import Mlp
+from framework_native.models.blocks.short_conv import ShortConv
+from framework_native.models.names import TensorNames
+from framework_native.models.rope import read_rope
+from framework_native.models.rotary import read_activation, read_windows, rotary_decoder
 from framework_native.models.settings import Settings
 
-__all__ = ["Architecture", "Experts", "Settings", "rotary_decoder"]
+__all__ = [
+    "Architecture",
+    "Embedding",
+    "Experts",
+    "LmHead",
+    "Mlp",
+    "PerLayer",
+    "SelfAttention",
+    "Settings",
+    "ShortConv",
+    "TensorNames",
+    "read_activation",
+    "read_rope",
+    "read_windows",
+    "rotary_decoder",
+]

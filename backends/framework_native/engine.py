@@ -35,7 +35,7 @@ from framework_native.options import NativeOptions
 from framework_native.parallel.ranks import start_ranks
 from framework_native.placement import choose_gpu
 from framework_native.scheduling.scheduler import Scheduler
-from framework_native.speculation.choice import cache_layout, check_speculation, choose_proposer, has_draft_model
+from framework_native.speculation.choice import check_speculation, choose_proposer, has_draft_model
 from framework_native.speculation.speculator import Proposer, Speculator
 from framework_native.stepper import NativeStepper
 from framework_native.vision.encoder import ImageEncoder
@@ -55,9 +55,7 @@ class NativeEngine(SteppingEngine):
         with explain_failures(model_name(model)):
             source = open_model(model, options)
             architecture, checkpoint = source.architecture, source.checkpoint
-            if (ranks := options.tensor_parallel_size) > architecture.query_heads:
-                heads = architecture.query_heads
-                raise InvalidRequestError(f"tensor_parallel_size is {ranks}, but the model has {heads} attention heads")
+            architecture.check_ranks(options.tensor_parallel_size)
             config = (
                 (checkpoint.config() if checkpoint else source.module.config) if architecture.takes_images else None
             )
@@ -78,7 +76,7 @@ class NativeEngine(SteppingEngine):
         try:
             for warning in loaded.warnings:
                 logger.warning("%s", warning)
-            context, context_option = _context_within_pool(blueprint, loaded.blocks)
+            context, context_option = _context_within_pool(blueprint, loaded.cache.num_blocks)
             text = ModelText(
                 tokenizer=companions.tokenizer,
                 generation_config=companions.generation_config,
@@ -95,7 +93,7 @@ class NativeEngine(SteppingEngine):
             intake = Intake(self._adapters, encoder, options.enable_jump_forward)
             stepper = _stepper(blueprint, loaded, runner, intake, proposer)
             self._stepper: NativeStepper = weakref.proxy(stepper)  # the engine's thread owns it, and frees it
-            super().__init__(stepper, info, _capabilities(ranks), text, options)
+            super().__init__(stepper, info, _capabilities(options.tensor_parallel_size), text, options)
         except BaseException:
             runner.close()
             raise
@@ -166,13 +164,13 @@ def _stepper(
 ) -> NativeStepper:
     options = blueprint.options
     scheduler = Scheduler[Writer](
-        cache_layout(blueprint, loaded),
+        loaded.cache,
         options.max_num_seqs,
         blueprint.max_tokens,
         options.enable_prefix_caching,
     )
     speculator = Speculator(scheduler, proposer) if proposer else None
-    return NativeStepper(scheduler, runner, intake, speculator, loaded.weight_bytes, loaded.block_bytes)
+    return NativeStepper(scheduler, runner, intake, speculator, loaded.weight_bytes, loaded.unit_bytes)
 
 
 def _info(blueprint: Blueprint, loaded: Loaded, revision: str | None, context: int) -> EngineInfo:

@@ -8,7 +8,6 @@ import json
 import pkgutil
 import re
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import simulated_gpu
@@ -19,13 +18,16 @@ from triton.backends.compiler import GPUTarget
 
 from framework.sampling import SamplingRules
 from framework_native.blueprint import Blueprint
+from framework_native.describing import SelfAttention
 from framework_native.kernels import cuda as cuda_kernels
 from framework_native.kernels.cuda import choice, loading, tuning
 from framework_native.kernels.cuda.matmul_choice import MatmulShape
 from framework_native.kernels.operations import Rope
-from framework_native.models.adapter import Adapter, LowRank
+from framework_native.models.adapter import Adapter
+from framework_native.models.entry import LowRank
 from framework_native.models.sources import open_model
 from framework_native.options import NativeOptions
+from framework_native.scheduling.cache_layout import Paged
 from framework_native.scheduling.plan import Chunk, Plan
 
 CAPABILITY, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
@@ -33,9 +35,10 @@ QWEN = {"hidden_size": 1024, "intermediate_size": 1024, "num_attention_heads": 1
 QWEN |= {"head_dim": 128, "num_hidden_layers": 1, "vocab_size": 8208}
 GPT2 = {"n_embd": 320, "n_head": 4, "n_layer": 1, "vocab_size": 8209}  # heads of 80, and nothing aligned
 EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
-ODDITIES = {"windows": [100], "attention_softcap": 30.0, "rope": Rope((0.5,) * 48)}  # part of each head turns
+CONVOLVED = {"num_hidden_layers": 2, "layer_types": ["full_attention", "conv"], "block_auto_adjust_ff_dim": False}
+ODDITIES = {"window": 100, "softcap": 30.0, "rope": Rope((0.5,) * 48)}  # part of each head turns
 CASES = [
-    ("qwen3", QWEN, {"dtype": "bfloat16"}, {}),
+    ("lfm2", QWEN | CONVOLVED, {"dtype": "bfloat16"}, {}),
     ("qwen3_moe", QWEN | EXPERTS, {"dtype": "float16", "batch_invariant": True}, ODDITIES),
     ("gpt2", GPT2, {"dtype": "float32"}, {}),
 ]
@@ -66,10 +69,13 @@ def compile_only(function, *arguments, grid, warmup, run=triton.JITFunction.run,
 
 
 def step(runner, singles, spans, rules):
-    chunks = [Chunk(70 + index, [1], [0, 1], adapter="adapter") for index in range(singles)]
-    chunks += [Chunk(3, [1] * length, [0] * -(-(length + 3) // 64)) for length in spans]
+    def chunk(first, length):
+        tables = [[0] * (3 if isinstance(group.spec, Paged) else length + 1) for group in runner._layout.groups]
+        return Chunk(first, [1] * length, tables, adapter="adapter" if length == 1 else None)
+
+    chunks = [chunk(70 + index, 1) for index in range(singles)] + [chunk(3, length) for length in spans]
     rows = list(range(len(chunks)))
-    runner.start(Plan(chunks, rows, [(singles, len(spans))]), [rules.draw(row, 0, [1] * singles) for row in rows])
+    runner.start(Plan(chunks, rows, []), [rules.draw(row, 0, [1] * singles) for row in rows])
 
 
 def run_case(family, settings, given, changes):
@@ -79,10 +85,11 @@ def run_case(family, settings, given, changes):
         tiny.save(folder, tiny.random_model(family, **settings).bfloat16())
     options = NativeOptions(max_num_seqs=3, num_blocks=8, **given)
     source = open_model(folder, options)
-    model, weights = replace(source.architecture, **changes), source.weights
+    model, weights = source.architecture.replace_blocks(SelfAttention, **changes), source.weights
     blueprint = Blueprint(name=family, architecture=model, weights=weights, options=options, context=512, gpu=0)
     runner, _ = loading.load_on_gpu(blueprint, 0, 0)
-    module, (outputs, inputs) = next(iter(model.projections(0).items()))
+    module, linear = next(iter(model.adaptable_modules().items()))
+    outputs, inputs = linear.shape
     runner.load_adapter(Adapter("adapter", {module: LowRank(torch.ones(4, inputs), torch.ones(outputs, 4))}))
     for length in (5, 100):
         step(runner, 1, [length], SamplingRules(logprobs_mode="raw"))

@@ -1,17 +1,20 @@
 """Both GPU attentions beside the torch twin, and the bits of ours however it is launched."""
 
 import itertools
+from collections import namedtuple
 
 import pytest
 import torch
 
 from framework_native.kernels import reference
 from framework_native.kernels.cuda.attention import Splitting, TritonAttention
-from framework_native.kernels.cuda.batch import Batch, Buckets, pack
+from framework_native.kernels.cuda.batch import Batch, Buckets, Paging, pack
 from framework_native.kernels.operations import Attention
-from framework_native.kernels.runner import CacheShape
+from framework_native.scheduling.cache_layout import CachePlace
 from framework_native.scheduling.plan import Chunk, Plan
 
+Shape = namedtuple("Shape", "block_size kv_heads head_dim")
+FIRST = CachePlace(0, 0)
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
@@ -27,7 +30,7 @@ def attend(gpu, kernels, shape, attention, dtype, spans, nan_key=None):
     needed = [-(-(first + count) // shape.block_size) for first, count in spans]
     blocks = iter(torch.randperm(sum(needed) + 1, generator=torch.Generator().manual_seed(0)).tolist())
     chunks = [
-        Chunk(first, [0] * count, list(itertools.islice(blocks, size)))
+        Chunk(first, [0] * count, [list(itertools.islice(blocks, size))])
         for (first, count), size in zip(spans, needed, strict=True)
     ]
     cache = torch.full((sum(needed) + 1, shape.block_size, 2, shape.kv_heads, shape.head_dim), torch.nan, dtype=dtype)
@@ -37,22 +40,22 @@ def attend(gpu, kernels, shape, attention, dtype, spans, nan_key=None):
         seed = len(positions)  # so chunks that end at the same place belong to the same text
         entries = noise(len(positions), *cache.shape[2:], seed=seed).to(dtype)
         entries[positions == (-1 if nan_key is None else nan_key), 0] = torch.nan
-        cache[torch.tensor(chunk.blocks)[positions // shape.block_size], positions % shape.block_size] = entries
+        cache[torch.tensor(chunk.tables[0])[positions // shape.block_size], positions % shape.block_size] = entries
         whole = noise(len(positions), attention.query_heads, shape.head_dim, seed=seed + 1)
         queries.append(whole[chunk.first_position :].to(dtype))
         expected.append(reference._attend(queries[-1].float(), entries.float(), attention))
         if attention.window is not None:
             freed = max(0, chunk.first_position + 1 - attention.window) // shape.block_size
-            chunk.blocks[:freed] = [-1000] * freed
+            chunk.tables[0][:freed] = [-1000] * freed
 
     rows = list(range(sum(count for _, count in spans)))
-    layout, packed = pack(Plan(chunks, rows), Buckets([1, 8], [max(needed) + 1]), shape.block_size)
+    layout, packed = pack(Plan(chunks, rows), Buckets([1, 8], [max(needed) + 1]), Paging(shape.block_size))
     batch = Batch.within(gpu.upload(packed), layout)
     places = batch.selected[: len(rows)].long()
     placed = torch.zeros(layout.rows, attention.query_heads, shape.head_dim, dtype=dtype, device=gpu.device)
     placed[places] = torch.cat(queries).to(gpu.device)
     keys, values = (each.flatten(0, 1).contiguous().to(gpu.device) for each in cache.unbind(2))
-    output = kernels.for_step(batch)(placed, keys, values, attention)
+    output = kernels.for_step(batch.paged[0])(placed, keys, values, attention)
     assert output.shape == placed.shape
     return output[places].float().cpu(), torch.cat(expected)
 
@@ -72,9 +75,11 @@ MIXED = [(270, 1), (100, 37), (0, 1), (0, 70), (63, 1), (130, 2)]
 def test_xformers_attention(gpu, dtype, block_size, kv_heads, group, size, window, spans):
     from framework_native.kernels.cuda.xformers_attention import XformersAttention
 
-    shape = CacheShape(block_size, 1, kv_heads, size)
-    kernels = XformersAttention(shape, 210, gpu.device, dtype)  # too little room to gather all of MIXED at once
-    attention = Attention(layer=0, query_heads=kv_heads * group, scale=size**-0.5, window=window)
+    shape = Shape(block_size, kv_heads, size)
+    kernels = XformersAttention(
+        block_size, 210, kv_heads * size + 16, gpu.device, dtype
+    )  # too little room to gather all of MIXED at once
+    attention = Attention(cache=FIRST, query_heads=kv_heads * group, scale=size**-0.5, window=window)
     torch.testing.assert_close(*attend(gpu, kernels, shape, attention, dtype, spans), atol=TOLERANCE[dtype], rtol=0)
 
 
@@ -88,8 +93,8 @@ def test_xformers_attention(gpu, dtype, block_size, kv_heads, group, size, windo
     ],
 )
 def test_our_own_attention(gpu, dtype, block_size, kv_heads, group, size, window, softcap):
-    shape = CacheShape(block_size, 1, kv_heads, size)
-    attention = Attention(layer=0, query_heads=kv_heads * group, scale=size**-0.5, window=window, softcap=softcap)
+    shape = Shape(block_size, kv_heads, size)
+    attention = Attention(cache=FIRST, query_heads=kv_heads * group, scale=size**-0.5, window=window, softcap=softcap)
     results = attend(gpu, TritonAttention(block_size, False), shape, attention, dtype, MIXED)
     torch.testing.assert_close(*results, atol=TOLERANCE[dtype], rtol=0)
 
@@ -99,8 +104,8 @@ def test_our_own_attention(gpu, dtype, block_size, kv_heads, group, size, window
     [(torch.float32, 64, None, None), (torch.float32, 24, 400, 5.0), (torch.bfloat16, 16, 70, None)],
 )
 def test_a_token_has_the_same_bits_in_every_split_chunk_and_batch(gpu, cuda, dtype, block_size, window, softcap):
-    shape = CacheShape(block_size, 1, 1, 16)
-    attention = Attention(layer=0, query_heads=3, scale=0.5, window=window, softcap=softcap)
+    shape = Shape(block_size, 1, 16)
+    attention = Attention(cache=FIRST, query_heads=3, scale=0.5, window=window, softcap=softcap)
 
     def run(spans, **splitting):
         kernels = TritonAttention(block_size, True, Splitting(**splitting))
@@ -129,9 +134,9 @@ def test_a_token_has_the_same_bits_in_every_split_chunk_and_batch(gpu, cuda, dty
 def test_a_nan_key_reaches_the_tokens_that_see_it_however_many_splits_are_empty(gpu, name):
     from framework_native.kernels.cuda.xformers_attention import XformersAttention
 
-    shape, attention = CacheShape(256, 1, 1, 16), Attention(layer=0, query_heads=2, scale=0.25)
+    shape, attention = Shape(256, 1, 16), Attention(cache=FIRST, query_heads=2, scale=0.25)
     kernels = (
-        XformersAttention(shape, 64, gpu.device, torch.float16) if name == "xformers" else TritonAttention(256, False)
+        XformersAttention(256, 64, 16, gpu.device, torch.float16) if name == "xformers" else TritonAttention(256, False)
     )
     output, _ = attend(gpu, kernels, shape, attention, torch.float16, [(3, 1), (2, 1), (1, 4)], nan_key=3)
     assert output.isnan().flatten(1).float().mean(1).tolist() == [1, 0, 0, 0, 1, 1]

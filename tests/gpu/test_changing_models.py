@@ -34,7 +34,7 @@ def test_graphs_see_new_weights_and_come_back_after_sleep(cuda):
         awake = cuda and cuda.reserved
         native.runner.sleep()
         if cuda:
-            assert awake - cuda.reserved >= 1000 * native.loaded.block_bytes
+            assert awake - cuda.reserved >= native.loaded.cache.total_bytes
             cuda.taken_by_others = cuda.total - cuda.reserved - 1000
             with pytest.raises(StepError, match="still sleeps"):
                 native.runner.wake()

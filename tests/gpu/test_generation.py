@@ -126,13 +126,13 @@ def test_capped_scores_run_on_our_own_kernel(tmp_path, caplog):
     assert_like_reference(folder, [response], "float16")
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "phi3", "mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["gemma3_text", "phi3", "mixtral", "qwen3_moe", "lfm2"])
 def test_a_family_equals_transformers_past_its_window_and_in_a_padded_graph(family):
-    one_layer = {} if family == "gemma3_text" else {"num_hidden_layers": 1}
+    one_layer = {} if family in ("gemma3_text", "lfm2") else {"num_hidden_layers": 1}
     model, texts = tiny.distinctive_model(family, **one_layer), [PREFIX[:24], PREFIX[:2], PREFIX[5:8]]
     with driver(model, batch_invariant=True) as native:
         together = native.run(*texts)
-        if native.architecture.experts:
+        if native.architecture.stacked_tensors():
             assert native.run(texts[2]) == together[2:]
     for tokens, text in zip(together, texts, strict=True):
         assert_like(model, tokens, text)
@@ -150,6 +150,23 @@ def test_batch_invariant_bits_do_not_depend_on_scheduling(qwen):
             results.append(list(map(bits, responses)))
     assert cached(responses[1]) > 0
     assert results[0] == results[1]
+
+
+def test_a_state_keeps_its_bits_through_chunks_forks_and_prefix_hits_beside_xformers_too(tmp_path):
+    folder = tiny.save(tmp_path, tiny.distinctive_model("lfm2", head_dim=16))
+    requests = [ids(PREFIX[:21]), ids([5])]
+    config = {"seed": 3, "n": 2, "max_tokens": 3, "top_logprobs": 2, "ignore_eos": True}
+    alone = {"max_num_seqs": 1, "enable_prefix_caching": False, "enforce_eager": True}
+    results = []
+    for options in (alone, {"max_num_batched_tokens": 9, "block_size": 4}):
+        with load_engine(folder, "native", batch_invariant=True, num_blocks=20, **SMALL | options) as engine:
+            responses = [*engine.infer(requests, config), one(engine, requests[0], **config)]
+            results.append(list(map(bits, responses)))
+    assert cached(responses[2]) > 0
+    assert results[0] == results[1]
+    with load_engine(folder, "native", dtype="float16", num_blocks=8, **SMALL) as engine:
+        assert engine.info.kernels == "xformers"
+        assert_like_reference(folder, engine.infer(requests, GREEDY | {"max_tokens": 2}), "float16")
 
 
 @pytest.mark.parametrize(("kernels", "fault"), [("xformers", "overflow"), ("triton", "overflow"), ("xformers", "nan")])

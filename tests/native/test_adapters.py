@@ -14,13 +14,14 @@ from framework_native.models.adapter import read_adapter
 from framework_native.models.sources import open_model
 from framework_native.options import NativeOptions
 
-# Together they are more than one band of a product.
+# Together they are more than one band of a matmul.
 TEXTS = [tiny.random_ids(length, length) for length in (40, 9, 41, 31)]
 PATTERNS = {"use_rslora": True, "rank_pattern": {r"1\..*_proj": 19}, "alpha_pattern": {"v_proj": 2, "c_proj": 1}}
 MODELS = [
     ("llama", {"attention_bias": True}, {"target_modules": ["q_proj", "v_proj", "up_proj"]}),
     ("gpt2", {}, {"target_modules": ["c_proj"]}),
     ("phi3", {}, {"target_modules": ["qkv_proj", "gate_up_proj"]}),
+    ("lfm2", tiny.DISTINCTIVE["lfm2"], {"target_modules": ["in_proj", "w3"]}),
 ]
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 

@@ -49,6 +49,7 @@ def assert_like_transformers(folder, prompts=PROMPTS, **options):
         ("gemma2", {"head_dim": 16, "attention_bias": True, "tie_word_embeddings": False}),
         ("qwen3_moe", tiny.DISTINCTIVE["qwen3_moe"] | {"norm_topk_prob": True, "mlp_only_layers": [1]}),
         ("qwen3_moe", tiny.DISTINCTIVE["qwen3_moe"] | {"decoder_sparse_step": 2, "attention_bias": True}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False, "tie_word_embeddings": False}),
         ("gpt2", {}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50, "activation_function": "relu"}),
         ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
@@ -93,6 +94,14 @@ def test_phi_3_with_a_long_context_in_its_older_spelling(tmp_path):
         ),
         ("phi3", {"attention_bias": False, "full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False}),
         ("qwen3_moe", {"max_window_layers": 48, "use_sliding_window": False, "num_experts": 19}),
+        (
+            "lfm2",
+            dict.fromkeys(["block_dim", "conv_dim", "conv_dim_out"], 48)
+            | dict.fromkeys(["block_use_swiglu", "block_use_xavier_init", "conv_use_xavier_init", "use_pos_enc"], True)
+            | {"block_mlp_init_scale": 1.0, "block_out_init_scale": 1.0, "block_norm_eps": 1e-5, "num_heads": 4}
+            | {"block_ff_dim": 72, "intermediate_size": 64, "tie_embedding": True, "theta": 1e6, "rope_theta": 1e6}
+            | {"rope_parameters": None, "layer_types": None, "full_attn_idxs": [1]},
+        ),
     ],
 )
 def test_the_settings_that_published_checkpoints_carry(tmp_path, family, leftovers):

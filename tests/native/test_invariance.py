@@ -21,7 +21,12 @@ CONFIGS = [
 
 @pytest.fixture(
     scope="module",
-    params=[("llama", {}, "float32"), ("mistral", {"sliding_window": 50}, "bfloat16"), ("gpt2", {}, "float32")],
+    params=[
+        ("llama", {}, "float32"),
+        ("mistral", {"sliding_window": 50}, "bfloat16"),
+        ("gpt2", {}, "float32"),
+        ("lfm2", tiny.DISTINCTIVE["lfm2"], "float32"),
+    ],
     ids=lambda case: case[0],
 )
 def case(request, tmp_path_factory):
@@ -36,7 +41,7 @@ def case(request, tmp_path_factory):
         )
 
 
-@settings(max_examples=25)
+@settings(max_examples=18)
 @given(
     order=st.permutations(range(len(REQUESTS))),
     block_size=st.sampled_from([1, 4, 16, 24, 128]),

@@ -12,29 +12,39 @@ from sampling_cases import RULES
 from framework.sampling import SamplingRules, sample
 from framework_native.kernels.choice import instruction_sets
 from framework_native.kernels.cpu import CpuKernels
-from framework_native.kernels.operations import Attention, Mixture, Rope
+from framework_native.kernels.operations import Attention, Convolution, Mixture, Rope
 from framework_native.kernels.reference import ReferenceKernels
-from framework_native.kernels.runner import CacheShape
+from framework_native.kernels.weights import Weight
+from framework_native.scheduling.cache_layout import NO_BLOCK, CacheLayout, CachePlace, Paged, State
 from framework_native.scheduling.plan import Chunk, Plan
 
 pytestmark = pytest.mark.parametrize("name", instruction_sets())
 
 ARITHMETIC = st.sampled_from([torch.float32, torch.bfloat16])
-NO_CACHE = CacheShape(1, 1, 1, 2)
+FIRST = CachePlace(0, 0)
 
 
 def noise(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-def runner_for(kernels, table, compute, shape=NO_CACHE, blocks=1):
+def matrix_of(kernels, parts, *more, **named):
+    return kernels.matrix([Weight.of(part) for part in parts], *more, **named)
+
+
+def attended(operations, qkv, angles, attention):
+    return operations.attend(operations.write_kv(qkv, angles, attention), attention)
+
+
+def runner_for(kernels, table, compute, specs=None, block_size=1, blocks=1):
     """Runs `compute(operations, rows)` on the rows of `table` that each token names."""
-    embedding = kernels.matrix([table])
+    embedding = matrix_of(kernels, [table])
     model = SimpleNamespace(
         forward=lambda operations: operations.select(compute(operations, operations.embed(embedding, None))),
         logits=lambda operations, hidden: hidden,
     )
-    return kernels.runner(model, shape, blocks, max_tokens=len(table))
+    cache = CacheLayout.of([specs or [Paged(1, 2)]], block_size, kernels.dtype.itemsize).with_blocks(blocks)
+    return kernels.runner(model, cache, max_tokens=len(table))
 
 
 def run(runner, chunks):
@@ -53,25 +63,25 @@ def run(runner, chunks):
     norm=st.sampled_from([None, "rms", "layer"]),
     extras=st.sets(st.sampled_from(["gate", "bias", "residual", "transposed", "int8"])),
 )
-def test_products(name, rows, inputs, outputs, stored, dtype, activation, norm, extras):
+def test_matmuls(name, rows, inputs, outputs, stored, dtype, activation, norm, extras):
     parts = [
         (noise(outputs, inputs, seed=seed) / math.sqrt(inputs)).to(stored) for seed in range(1 + ("gate" in extras))
     ]
     parts = [part.T.contiguous().T for part in parts] if "transposed" in extras else parts
 
     def result(kernels, *pieces):
-        matrix = kernels.matrix(parts, noise(outputs * len(parts)) if "bias" in extras else None, "gate" in extras)
+        matrix = matrix_of(kernels, parts, noise(outputs * len(parts)) if "bias" in extras else None, "gate" in extras)
         normer = norm and kernels.norm(
             noise(inputs), noise(inputs, seed=1) if norm == "layer" else None, 0.1, norm == "layer"
         )
-        other = kernels.matrix([noise(rows, outputs, seed=2)])
+        other = matrix_of(kernels, [noise(rows, outputs, seed=2)])
 
         def compute(operations, hidden):
             residual = operations.embed(other, None) if "residual" in extras else None
             return operations.linear(hidden, matrix, norm=normer, activation=activation, residual=residual)
 
-        runner = runner_for(kernels, noise(rows, inputs, seed=3).to(stored), compute, CacheShape(rows, 1, 1, 2))
-        return torch.cat([run(runner, [Chunk(0, list(piece), [0])]) for piece in pieces if piece])
+        runner = runner_for(kernels, noise(rows, inputs, seed=3).to(stored), compute)
+        return torch.cat([run(runner, [Chunk(0, list(piece), [[0]])]) for piece in pieces if piece])
 
     int8 = "int8" in extras
     whole = result(CpuKernels(name, dtype, 3, int8), range(rows))
@@ -103,7 +113,7 @@ def test_attention(name, length, head_dim, kv_heads, group, block_size, window, 
     def result(kernels, block_size, ends):
         norm = kernels.norm(1 + noise(head_dim) / 10, None, 0.1, False) if rotate else None
         attention = Attention(
-            layer=1,
+            cache=CachePlace(0, 1),
             query_heads=group * kv_heads,
             scale=head_dim**-0.5,
             window=window,
@@ -116,14 +126,19 @@ def test_attention(name, length, head_dim, kv_heads, group, block_size, window, 
         runner = runner_for(
             kernels,
             table,
-            lambda operations, qkv: operations.attention(qkv, operations.angles(rope) if rotate else None, attention),
-            CacheShape(block_size, 2, kv_heads, head_dim),
+            lambda operations, qkv: attended(operations, qkv, operations.angles(rope) if rotate else None, attention),
+            [Paged(kv_heads, head_dim, window)] * 2,
+            block_size,
             count,
         )
         blocks = torch.randperm(count, generator=torch.Generator().manual_seed(0)).tolist()
-        run(runner, [Chunk(0, [length] * length, blocks)])  # leaves NaN in every slot
+        run(runner, [Chunk(0, [length] * length, [blocks])])  # leaves NaN in every slot
         pieces = [range(start, end) for start, end in zip([0, *ends], ends, strict=False) if start < end]
-        return torch.cat([run(runner, [Chunk(piece.start, list(piece), blocks)]) for piece in pieces])
+        results = []
+        for piece in pieces:
+            freed = max(0, piece.start + 1 - window) // block_size if window else 0
+            results.append(run(runner, [Chunk(piece.start, list(piece), [[NO_BLOCK] * freed + blocks[freed:]])]))
+        return torch.cat(results)
 
     whole = result(CpuKernels(name, dtype, 1), 16, [length])
     tolerance = 3e-2 if dtype == torch.bfloat16 and rotate else 3e-5
@@ -149,12 +164,13 @@ def test_sequences_that_share_blocks_get_the_bits_that_they_get_alone(
     name, branches, group, block_size, window, dtype, threads
 ):
     table, head_dim = noise(600, (group + 2) * 10), 10
-    attention = Attention(layer=0, query_heads=group, scale=0.3, window=window)
+    attention = Attention(cache=FIRST, query_heads=group, scale=0.3, window=window)
     runner = runner_for(
         CpuKernels(name, dtype, threads),
         table,
-        lambda operations, qkv: operations.attention(qkv, None, attention),
-        CacheShape(block_size, 1, 1, head_dim),
+        lambda operations, qkv: attended(operations, qkv, None, attention),
+        [Paged(1, head_dim)],
+        block_size,
         blocks=1200,
     )
     tables, last_steps, free = [[]], [], iter(range(1200))
@@ -163,9 +179,9 @@ def test_sequences_that_share_blocks_get_the_bits_that_they_get_alone(
         start, end = len(blocks) * block_size, at + own
         blocks += [next(free) for _ in range(-(-(end + last) // block_size) - len(blocks))]
         ids = [(7 * position + number) % len(table) for position in range(end + last)]
-        runner.forward(Plan([Chunk(start, ids[start:end], blocks)], []))
+        runner.forward(Plan([Chunk(start, ids[start:end], [blocks])], []))
         tables.append(blocks[: end // block_size])
-        last_steps.append(Chunk(end, ids[end:], blocks))
+        last_steps.append(Chunk(end, ids[end:], [blocks]))
     together = run(runner, last_steps)
     assert torch.equal(together, torch.cat([run(runner, [chunk]) for chunk in last_steps]))
     some = list(range(1, len(together), 3))
@@ -174,12 +190,63 @@ def test_sequences_that_share_blocks_get_the_bits_that_they_get_alone(
     assert torch.equal(runner.compute_logits(range(len(some))), together[some])
 
 
+@settings(max_examples=30)
+@given(
+    length=st.integers(2, 30),
+    channels=st.sampled_from([1, 7, 48, 531]),
+    taps=st.integers(2, 5),
+    biased=st.booleans(),
+    cut=st.floats(0, 1),
+)
+def test_short_convolution(name, length, channels, taps, biased, cut):
+    table, weights, bias = noise(length, 3 * channels), noise(taps, channels, seed=1), noise(channels, seed=2)
+    ids, cut = list(range(length)), 1 + int(cut * (length - 2))
+
+    def chunk(start, end, read, writes):
+        return Chunk(start, ids[start:end], [[read, *(writes.get(each + 1, NO_BLOCK) for each in ids[start:end])]])
+
+    def results(kernels):
+        conv = Convolution(
+            cache=CachePlace(0, 1),
+            weights=kernels.vector(weights.flatten()),
+            bias=kernels.vector(bias) if biased else None,
+        )
+        runner = runner_for(
+            kernels,
+            table.repeat(2, 1),
+            lambda operations, rows: operations.short_conv(rows, conv),
+            [State((taps - 1) * channels)] * 2,
+        )
+        whole = run(runner, [chunk(0, length, NO_BLOCK, {cut: 0})])
+        forks = run(runner, [chunk(cut, length, 0, {length: 1}), chunk(cut, length, 0, {})])
+        in_place = [run(runner, [chunk(each, each + 1, 0, {each + 1: 0})]) for each in ids[cut:]]
+        return whole, forks, torch.cat(in_place)
+
+    before, after, values = table.chunk(3, dim=1)
+    padded = torch.nn.functional.pad((before * values).T, (taps - 1, 0))
+    expected = after * torch.conv1d(padded, weights.T[:, None], bias if biased else None, groups=channels).T
+    for kernels in (ReferenceKernels(torch.float32), CpuKernels(name, torch.float32, 3)):
+        whole, forks, in_place = results(kernels)
+        torch.testing.assert_close(whole, expected, atol=2e-5, rtol=2e-5)
+        torch.testing.assert_close(torch.cat([forks, in_place]), whole[cut:].repeat(3, 1))
+    assert torch.equal(torch.cat([forks, in_place]), whole[cut:].repeat(3, 1))
+
+
+@pytest.mark.parametrize("table", [[NO_BLOCK], [NO_BLOCK, 99], [-2, 0]])
+def test_a_state_outside_the_cache_is_refused(name, table):
+    kernels = CpuKernels(name, torch.float32, 1)
+    conv = Convolution(cache=FIRST, weights=kernels.vector(noise(4)))
+    runner = runner_for(kernels, noise(1, 6), lambda operations, rows: operations.short_conv(rows, conv), [State(2)])
+    with pytest.raises(ValueError, match="block"):
+        run(runner, [Chunk(0, [0], [table])])
+
+
 def test_a_cap_is_accurate_at_every_size_and_keeps_nan(name):
     sizes = torch.cat([torch.logspace(-8, 4, 997), torch.tensor([0, torch.inf, torch.nan])])
     table = torch.stack([sizes, -sizes])
     runner = runner_for(CpuKernels(name, torch.float32, 1), table, lambda operations, rows: operations.cap(rows, 30))
     expected = ((table.double() / 30).tanh() * 30).float()
-    torch.testing.assert_close(run(runner, [Chunk(0, [0, 1], [])]), expected, atol=0, rtol=4e-7, equal_nan=True)
+    torch.testing.assert_close(run(runner, [Chunk(0, [0, 1], [[]])]), expected, atol=0, rtol=4e-7, equal_nan=True)
 
 
 @settings(max_examples=30)
@@ -198,20 +265,20 @@ def test_experts(name, rows, width, count, chosen, held, normalised):
     def result(kernels, *pieces):
         seeds = range(count)[held]
         mixture = Mixture(
-            router=kernels.matrix([noise(count, width, seed=1) / math.sqrt(width)]),
+            router=matrix_of(kernels, [noise(count, width, seed=1) / math.sqrt(width)]),
             chosen=chosen,
             normalised=normalised,
             first=held.start,
-            mlp_in=[kernels.matrix(list(noise(2, 37, width, seed=seed) / 8), gated=True) for seed in seeds],
-            mlp_out=[kernels.matrix([noise(width, 37, seed=seed) / 8]) for seed in seeds],
+            mlp_in=[matrix_of(kernels, list(noise(2, 37, width, seed=seed) / 8), gated=True) for seed in seeds],
+            mlp_out=[matrix_of(kernels, [noise(width, 37, seed=seed) / 8]) for seed in seeds],
         )
         norm = kernels.norm(noise(width), None, 0.1, False)
 
         def compute(operations, hidden):
             return operations.fold(operations.experts(hidden, mixture, norm, "silu"), chosen, hidden)
 
-        runner = runner_for(kernels, table, compute, CacheShape(rows, 1, 1, 2))
-        return torch.cat([run(runner, [Chunk(0, list(piece), [0])]) for piece in pieces])
+        runner = runner_for(kernels, table, compute)
+        return torch.cat([run(runner, [Chunk(0, list(piece), [[0]])]) for piece in pieces])
 
     whole = result(CpuKernels(name, torch.float32, 3), range(rows))
     torch.testing.assert_close(
@@ -227,14 +294,14 @@ def test_angles_are_exact_far_into_a_context(name):
     runner = runner_for(CpuKernels(name, torch.float32, 1), noise(64, 2), lambda operations, _: operations.angles(rope))
     angles = (torch.arange(4_000_000, 4_000_064).float()[:, None] * torch.tensor(rope.frequencies)).double()
     expected = torch.cat([angles.cos(), angles.sin()], dim=1).float()
-    torch.testing.assert_close(run(runner, [Chunk(4_000_000, [0] * 64, [])]), expected, atol=1e-7, rtol=0)
+    torch.testing.assert_close(run(runner, [Chunk(4_000_000, [0] * 64, [[]])]), expected, atol=1e-7, rtol=0)
 
 
 def test_every_half_precision_embedding_is_widened_exactly(name):
     table = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).reshape(64, -1)
     runner = runner_for(CpuKernels(name, torch.float32, 1), table, lambda _, rows: rows)
     torch.testing.assert_close(
-        run(runner, [Chunk(0, list(range(64)), [])]), table.float(), atol=0, rtol=0, equal_nan=True
+        run(runner, [Chunk(0, list(range(64)), [[]])]), table.float(), atol=0, rtol=0, equal_nan=True
     )
 
 
@@ -246,19 +313,19 @@ def test_bfloat16_weights_are_kept_exactly_whatever_their_spread(name, rows, exp
     weights = (noise(70, 96).sign() * sizes * (0.5 + noise(70, 96, seed=1).abs().clamp(max=1.4))).bfloat16()
     for dtype in (torch.float32, torch.bfloat16):
         kernels = CpuKernels(name, dtype, 1)
-        matrix = kernels.matrix([weights.flip(0)])
+        matrix = matrix_of(kernels, [weights.flip(0)])
         for first, last in ((0, 3), (3, 70)):
-            kernels.write_weights(matrix, first, weights[first:last])
+            kernels.write_weights(matrix, first, Weight.of(weights[first:last]))
         runner = runner_for(kernels, torch.eye(96), lambda operations, x, m=matrix: operations.linear(x, m))
         pieces = torch.arange(96).split(rows)
-        assert torch.equal(torch.cat([run(runner, [Chunk(0, x.tolist(), [])]) for x in pieces]), weights.T.float())
+        assert torch.equal(torch.cat([run(runner, [Chunk(0, x.tolist(), [[]])]) for x in pieces]), weights.T.float())
     runner = runner_for(kernels, weights, lambda _, rows: rows)
-    assert torch.equal(run(runner, [Chunk(0, list(range(70)), [])]), weights.float())
+    assert torch.equal(run(runner, [Chunk(0, list(range(70)), [[]])]), weights.float())
 
 
 def sample_compiled(name, logits, draws):
     runner = runner_for(CpuKernels(name, torch.float32, 2), logits, lambda _, rows: rows)
-    run(runner, [Chunk(0, list(range(len(logits))), [])])
+    run(runner, [Chunk(0, list(range(len(logits))), [[]])])
     return runner.sample(draws)
 
 
@@ -283,11 +350,11 @@ def test_the_sampler_yields_nothing_for_broken_rows_alone(name):
 
 
 @pytest.mark.parametrize(
-    "chunk", [Chunk(0, [2], [0]), Chunk(0, [0], [1]), Chunk(1, [0], [0]), Chunk(0, [0] * 3, [0] * 3)]
+    "chunk", [Chunk(0, [2], [[0]]), Chunk(0, [0], [[1]]), Chunk(1, [0], [[0]]), Chunk(0, [0] * 3, [[0] * 3])]
 )
 def test_a_plan_outside_the_buffers_is_refused(name, chunk):
-    attention = Attention(layer=0, query_heads=1, scale=1)
+    attention = Attention(cache=FIRST, query_heads=1, scale=1)
     kernels = CpuKernels(name, torch.float32, 1)
-    runner = runner_for(kernels, noise(2, 6), lambda operations, qkv: operations.attention(qkv, None, attention))
+    runner = runner_for(kernels, noise(2, 6), lambda operations, qkv: attended(operations, qkv, None, attention))
     with pytest.raises(ValueError, match=r"embedding|block|rows"):
         run(runner, [chunk])

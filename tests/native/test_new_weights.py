@@ -17,7 +17,7 @@ MODELS = [
     ("qwen3", {"head_dim": 16, "attention_bias": True, "tie_word_embeddings": True}),
     ("llama", {"mlp_bias": True}),
     ("gpt2", {}),
-    *((family, tiny.DISTINCTIVE[family]) for family in ("gemma3_text", "phi3", "mixtral")),
+    *((family, tiny.DISTINCTIVE[family]) for family in ("gemma3_text", "phi3", "mixtral", "lfm2")),
 ]
 
 
@@ -140,7 +140,7 @@ def test_an_iterator_that_was_used_up_is_refused(model):
 
 def test_auto_never_rounds_new_weights(model):
     with driver(copy.deepcopy(model).bfloat16()) as native:
-        if native.loaded.dtype == torch.float32:  # this processor has no bf16 products
+        if native.loaded.dtype == torch.float32:  # this processor has no bf16 dot products
             native.update(model)
             assert native.run(IDS) == fresh(model)
         else:
@@ -153,9 +153,9 @@ def test_sleep_returns_the_memory_of_the_blocks_that_were_used(model, kernels):
     blocks, process = 8000, psutil.Process()
     with driver(model, kernels=kernels, num_blocks=blocks) as native:
         before = native.run(IDS)
-        native.runner.start(Plan([Chunk(0, [5], [0])], [], [(0, block) for block in range(1, blocks)]), [])
+        native.runner.start(Plan([Chunk(0, [5], [[0]])], [], [(0, 0, block) for block in range(1, blocks)]), [])
         awake = process.memory_info().rss
         native.runner.sleep()
-        assert awake - process.memory_info().rss > 0.8 * blocks * native.loaded.block_bytes
+        assert awake - process.memory_info().rss > 0.8 * native.loaded.cache.total_bytes
         native.runner.wake()
         assert native.run(IDS) == before

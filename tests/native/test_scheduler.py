@@ -8,11 +8,8 @@ from hypothesis import strategies as st
 
 from framework_native.scheduling.block_pool import BlockPool
 from framework_native.scheduling.cache_layout import NO_BLOCK, CacheLayout, Paged, State
-from framework_native.scheduling.plan import Chunk
 from framework_native.scheduling.scheduler import Scheduler
 from framework_native.scheduling.sequence import TokenSequence, root_hash
-
-pytestmark = pytest.mark.skipif("tables" not in Chunk._fields, reason="one group")  # one group
 
 FULL = Paged(1, 16)
 MODELS = {

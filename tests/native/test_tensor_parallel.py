@@ -38,8 +38,8 @@ def test_shards_cover_everything_once_and_keep_queries_with_their_keys(kv_heads,
 
 @pytest.mark.parametrize(
     ("family", "settings", "dtype"),
-    [("gpt2", {}, "float32"), ("qwen3", {"head_dim": 16, "attention_bias": True}, "bfloat16")],
-    ids=["uneven heads and learned positions", "more ranks than KV heads"],
+    [("gpt2", {}, "float32"), ("lfm2", tiny.DISTINCTIVE["lfm2"] | {"hidden_size": 64}, "bfloat16")],
+    ids=["uneven heads and learned positions", "more ranks than KV heads, and uneven states"],
 )
 def test_three_ranks_give_the_bits_of_one(tmp_path, family, settings, dtype):
     folder = tiny.save(tmp_path, tiny.random_model(family, **settings))

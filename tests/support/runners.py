@@ -15,6 +15,7 @@ from framework_native.models.sources import new_weights, open_model
 from framework_native.options import NativeOptions
 from framework_native.parallel.ranks import start_ranks
 from framework_native.placement import choose_gpu
+from framework_native.scheduling.cache_layout import NO_BLOCK, Paged
 from framework_native.scheduling.plan import Chunk, Embedded, Plan, embedded_within
 
 SMALL = {"block_size": 16, "num_blocks": 12, "max_num_seqs": 4, "max_num_batched_tokens": 128}
@@ -45,6 +46,19 @@ class Driver:
         self.runner.load_adapter(adapter)
         return adapter.digest
 
+    def tables(self, index, start, end):
+        """For a chunk of the text with this number. Each has its own blocks in every group, and one state."""
+        groups, tables = self.loaded.cache.groups, []
+        counts = [_BLOCKS_EACH if isinstance(group.spec, Paged) else 1 for group in groups]
+        first = index * sum(count * group.units for count, group in zip(counts, groups, strict=True))
+        for count, group in zip(counts, groups, strict=True):
+            if isinstance(group.spec, Paged):
+                tables.append([first + block * group.units for block in range(count)])
+            else:
+                tables.append([first if start else NO_BLOCK, *[NO_BLOCK] * (end - start - 1), first])
+            first += count * group.units
+        return tables
+
     def run(self, *texts):
         """A text is its ids, or a dict with `ids` and a chunk's other fields. All but its last token run in one step,
         and that token in the next. Returns the token drawn after each step, for each text."""
@@ -55,9 +69,10 @@ class Driver:
             for index, text in enumerate(texts):
                 last = len(text["ids"]) - 1
                 start, end = (last, last + 1) if is_last else (0, last)
-                blocks = list(range(index * _BLOCKS_EACH, (index + 1) * _BLOCKS_EACH))
                 embedded = embedded_within(text.get("embedded", ()), start, end)
-                plan.chunks.append(Chunk(start, text["ids"][start:end], blocks, embedded, text.get("adapter")))
+                plan.chunks.append(
+                    Chunk(start, text["ids"][start:end], self.tables(index, start, end), embedded, text.get("adapter"))
+                )
                 plan.logit_rows.append(sum(len(chunk.tokens) for chunk in plan.chunks) - 1)
             steps.append(self.runner.start(plan, [_RULES.draw(row, 0, []) for row in range(len(texts))])())
         return list(zip(*steps, strict=True))

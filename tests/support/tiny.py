@@ -141,6 +141,8 @@ DISTINCTIVE = {
     "mixtral": _WINDOWED | {"num_local_experts": 3},
     "qwen3_moe": _WINDOWED
     | {"use_sliding_window": True, "num_experts": 19, "num_experts_per_tok": 3, "moe_intermediate_size": 20},
+    "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "conv_bias": True}
+    | {"conv_L_cache": 4, "block_multiple_of": 16, "block_ffn_dim_multiplier": 1.2},
 }
 
 

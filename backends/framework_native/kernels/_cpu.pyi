@@ -30,6 +30,9 @@ class Matrix:
 class Norm:
     def write(self, values: Sequence[float], is_bias: bool, /) -> None: ...
 
+class Vector:
+    def write(self, values: Sequence[float], /) -> None: ...
+
 class Rows:
     def array(self) -> npt.NDArray[Any]: ...
 
@@ -42,6 +45,7 @@ class Runtime:
     def write_weights(self, matrix: Matrix, first: int, part: npt.NDArray[Any], storage: Storage, /) -> None: ...
     def write_bias(self, matrix: Matrix, first: int, bias: Sequence[float], /) -> None: ...
     def norm(self, weight: Sequence[float], bias: Sequence[float], epsilon: float, centered: bool, /) -> Norm: ...
+    def vector(self, values: Sequence[float], /) -> Vector: ...
     def rows(self, capacity: int, width: int, selected: bool, /) -> Rows: ...
     def sample(
         self, logits: Rows, draws: Sequence[Draw], processed: Sequence[tuple[int, npt.NDArray[Any]]], /
@@ -51,12 +55,28 @@ class Adapter:
     def __init__(self, runtime: Runtime, /) -> None: ...
     def add(self, matrix: Matrix, down: npt.NDArray[Any], up: npt.NDArray[Any], /) -> None: ...
 
-class KvCache:
-    def __init__(
-        self, runtime: Runtime, blocks: int, block_size: int, layers: int, kv_heads: int, head_dim: int, /
-    ) -> None: ...
-    def copy_block(self, source: int, target: int, /) -> None: ...
+class CacheMemory:
+    def __init__(self, units: int, unit_bytes: int, /) -> None: ...
+    def copy_block(self, source: int, target: int, block_bytes: int, /) -> None: ...
     def release(self) -> None: ...
+
+class KvCache:
+    head_dim: int
+    def __init__(
+        self,
+        runtime: Runtime,
+        memory: CacheMemory,
+        group: int,
+        layers: int,
+        block_size: int,
+        kv_heads: int,
+        head_dim: int,
+        window: int,
+        /,
+    ) -> None: ...
+
+class StateCache:
+    def __init__(self, memory: CacheMemory, group: int, layers: int, size: int, /) -> None: ...
 
 class Program:
     def __init__(self, runtime: Runtime, /) -> None: ...
@@ -75,28 +95,39 @@ class Program:
         /,
     ) -> None: ...
     def normalise(self, output: Rows, rows: Rows, norm: Norm, residual: Rows | None, /) -> None: ...
-    def attention(
+    def write_kv(
+        self,
+        qkv: Rows,
+        cache: KvCache,
+        layer: int,
+        angles: Rows | None,
+        query_heads: int,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        /,
+    ) -> None: ...
+    def attend(
         self,
         output: Rows,
         cache: KvCache,
-        qkv: Rows,
-        angles: Rows | None,
         layer: int,
+        queries: Rows,
         query_heads: int,
         window: int,
         scale: float,
-        query_norm: Norm | None,
-        key_norm: Norm | None,
         softcap: float,
         only_selected: bool,
         /,
+    ) -> None: ...
+    def short_conv(
+        self, output: Rows, cache: StateCache, layer: int, rows: Rows, weights: Vector, bias: Vector | None, /
     ) -> None: ...
     def experts(
         self,
         output: Rows,
         rows: Rows,
         scores: Rows,
-        norm: Norm,
+        norm: Norm | None,
         first: int,
         mlp_in: Sequence[Matrix],
         mlp_out: Sequence[Matrix],

@@ -12,9 +12,12 @@ from framework.sampling import Draw
 from framework_native.kernels import _cpu
 from framework_native.kernels.inline import LOGIT_ROWS, InlineRunner
 from framework_native.kernels.recorder import Recorder, Value
-from framework_native.kernels.runner import CacheShape, Model
-from framework_native.kernels.weights import INT8_BLOCK, LoraDelta
+from framework_native.kernels.runner import Model
+from framework_native.kernels.weights import INT8_BLOCK, LoraDelta, Weight
+from framework_native.scheduling.cache_layout import CacheLayout, GroupLayout, Paged
 from framework_native.scheduling.plan import Plan
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}  # by the formats it packs
 
 
 def _floats(tensor: torch.Tensor | None) -> list[float]:
@@ -51,11 +54,9 @@ class CpuKernels:
     def _packed_from(self, dtype: torch.dtype) -> torch.dtype:
         return dtype if self._int8 or self.dtype == torch.float32 else self.dtype
 
-    def matrix(
-        self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None, gated: bool = False
-    ) -> _cpu.Matrix:
-        dtype = self._packed_from(functools.reduce(torch.promote_types, (part.dtype for part in parts)))
-        arrays = [_bits(part, dtype) for part in parts]
+    def matrix(self, parts: Sequence[Weight], bias: torch.Tensor | None = None, gated: bool = False) -> _cpu.Matrix:
+        dtype = self._packed_from(functools.reduce(torch.promote_types, (_DTYPES[part.format] for part in parts)))
+        arrays = [_bits(part.data, dtype) for part in parts]
         return self._runtime.matrix(arrays, _storage(dtype), gated, _floats(bias))
 
     def stack(self, matrices: Sequence[_cpu.Matrix]) -> Sequence[_cpu.Matrix]:
@@ -64,16 +65,19 @@ class CpuKernels:
     def norm(self, weight: torch.Tensor, bias: torch.Tensor | None, epsilon: float, centered: bool) -> _cpu.Norm:
         return self._runtime.norm(_floats(weight), _floats(bias), epsilon, centered)
 
+    def vector(self, values: torch.Tensor) -> _cpu.Vector:
+        return self._runtime.vector(_floats(values))
+
     def growth(self, matrix: _cpu.Matrix, dtype: torch.dtype) -> int:
         if _dtype_of(matrix) in (torch.float32, torch.int8, self._packed_from(dtype)):
             return 0
         return 2 * matrix.inputs * matrix.outputs * (1 + matrix.gated)
 
-    def write_weights(self, matrix: _cpu.Matrix, first: int, part: torch.Tensor) -> None:
-        if self.growth(matrix, part.dtype):
+    def write_weights(self, matrix: _cpu.Matrix, first: int, part: Weight) -> None:
+        if self.growth(matrix, _DTYPES[part.format]):
             self._runtime.widen(matrix)
-        dtype = part.dtype if self._int8 else _dtype_of(matrix)
-        self._runtime.write_weights(matrix, first, _bits(part, dtype), _storage(dtype))
+        dtype = _DTYPES[part.format] if self._int8 else _dtype_of(matrix)
+        self._runtime.write_weights(matrix, first, _bits(part.data, dtype), _storage(dtype))
 
     def write_bias(self, matrix: _cpu.Matrix, first: int, part: torch.Tensor) -> None:
         self._runtime.write_bias(matrix, first, _floats(part))
@@ -81,26 +85,30 @@ class CpuKernels:
     def write_norm(self, norm: _cpu.Norm, values: torch.Tensor, is_bias: bool) -> None:
         norm.write(_floats(values), is_bias)
 
-    def runner(self, model: Model, shape: CacheShape, blocks: int, max_tokens: int) -> "CpuRunner":
-        return CpuRunner(self._runtime, model, shape, blocks, max_tokens)
+    def write_vector(self, vector: _cpu.Vector, values: torch.Tensor) -> None:
+        vector.write(_floats(values))
+
+    def runner(self, model: Model, cache: CacheLayout, max_tokens: int) -> "CpuRunner":
+        return CpuRunner(self._runtime, model, cache, max_tokens)
 
 
 class CpuRunner(InlineRunner[_cpu.Adapter]):
-    def __init__(self, runtime: _cpu.Runtime, model: Model, shape: CacheShape, blocks: int, max_tokens: int) -> None:
+    def __init__(self, runtime: _cpu.Runtime, model: Model, cache: CacheLayout, max_tokens: int) -> None:
         super().__init__(model)
         self._runtime = runtime
-        self._cache = _cpu.KvCache(runtime, blocks, shape.block_size, shape.layers, shape.kv_heads, shape.head_dim)
-        self._head_dim = shape.head_dim
+        self._layout = cache
+        self._memory = _cpu.CacheMemory(cache.total_units, cache.unit_bytes)
+        self._caches = [self._view(number, group) for number, group in enumerate(cache.groups)]
 
-        body = Recorder(runtime, self._cache, shape.head_dim)
+        body = Recorder(runtime, self._caches)
         self._hidden: Value = model.forward(body)
         self._body, self._hidden_rows = body.build(self._hidden, max_tokens, given={})
         self._head, self._logits = self._record_from_hidden(model.logits)
         self._logits_tensor = torch.from_numpy(self._logits.array())
 
     def forward(self, plan: Plan) -> None:
-        for source, target in plan.copies:
-            self._cache.copy_block(source, target)
+        for group, source, target in plan.copies:
+            self._memory.copy_block(source, target, self._layout.groups[group].block_bytes)
         self._body.run(plan.chunks, plan.logit_rows, self._adapters)
 
     def compute_logits(self, rows: range) -> torch.Tensor:
@@ -119,14 +127,20 @@ class CpuRunner(InlineRunner[_cpu.Adapter]):
         return adapter
 
     def sleep(self) -> None:
-        self._cache.release()
+        self._memory.release()
+
+    def _view(self, number: int, group: GroupLayout) -> _cpu.KvCache | _cpu.StateCache:
+        if not isinstance(spec := group.spec, Paged):
+            return _cpu.StateCache(self._memory, number, group.layers, spec.size)
+        shape = self._layout.block_size, spec.kv_heads, spec.head_dim
+        return _cpu.KvCache(self._runtime, self._memory, number, group.layers, *shape, spec.window or 0)
 
     @functools.cached_property
     def _states(self) -> tuple[_cpu.Program, _cpu.Rows]:
         return self._record_from_hidden(self._model.states)
 
     def _record_from_hidden(self, compute: Callable[[Recorder, Value], Value]) -> tuple[_cpu.Program, _cpu.Rows]:
-        recorder = Recorder(self._runtime, self._cache, self._head_dim)
+        recorder = Recorder(self._runtime, self._caches)
         result = compute(recorder, recorder.select(self._hidden))
         return recorder.build(result, LOGIT_ROWS, given={self._hidden: self._hidden_rows})
 

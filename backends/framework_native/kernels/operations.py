@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
-from framework_native.kernels.weights import Matrix, Norm, Stack
+from framework_native.kernels.weights import Matrix, Norm, Stack, Vector
+from framework_native.scheduling.cache_layout import CachePlace
 
 Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "relu"]
 Rows: TypeAlias = Any  # activations, a row for each token, in the kernels' own form
@@ -18,13 +19,20 @@ class Rope:
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
-    layer: int
+    cache: CachePlace
     query_heads: int
     scale: float
     window: int | None = None  # how many positions a token sees, its own included
     softcap: float | None = None  # scores become softcap * tanh(score / softcap)
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolution:
+    cache: CachePlace  # of a state, [taps - 1, channels]: the last tokens' inputs, the oldest first
+    weights: Vector  # [taps, channels], the oldest token's first
+    bias: Vector | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,10 +77,16 @@ class Operations(Protocol):
     def norm(self, rows: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
         """norm(rows) + residual, in float32."""
 
-    def attention(self, qkv: Rows, angles: Rows | None, attention: Attention) -> Rows:
-        """Norms and rotates, writes keys and values to the cache, and attends to it. May overwrite `qkv`."""
+    def write_kv(self, qkv: Rows, angles: Rows | None, attention: Attention) -> Rows:
+        """Norms and rotates, writes keys and values to the cache, and returns the queries. May overwrite `qkv`."""
 
-    def experts(self, rows: Rows, mixture: Mixture, norm: Norm, activation: Activation) -> Rows:
+    def attend(self, queries: Rows, attention: Attention) -> Rows:
+        """Attends to what the cache holds, this step's keys and values included."""
+
+    def short_conv(self, rows: Rows, convolution: Convolution) -> Rows:
+        """c * (conv(b * x) + bias), where each row is b, c and x side by side. Reads and writes the chunks' states."""
+
+    def experts(self, rows: Rows, mixture: Mixture, norm: Norm | None, activation: Activation) -> Rows:
         """Each chosen expert's weighted MLP of norm(rows), best first, side by side. Another rank's gives zeros."""
 
     def fold(self, rows: Rows, count: int, residual: Rows | None = None) -> Rows:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from framework_native.kernels import _cpu
-from framework_native.kernels.operations import Activation, Attention, Mixture, Rope
+from framework_native.kernels.operations import Activation, Attention, Convolution, Mixture, Rope
 from framework_native.parallel import collectives
 
 
@@ -21,10 +21,9 @@ class Value:
 
 
 class Recorder:
-    def __init__(self, runtime: _cpu.Runtime, cache: _cpu.KvCache, head_dim: int) -> None:
+    def __init__(self, runtime: _cpu.Runtime, caches: Sequence[Any]) -> None:
         self._runtime = runtime
-        self._cache = cache
-        self._head_dim = head_dim
+        self._caches = caches  # a KvCache or a StateCache for each group
         self._calls: list[tuple[Callable[..., None], Value, tuple[Any, ...]]] = []
 
     def embed(
@@ -50,23 +49,31 @@ class Recorder:
     def norm(self, rows: Value, norm: _cpu.Norm, residual: Value | None = None) -> Value:
         return self._record(_cpu.Program.normalise, Value(rows.width, rows.selected), rows, norm, residual)
 
-    def attention(self, qkv: Value, angles: Value | None, attention: Attention) -> Value:
+    def write_kv(self, qkv: Value, angles: Value | None, attention: Attention) -> Value:
+        (group, layer), norms = attention.cache, (attention.query_norm, attention.key_norm)
         return self._record(
-            _cpu.Program.attention,
-            Value(attention.query_heads * self._head_dim),
-            self._cache,
-            qkv,
-            angles,
-            attention.layer,
+            _cpu.Program.write_kv, qkv, self._caches[group], layer, angles, attention.query_heads, *norms
+        )
+
+    def attend(self, queries: Value, attention: Attention) -> Value:
+        cache = self._caches[attention.cache.group]
+        return self._record(
+            _cpu.Program.attend,
+            Value(attention.query_heads * cache.head_dim),
+            cache,
+            attention.cache.layer,
+            queries,
             attention.query_heads,
             attention.window or 0,
             attention.scale,
-            attention.query_norm,
-            attention.key_norm,
             attention.softcap or 0.0,
         )
 
-    def experts(self, rows: Value, mixture: Mixture, norm: _cpu.Norm, activation: Activation) -> Value:
+    def short_conv(self, rows: Value, convolution: Convolution) -> Value:
+        (group, layer), weights = convolution.cache, (convolution.weights, convolution.bias)
+        return self._record(_cpu.Program.short_conv, Value(rows.width // 3), self._caches[group], layer, rows, *weights)
+
+    def experts(self, rows: Value, mixture: Mixture, norm: _cpu.Norm | None, activation: Activation) -> Value:
         return self._record(
             _cpu.Program.experts,
             Value(mixture.chosen * rows.width, rows.selected),
@@ -114,10 +121,11 @@ class Recorder:
         program, buffers = _cpu.Program(self._runtime), dict(given)
         spare: defaultdict[tuple[int, bool], list[_cpu.Rows]] = defaultdict(list)
         for number, (method, output, arguments) in enumerate(self._calls):
-            fitting = spare[output.width, output.selected]
-            buffers[output] = fitting.pop() if fitting else self._runtime.rows(capacity, output.width, output.selected)
+            if output not in buffers:  # otherwise the call works in place
+                width, selected = kind = output.width, output.selected
+                buffers[output] = spare[kind].pop() if spare[kind] else self._runtime.rows(capacity, width, selected)
             placed = [buffers[a] if isinstance(a, Value) else a for a in arguments]
-            if method is _cpu.Program.attention:  # in the last layer, it can leave out the rows that no one reads
+            if method is _cpu.Program.attend:  # in the last layer, it can leave out the rows that no one reads
                 placed.append(output not in read_whole)
             method(program, buffers[output], *placed)
             for value in {a for a in arguments if isinstance(a, Value) and last_use.get(a) == number}:

@@ -14,11 +14,12 @@ from torch.nn import functional
 from framework import sampling
 from framework.backend import Token
 from framework_native.kernels.inline import InlineRunner
-from framework_native.kernels.operations import Activation, Attention, Mixture, Rope
-from framework_native.kernels.runner import CacheShape, Model
-from framework_native.kernels.weights import INT8_BLOCK, LoraDelta
+from framework_native.kernels.operations import Activation, Attention, Convolution, Mixture, Rope
+from framework_native.kernels.runner import Model
+from framework_native.kernels.weights import INT8_BLOCK, LoraDelta, Weight
 from framework_native.parallel import collectives
-from framework_native.scheduling.plan import Plan
+from framework_native.scheduling.cache_layout import NO_BLOCK, CacheLayout, CachePlace, Paged
+from framework_native.scheduling.plan import Chunk, Plan
 
 _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda rows: rows,
@@ -83,10 +84,11 @@ class ReferenceKernels:
     def bytes_per_weight(self, dtype: torch.dtype) -> float:
         return 4  # torch cannot widen weights as it multiplies
 
-    def _rounded(self, part: Tensor) -> Tensor:
+    def _rounded(self, weight: Weight) -> Tensor:
+        part = weight.values()
         return _in_eight_bits(_own_floats(part), are_weights=True) if self._int8 else part.to("cpu", self.dtype)
 
-    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False) -> _Matrix:
+    def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, gated: bool = False) -> _Matrix:
         weight = torch.cat([self._rounded(part) for part in parts]).float()
         return _Matrix(weight, None if bias is None else _own_floats(bias), gated, self._int8)
 
@@ -96,11 +98,14 @@ class ReferenceKernels:
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool) -> _Norm:
         return _Norm(_own_floats(weight), None if bias is None else _own_floats(bias), epsilon, centered)
 
+    def vector(self, values: Tensor) -> Tensor:
+        return _own_floats(values)
+
     def growth(self, matrix: _Matrix, dtype: torch.dtype) -> int:
         return 0
 
-    def write_weights(self, matrix: _Matrix, first: int, part: Tensor) -> None:
-        matrix.weight[first : first + len(part)] = self._rounded(part)
+    def write_weights(self, matrix: _Matrix, first: int, part: Weight) -> None:
+        matrix.weight[first : first + part.outputs] = self._rounded(part)
 
     def write_bias(self, matrix: _Matrix, first: int, part: Tensor) -> None:
         cast(Tensor, matrix.bias)[first : first + len(part)].copy_(part)
@@ -108,26 +113,42 @@ class ReferenceKernels:
     def write_norm(self, norm: _Norm, values: Tensor, is_bias: bool) -> None:
         cast(Tensor, norm.bias if is_bias else norm.weight).copy_(values)
 
-    def runner(self, model: Model, shape: CacheShape, blocks: int, max_tokens: int) -> "ReferenceRunner":
-        size = (blocks, shape.layers, 2, shape.block_size, shape.kv_heads, shape.head_dim)
-        return ReferenceRunner(model, _mapped(size, self.dtype))
+    def write_vector(self, vector: Tensor, values: Tensor) -> None:
+        vector.copy_(values)
+
+    def runner(self, model: Model, cache: CacheLayout, max_tokens: int) -> "ReferenceRunner":
+        return ReferenceRunner(model, cache, self.dtype)
 
 
-def _mapped(size: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Pages of its own, which go back to the system when it is dropped. The allocator might keep them."""
-    pages = mmap.mmap(-1, math.prod(size) * dtype.itemsize, access=mmap.ACCESS_COPY)
-    return torch.frombuffer(pages, dtype=dtype).view(size)
+def _group_views(buffer: Tensor, layout: CacheLayout, dtype: torch.dtype) -> list[Tensor]:
+    """Of a buffer of bytes: [block, layer, key or value, position, head, dimension], or [block, layer, state].
+
+    Blocks are numbered by their offsets, so neighbouring numbers may overlap. The pool never uses both at once.
+    """
+    views = []
+    for spec, layers, _, units in layout.groups:
+        shape: tuple[int, ...]
+        if isinstance(spec, Paged):
+            values, shape = buffer.view(dtype), (layers, 2, layout.block_size, spec.kv_heads, spec.head_dim)
+        else:
+            values, shape = buffer.view(torch.float32), (layers, spec.size)
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        blocks = layout.total_units - units + 1
+        views.append(values.as_strided((blocks, *shape), (layout.unit_bytes // values.itemsize, *strides)))
+    return views
 
 
 class ReferenceRunner(InlineRunner[_Adapter]):
-    def __init__(self, model: Model, cache: Tensor) -> None:
+    def __init__(self, model: Model, cache: CacheLayout, dtype: torch.dtype) -> None:
         super().__init__(model)
-        self._cache = cache
+        self._layout = cache
+        self._dtype = dtype
+        self._caches = self._new_caches()
 
     def forward(self, plan: Plan) -> None:
-        for source, target in plan.copies:
-            self._cache[target] = self._cache[source]
-        self._operations = _Operations(plan, self._cache, self._adapters)
+        for group, source, target in plan.copies:
+            self._caches[group][target] = self._caches[group][source]
+        self._operations = _Operations(plan, self._caches, self._dtype, self._adapters)
         self._hidden = self._model.forward(self._operations)
 
     def compute_logits(self, rows: range) -> Tensor:
@@ -147,13 +168,21 @@ class ReferenceRunner(InlineRunner[_Adapter]):
 
     def sleep(self) -> None:
         vars(self).pop("_operations", None)  # it holds the cache
-        self._cache = _mapped(self._cache.shape, self._cache.dtype)
+        self._caches = self._new_caches()
+
+    def _new_caches(self) -> list[Tensor]:
+        """In pages of their own, which go back to the system when they are dropped. The allocator might keep them."""
+        pages = mmap.mmap(-1, self._layout.total_bytes, access=mmap.ACCESS_COPY)
+        return _group_views(torch.frombuffer(pages, dtype=torch.uint8), self._layout, self._dtype)
 
 
 class _Operations:
-    def __init__(self, plan: Plan, cache: Tensor, adapters: Mapping[str, _Adapter]) -> None:
+    def __init__(
+        self, plan: Plan, caches: Sequence[Tensor], dtype: torch.dtype, adapters: Mapping[str, _Adapter]
+    ) -> None:
         self._plan = plan
-        self._cache = cache
+        self._caches = caches
+        self._dtype = dtype
         self._tokens = torch.tensor([token for chunk in plan.chunks for token in chunk.tokens])
         self._lengths = [len(chunk.tokens) for chunk in plan.chunks]
         self._adapted = []  # each adapter in use, and for each row whether it uses it
@@ -161,11 +190,6 @@ class _Operations:
             uses = torch.tensor([chunk.adapter == digest for chunk in plan.chunks for _ in chunk.tokens])
             self._adapted.append((adapters[digest], uses))
         self._selected = False  # from `select` on, all rows are those that want logits
-        self._places = []  # for each chunk, the block and offset of every position up to its last
-        for chunk in plan.chunks:
-            positions = torch.arange(chunk.first_position + len(chunk.tokens))
-            block_size = cache.shape[3]
-            self._places.append((torch.tensor(chunk.blocks)[positions // block_size], positions % block_size))
         self._positions = torch.cat([chunk.first_position + torch.arange(len(chunk.tokens)) for chunk in plan.chunks])
 
     def embed(
@@ -193,7 +217,7 @@ class _Operations:
         residual: Tensor | None = None,
     ) -> Tensor:
         inputs = rows if norm is None else norm(rows)
-        rounded = _in_eight_bits(inputs, are_weights=False) if matrix.int8 else inputs.to(self._cache.dtype).float()
+        rounded = _in_eight_bits(inputs, are_weights=False) if matrix.int8 else inputs.to(self._dtype).float()
         rows = functional.linear(rounded, matrix.weight, matrix.bias)
         for adapter, uses in self._adapted:
             if delta := adapter.get(matrix):
@@ -209,24 +233,43 @@ class _Operations:
     def norm(self, rows: Tensor, norm: _Norm, residual: Tensor | None = None) -> Tensor:
         return norm(rows) if residual is None else norm(rows) + residual
 
-    def attention(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
-        kv_heads, head_dim = self._cache.shape[-2:]
+    def write_kv(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
+        layer = self._layer(attention.cache)
+        kv_heads, head_dim = layer.shape[-2:]
         heads = qkv.unflatten(-1, (-1, head_dim))
         queries, keys, values = heads.split([attention.query_heads, kv_heads, kv_heads], dim=1)
         queries = _rotate(queries if attention.query_norm is None else attention.query_norm(queries), angles)
         keys = _rotate(keys if attention.key_norm is None else attention.key_norm(keys), angles)
-
-        layer = self._cache[:, attention.layer]
         entries = torch.stack([keys, values], dim=1).to(layer.dtype)
-        for (blocks, offsets), new in zip(self._places, entries.split(self._lengths), strict=True):
-            layer[blocks[-len(new) :], :, offsets[-len(new) :]] = new
-        outputs = [
-            _attend(chunk_queries, layer[blocks, :, offsets].float(), attention)
-            for (blocks, offsets), chunk_queries in zip(self._places, queries.split(self._lengths), strict=True)
-        ]
+        for chunk, new in zip(self._plan.chunks, entries.split(self._lengths), strict=True):
+            blocks, offsets = self._slots(chunk, attention.cache.group, chunk.first_position)
+            layer[blocks, :, offsets] = new
+        return queries
+
+    def attend(self, queries: Tensor, attention: Attention) -> Tensor:
+        layer, outputs = self._layer(attention.cache), []
+        for chunk, own in zip(self._plan.chunks, queries.split(self._lengths), strict=True):
+            unseen = max(0, chunk.first_position + 1 - attention.window) if attention.window else 0
+            blocks, offsets = self._slots(chunk, attention.cache.group, unseen)
+            # Zeros stand in for what the window has passed, so that the sums keep their order.
+            entries = functional.pad(layer[blocks, :, offsets].float(), (0, 0, 0, 0, 0, 0, unseen, 0))
+            outputs.append(_attend(own, entries, attention))
         return torch.cat(outputs).flatten(1)
 
-    def experts(self, rows: Tensor, mixture: Mixture, norm: _Norm, activation: Activation) -> Tensor:
+    def short_conv(self, rows: Tensor, convolution: Convolution) -> Tensor:
+        (before, after, values), states = rows.chunk(3, dim=1), self._layer(convolution.cache)
+        weights, outputs = convolution.weights.view(-1, values.shape[1]), []
+        for chunk, inputs in zip(self._plan.chunks, (before * values).split(self._lengths), strict=True):
+            read, *written = chunk.tables[convolution.cache.group]
+            state = states.new_zeros(states.shape[1]) if read == NO_BLOCK else states[read]
+            windows = torch.cat([state.view(len(weights) - 1, -1), inputs]).unfold(0, len(weights), 1).mT
+            outputs.append((windows * weights).sum(1))
+            for block, window in zip(written, windows, strict=True):
+                if block != NO_BLOCK:
+                    states[block] = window[1:].flatten()
+        return after * (torch.cat(outputs) if convolution.bias is None else torch.cat(outputs) + convolution.bias)
+
+    def experts(self, rows: Tensor, mixture: Mixture, norm: _Norm | None, activation: Activation) -> Tensor:
         weights, chosen = self.linear(rows, mixture.router, norm=norm).softmax(-1).topk(mixture.chosen)
         if mixture.normalised:
             weights = weights / weights.sum(-1, keepdim=True)
@@ -255,6 +298,17 @@ class _Operations:
     def all_reduce(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
         rows = collectives.all_reduce(rows)
         return rows if residual is None else rows + residual
+
+    def _layer(self, place: CachePlace) -> Tensor:
+        return self._caches[place.group][:, place.layer]
+
+    def _slots(self, chunk: Chunk, group: int, first: int) -> tuple[Tensor, Tensor]:
+        """The block and the offset in it of each position from `first` to the chunk's end."""
+        positions, block_size = (
+            torch.arange(first, chunk.first_position + len(chunk.tokens)),
+            self._caches[group].shape[3],
+        )
+        return torch.tensor(list(chunk.tables[group]))[positions // block_size], positions % block_size
 
 
 def _rotate(heads: Tensor, angles: Tensor | None) -> Tensor:

@@ -1,7 +1,6 @@
 """What the engine may ask of a loaded model: steps, and changes between them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 import torch
@@ -13,6 +12,7 @@ from framework_native.kernels.operations import Operations, Rows
 from framework_native.kernels.weights import Kernels, LoraDelta
 from framework_native.models.adapter import Adapter
 from framework_native.models.weights import Weights
+from framework_native.scheduling.cache_layout import CacheLayout
 from framework_native.scheduling.plan import Plan
 
 ReadTokens: TypeAlias = Callable[[], list[Token | None]]  # waits for a step, and gives a token for each draw
@@ -23,17 +23,6 @@ class StepError(EngineError):
 
 
 REFUSALS = (InvalidRequestError, UnsupportedError, LoadError, StepError)
-
-
-@dataclass(frozen=True)
-class CacheShape:
-    block_size: int
-    layers: int
-    kv_heads: int
-    head_dim: int
-
-    def block_bytes(self, dtype: torch.dtype) -> int:
-        return 2 * self.block_size * self.layers * self.kv_heads * self.head_dim * dtype.itemsize
 
 
 def with_states(
@@ -59,7 +48,7 @@ class Model(Protocol):
 
 
 class Runner(Protocol):
-    """A model with its KV cache.
+    """A model with its caches.
 
     What changes the model or the cache is called between steps. One of `REFUSALS` then means that nothing changed.
     """
@@ -92,11 +81,11 @@ class HostKernels(Kernels, Protocol):
     """Kernels that run on the CPU."""
 
     name: str
-    dtype: torch.dtype  # of the KV cache and the inputs of products; sums are always float32
+    dtype: torch.dtype  # of the KV cache and the inputs of matmuls; sums are always float32
     threads: int
     batch_invariant: bool
 
     def bytes_per_weight(self, dtype: torch.dtype) -> float:
         """The most that a weight of this dtype takes once it is stored."""
 
-    def runner(self, model: Model, shape: CacheShape, blocks: int, max_tokens: int) -> Runner: ...
+    def runner(self, model: Model, cache: CacheLayout, max_tokens: int) -> Runner: ...

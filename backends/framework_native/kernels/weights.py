@@ -1,19 +1,55 @@
 """How a model's weights reach the kernels, which keep them in a layout of their own."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import torch
 
 Matrix: TypeAlias = Any
 Stack: TypeAlias = Any
 Norm: TypeAlias = Any
+Vector: TypeAlias = Any
+
+WeightFormat: TypeAlias = Literal["float32", "float16", "bfloat16"]
+_FORMATS: dict[torch.dtype, WeightFormat] = {
+    torch.float32: "float32",
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+}
 
 INT8_BLOCK = 32  # with int8, this many consecutive inputs share a scale, in each output's weights and in each row
 
 
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A matrix, [outputs, inputs], as its checkpoint stores it. Kernels choose their layout by its format."""
+
+    format: WeightFormat
+    data: torch.Tensor  # a view of the checkpoint, which kernels must not keep
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Weight":
+        return cls(_FORMATS[tensor.dtype], tensor)
+
+    @property
+    def outputs(self) -> int:
+        return self.data.shape[0]
+
+    @property
+    def inputs(self) -> int:
+        return self.data.shape[1]
+
+    def part(self, outputs: range, inputs: range) -> "Weight":
+        return replace(self, data=self.data[outputs.start : outputs.stop, inputs.start : inputs.stop])
+
+    def values(self) -> torch.Tensor:
+        """Exact, as floating-point numbers, for kernels that do not keep this format."""
+        return self.data
+
+
 class LoraDelta(NamedTuple):
-    """What an adapter adds to a matrix's product, before any activation: rows @ down.T @ up.T. Both are float32."""
+    """What an adapter adds to a matmul, before any activation: rows @ down.T @ up.T. Both are float32."""
 
     matrix: Matrix
     down: torch.Tensor  # [ranks, inputs]
@@ -23,8 +59,8 @@ class LoraDelta(NamedTuple):
 class Kernels(Protocol):
     """Puts a model's weights into the kernels' layout."""
 
-    def matrix(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None, gated: bool = False) -> Matrix:
-        """Copies [outputs, inputs] tensors, one after another. A gated matrix has two: the gate, then up."""
+    def matrix(self, parts: Sequence[Weight], bias: torch.Tensor | None = None, gated: bool = False) -> Matrix:
+        """Copies the parts, whose outputs follow one another. A gated matrix has two: the gate, then up."""
 
     def stack(self, matrices: Sequence[Matrix]) -> Stack:
         """Experts' matrices, of one shape and with no bias. Each can still be written to."""
@@ -32,12 +68,17 @@ class Kernels(Protocol):
     def norm(self, weight: torch.Tensor, bias: torch.Tensor | None, epsilon: float, centered: bool) -> Norm:
         """LayerNorm if `centered`, otherwise RMSNorm."""
 
+    def vector(self, values: torch.Tensor) -> Vector:
+        """Copies a small tensor of one dimension, in float32."""
+
     def growth(self, matrix: Matrix, dtype: torch.dtype) -> int:
         """How many more bytes of the host's memory the matrix takes once weights of this dtype are written to it."""
 
-    def write_weights(self, matrix: Matrix, first: int, part: torch.Tensor) -> None:
+    def write_weights(self, matrix: Matrix, first: int, part: Weight) -> None:
         """Replaces the outputs from `first` on, counted over all the parts. It rounds only where `matrix` would."""
 
     def write_bias(self, matrix: Matrix, first: int, part: torch.Tensor) -> None: ...
 
     def write_norm(self, norm: Norm, values: torch.Tensor, is_bias: bool) -> None: ...
+
+    def write_vector(self, vector: Vector, values: torch.Tensor) -> None: ...

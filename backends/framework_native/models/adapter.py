@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from framework import InvalidRequestError, LoadError, UnsupportedError
 from framework.backend import explain_failures, require_memory
 from framework_native.models.architecture import Architecture
+from framework_native.models.entry import LowRank
 from framework_native.models.settings import Settings
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -31,11 +32,6 @@ _HARMLESS = (
 )
 # The other ways of starting an adapter also change the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-
-
-class LowRank(NamedTuple):
-    down: torch.Tensor  # [rank, inputs]
-    up: torch.Tensor  # [outputs, rank], times the adapter's scale
 
 
 @dataclass(frozen=True)
@@ -98,13 +94,11 @@ def _by_pattern(values: Mapping[str, float], module: str, default: float) -> flo
 
 
 def _modules(tensors: Mapping[str, torch.Tensor], recipe: _Recipe, architecture: Architecture) -> dict[str, LowRank]:
-    shapes = {
-        name: shape for layer in range(architecture.layers) for name, shape in architecture.projections(layer).items()
-    }
+    shapes = {name: linear.shape for name, linear in architecture.adaptable_modules().items()}
     halves: defaultdict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         if (match := _KEY.fullmatch(key)) is None or not tensor.is_floating_point():
-            raise UnsupportedError(f"it adapts the attention and MLP projections alone, and has no use for {key}")
+            raise UnsupportedError(f"it adapts the layers' dense projections alone, and has no use for {key}")
         halves[match[1]][match[2]] = tensor
 
     modules = {}
@@ -115,7 +109,7 @@ def _modules(tensors: Mapping[str, torch.Tensor], recipe: _Recipe, architecture:
         if name is None and not pair["B"].any():  # training on text leaves those of a vision tower at zero
             continue
         if name not in shapes or name is None:
-            raise UnsupportedError(f"{saved} is not an attention or MLP projection of this model's text decoder")
+            raise UnsupportedError(f"{saved} is not a dense projection in a layer of this model's text decoder")
         if not 1 <= rank <= _MOST_RANK:
             raise UnsupportedError(f"it takes ranks from 1 to {_MOST_RANK}, and {saved} has {rank}")
         outputs, inputs = shapes[name]

@@ -1,115 +1,115 @@
-"""Each bundled family of models, as a short description of the one decoder."""
+"""Each bundled family of models, as a list of blocks."""
 
+from collections.abc import Container
 from dataclasses import replace
 
-from framework_native.models.architecture import Architecture, Experts, TensorNames
+from framework_native.models.architecture import Architecture, PerLayer
+from framework_native.models.blocks.attention import SelfAttention
+from framework_native.models.blocks.block import Block
+from framework_native.models.blocks.ends import Embedding, LmHead
+from framework_native.models.blocks.experts import Experts
+from framework_native.models.blocks.mlp import Mlp
+from framework_native.models.blocks.short_conv import ShortConv
 from framework_native.models.families import describe_settings
+from framework_native.models.names import TensorNames
 from framework_native.models.rope import read_rope
-from framework_native.models.rotary import biases_if, read_activation, rotary_decoder, windows_by_layer_type
+from framework_native.models.rotary import read_activation, read_windows, rotary_decoder
 from framework_native.models.settings import Settings
 
-_GPT2_NAMES = TensorNames(
-    prefix="transformer.",
-    embedding="wte",
-    positions="wpe",
-    final_norm="ln_f",
-    layer="h.{}.",
-    attention_norm="ln_1",
-    qkv=("attn.c_attn",),
-    attention_out="attn.c_proj",
-    mlp_norm="ln_2",
-    mlp_in=("mlp.c_fc",),
-    mlp_out="mlp.c_proj",
-    transposed=True,
-    buffers=(".attn.bias", ".attn.masked_bias"),
-)
 
-
-def llama(settings: Settings, max_model_len: int | None) -> Architecture:
-    biases = biases_if(settings, "attention_bias", "qkv", "attention_out") | biases_if(settings, "mlp_bias", "mlp")
-    return replace(rotary_decoder(settings, max_model_len), biases=biases)
-
-
-def mistral(settings: Settings, max_model_len: int | None) -> Architecture:
-    decoder = rotary_decoder(settings, max_model_len)
-    return replace(decoder, windows=[settings.take("sliding_window", None)] * decoder.layers)
-
-
-def qwen2(settings: Settings, max_model_len: int | None) -> Architecture:
-    return replace(rotary_decoder(settings, max_model_len), biases={"qkv"}, windows=windows_by_layer_type(settings))
+def _with_attention_bias(decoder: Architecture, settings: Settings) -> Architecture:
+    bias = settings.take("attention_bias", False)
+    return decoder.replace_blocks(SelfAttention, qkv_bias=bias, out_bias=bias)
 
 
 def _with_normed_heads(decoder: Architecture) -> Architecture:
-    return replace(decoder, names=replace(decoder.names, query_norm="self_attn.q_norm", key_norm="self_attn.k_norm"))
+    return decoder.replace_blocks(SelfAttention, query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
 
 
-def qwen3(settings: Settings, max_model_len: int | None) -> Architecture:
-    return replace(
-        _with_normed_heads(rotary_decoder(settings, max_model_len)),
-        biases=biases_if(settings, "attention_bias", "qkv", "attention_out"),
-        windows=windows_by_layer_type(settings),
-    )
-
-
-def _experts(settings: Settings, size: int, normalised: bool, layers: set[int]) -> Experts:
+def _with_experts(
+    decoder: Architecture, settings: Settings, size: int | None, normalised: bool, layers: Container[int]
+) -> Architecture:
+    """In place of these layers' MLPs, and by default of their size."""
     count = settings.take("num_experts", None) or settings.take("num_local_experts")
     settings.expect("num_local_experts", count)
     if not 1 <= (chosen := settings.take("num_experts_per_tok")) <= count:
         settings.refuse("num_experts_per_tok", chosen)
-    return Experts(count=count, chosen=chosen, size=size, normalised=normalised, layers=layers)
+
+    def experts(mlp: Mlp) -> Experts:
+        return Experts(
+            layer=mlp.layer,
+            count=count,
+            chosen=chosen,
+            size=size or mlp.size,
+            normalised=normalised,
+            activation=mlp.activation,
+        )
+
+    blocks = (experts(each) if isinstance(each, Mlp) and each.layer in layers else each for each in decoder.blocks)
+    return replace(decoder, blocks=tuple(blocks))
+
+
+def llama(settings: Settings, max_model_len: int | None) -> Architecture:
+    decoder = _with_attention_bias(rotary_decoder(settings, max_model_len), settings)
+    return decoder.replace_blocks(Mlp, bias=settings.take("mlp_bias", False))
+
+
+def mistral(settings: Settings, max_model_len: int | None) -> Architecture:
+    decoder = rotary_decoder(settings, max_model_len)
+    return decoder.replace_blocks(SelfAttention, window=settings.take("sliding_window", None))
+
+
+def qwen2(settings: Settings, max_model_len: int | None) -> Architecture:
+    decoder = rotary_decoder(settings, max_model_len)
+    return decoder.replace_blocks(SelfAttention, qkv_bias=True, window=read_windows(settings))
+
+
+def qwen3(settings: Settings, max_model_len: int | None) -> Architecture:
+    decoder = _with_normed_heads(_with_attention_bias(rotary_decoder(settings, max_model_len), settings))
+    return decoder.replace_blocks(SelfAttention, window=read_windows(settings))
 
 
 def qwen3_moe(settings: Settings, max_model_len: int | None) -> Architecture:
     for name in ("use_sliding_window", "max_window_layers"):  # transformers gives every layer `sliding_window`
         settings.take(name, None)
-    decoder = _with_normed_heads(mistral(settings, max_model_len))
+    decoder = _with_normed_heads(_with_attention_bias(mistral(settings, max_model_len), settings))
     step, plain = settings.take("decoder_sparse_step"), settings.take("mlp_only_layers", [])
-    layers = set(range(step - 1, decoder.layers, step)) - set(plain)
-    return replace(
-        decoder,
-        biases=biases_if(settings, "attention_bias", "qkv", "attention_out"),
-        experts=_experts(settings, settings.take("moe_intermediate_size"), settings.take("norm_topk_prob"), layers),
-    )
+    layers = {each.layer for each in decoder.blocks if (each.layer + 1) % step == 0} - set(plain)
+    size, normalised = settings.take("moe_intermediate_size"), settings.take("norm_topk_prob")
+    return _with_experts(decoder, settings, size, normalised, layers)
 
 
 def mixtral(settings: Settings, max_model_len: int | None) -> Architecture:
     decoder = mistral(settings, max_model_len)
+    decoder = _with_experts(decoder, settings, None, True, {each.layer for each in decoder.blocks})
     saved = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-    return replace(
-        decoder,
-        names=replace(decoder.names, renames=tuple((rf"\b{old}\b", new) for old, new in saved.items())),
-        experts=_experts(settings, decoder.mlp_size, True, set(range(decoder.layers))),
-    )
+    renames = tuple((rf"\b{old}\b", new) for old, new in saved.items())
+    return replace(decoder, names=replace(decoder.names, renames=renames))
 
 
 def phi3(settings: Settings, max_model_len: int | None) -> Architecture:
     decoder = rotary_decoder(settings, max_model_len, partial_rope=True)
     for name in ("full_attn_mod", "interpolate_factor"):  # Phi-4-mini has them
         settings.expect(name, 1)
-    return replace(
-        decoder,
-        names=replace(decoder.names, qkv=("self_attn.qkv_proj",), mlp_in=("mlp.gate_up_proj",), fused_gate=True),
-        windows=[settings.take("sliding_window", None)] * decoder.layers,
-    )
+    window = settings.take("sliding_window", None)
+    decoder = decoder.replace_blocks(SelfAttention, qkv=("self_attn.qkv_proj",), window=window)
+    return decoder.replace_blocks(Mlp, gate="mlp.gate_up_proj", up="mlp.gate_up_proj")
 
 
 def gemma2(settings: Settings, max_model_len: int | None) -> Architecture:
     settings.give("hidden_act", settings.take("hidden_activation"))  # transformers ignores a saved hidden_act
     settings.take("sliding_window_size", None)  # and this
-    decoder = rotary_decoder(settings, max_model_len)
+    decoder = _with_attention_bias(rotary_decoder(settings, max_model_len), settings)
+    decoder = decoder.replace_blocks(
+        SelfAttention,
+        out_norm="post_attention_layernorm",
+        window=read_windows(settings),
+        scale=settings.take("query_pre_attn_scalar") ** -0.5,
+        softcap=settings.take("attn_logit_softcapping", None),
+    )
     return replace(
-        decoder,
-        names=replace(
-            decoder.names,
-            attention_out_norm="post_attention_layernorm",
-            mlp_norm="pre_feedforward_layernorm",
-            mlp_out_norm="post_feedforward_layernorm",
-        ),
-        biases=biases_if(settings, "attention_bias", "qkv", "attention_out"),
-        windows=windows_by_layer_type(settings),
-        attention_scales=[settings.take("query_pre_attn_scalar") ** -0.5] * decoder.layers,
-        attention_softcap=settings.take("attn_logit_softcapping", None),
-        logit_softcap=settings.take("final_logit_softcapping", None),
+        decoder.replace_blocks(Mlp, norm="pre_feedforward_layernorm", out_norm="post_feedforward_layernorm"),
+        head=replace(decoder.head, softcap=settings.take("final_logit_softcapping", None)),
         embedding_scale=decoder.hidden_size**0.5,
         norm_offset=1.0,
     )
@@ -120,36 +120,112 @@ def gemma3_text(settings: Settings, max_model_len: int | None) -> Architecture:
     ropes = Settings(settings.take("rope_parameters"), "rope_parameters.")
     settings.give("rope_parameters", ropes.take("full_attention"))
     decoder = _with_normed_heads(gemma2(settings, max_model_len))
+    attentions = [each for each in decoder.blocks if isinstance(each, SelfAttention)]
     local = Settings({"rope_parameters": ropes.take("sliding_attention")})
-    window_rope, context = read_rope(local, decoder.head_dim, decoder.context, max_model_len)
+    window_rope, context = read_rope(local, attentions[0].head_dim, decoder.context, max_model_len)
     ropes.refuse_unread()
-    return replace(decoder, window_rope=window_rope, context=min(context, decoder.context))
+    rope = PerLayer(window_rope if each.window else each.rope for each in attentions)
+    return replace(decoder.replace_blocks(SelfAttention, rope=rope), context=min(context, decoder.context))
 
 
 def gpt2(settings: Settings, max_model_len: int | None) -> Architecture:
-    layers, hidden_size, heads = settings.take("n_layer"), settings.take("n_embd"), settings.take("n_head")
+    hidden_size, heads = settings.take("n_embd"), settings.take("n_head")
     scale = (hidden_size // heads) ** -0.5 if settings.take("scale_attn_weights") else 1.0
     by_layer = settings.take("scale_attn_by_inverse_layer_idx", False)
     settings.take("reorder_and_upcast_attn", False)  # it asks for float32 scores, which these always are
+    mlp_size, activation = settings.take("n_inner", 4 * hidden_size), read_activation(settings, "activation_function")
+    blocks: list[Block] = []
+    for layer in range(settings.take("n_layer")):
+        attention = SelfAttention(
+            layer=layer,
+            prefix="h.{}.",
+            query_heads=heads,
+            kv_heads=heads,
+            head_dim=hidden_size // heads,
+            rope=None,
+            scale=scale / (layer + 1) if by_layer else scale,
+            norm="ln_1",
+            qkv=("attn.c_attn",),
+            out="attn.c_proj",
+            qkv_bias=True,
+            out_bias=True,
+            transposed=True,
+        )
+        mlp = Mlp(
+            layer=layer,
+            prefix="h.{}.",
+            size=mlp_size,
+            activation=activation,
+            norm="ln_2",
+            gate=None,
+            up="mlp.c_fc",
+            down="mlp.c_proj",
+            bias=True,
+            transposed=True,
+        )
+        blocks += attention, mlp
     return Architecture(
-        names=_GPT2_NAMES,
+        names=TensorNames(prefix="transformer.", buffers=(".attn.bias", ".attn.masked_bias")),
         vocab_size=settings.take("vocab_size"),
         context=settings.take("n_positions"),
-        layers=layers,
         hidden_size=hidden_size,
-        mlp_size=settings.take("n_inner", 4 * hidden_size),
-        query_heads=heads,
-        kv_heads=heads,
-        head_dim=hidden_size // heads,
-        activation=read_activation(settings, "activation_function"),
         norm_epsilon=settings.take("layer_norm_epsilon"),
         layer_norm=True,
-        biases={"qkv", "attention_out", "mlp"},
-        tied_head=settings.take("tie_word_embeddings", True),
-        rope=None,
-        windows=[None] * layers,
-        attention_scales=[scale / (layer + 1) if by_layer else scale for layer in range(layers)],
+        embedding=Embedding(module="wte", positions="wpe"),
+        blocks=tuple(blocks),
+        head=LmHead(norm="ln_f", tied=settings.take("tie_word_embeddings", True)),
     )
+
+
+def _lfm2_mlp_size(settings: Settings) -> int:
+    size: int = settings.take("intermediate_size")
+    multiplier, multiple = settings.take("block_ffn_dim_multiplier", None), settings.take("block_multiple_of")
+    if settings.take("block_auto_adjust_ff_dim"):
+        size = int(2 * size / 3)
+        if multiplier is not None:
+            size = -(-int(multiplier * size) // multiple) * multiple
+    return size
+
+
+def lfm2(settings: Settings, max_model_len: int | None) -> Architecture:
+    # Published configs repeat some settings under the names that training used, and transformers reads none of these.
+    repeated = ("block_dim", "conv_dim", "conv_dim_out", "num_heads", "block_norm_eps", "theta", "full_attn_idxs")
+    for name in (
+        *repeated,
+        "block_mlp_init_scale",
+        "block_out_init_scale",
+        "block_use_xavier_init",
+        "conv_use_xavier_init",
+    ):
+        settings.take(name, None)
+    for name in ("block_use_swiglu", "use_pos_enc"):
+        settings.expect(name, True)
+    settings.give("hidden_act", "silu")
+    settings.give("rms_norm_eps", settings.take("norm_eps"))
+    settings.give("intermediate_size", _lfm2_mlp_size(settings))
+    kinds, taps, bias = settings.take("layer_types"), settings.take("conv_L_cache"), settings.take("conv_bias", False)
+    if not set(kinds) <= {"conv", "full_attention"}:
+        settings.refuse("layer_types", kinds)
+    if taps < 2:
+        settings.refuse("conv_L_cache", taps)
+
+    decoder = rotary_decoder(settings, max_model_len).replace_blocks(
+        SelfAttention,
+        norm="operator_norm",
+        query_norm="self_attn.q_layernorm",
+        key_norm="self_attn.k_layernorm",
+        out="self_attn.out_proj",
+    )
+    decoder = decoder.replace_blocks(
+        Mlp, norm="ffn_norm", gate="feed_forward.w1", up="feed_forward.w3", down="feed_forward.w2"
+    )
+    blocks = (
+        ShortConv(layer=each.layer, channels=decoder.hidden_size, taps=taps, bias=bias)
+        if isinstance(each, SelfAttention) and kinds[each.layer] == "conv"
+        else each
+        for each in decoder.blocks
+    )
+    return replace(decoder, blocks=tuple(blocks), head=replace(decoder.head, norm="embedding_norm"))
 
 
 def _text_decoder(settings: Settings, max_model_len: int | None, text: str, vision: str) -> Architecture:
@@ -160,11 +236,11 @@ def _text_decoder(settings: Settings, max_model_len: int | None, text: str, visi
     inner.expect("final_logit_softcapping", None)  # transformers would ignore it here
     decoder = describe_settings(inner, max_model_len)
     settings.expect("quantization_config", None)
-    tied_head = settings.take("tie_word_embeddings", False)
+    head = replace(decoder.head, tied=settings.take("tie_word_embeddings", False))
     settings.take_rest()
     renames = ((rf"^(model\.)?{text}\.", ""), *decoder.names.renames)
     names = replace(decoder.names, renames=renames, vision=rf"(model\.)?({vision})\.")
-    return replace(decoder, names=names, tied_head=tied_head, takes_images=True)
+    return replace(decoder, names=names, head=head, takes_images=True)
 
 
 def idefics3(settings: Settings, max_model_len: int | None) -> Architecture:

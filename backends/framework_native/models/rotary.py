@@ -1,10 +1,14 @@
 """The decoder that most families are a small change to, and the settings that several of them share."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 from framework_native.kernels.operations import Activation
-from framework_native.models.architecture import Architecture, TensorNames
+from framework_native.models.architecture import Architecture, PerLayer
+from framework_native.models.blocks.attention import SelfAttention
+from framework_native.models.blocks.block import Block
+from framework_native.models.blocks.ends import Embedding, LmHead
+from framework_native.models.blocks.mlp import Mlp
+from framework_native.models.names import TensorNames
 from framework_native.models.rope import read_rope
 from framework_native.models.settings import Settings
 
@@ -17,20 +21,6 @@ _ACTIVATIONS: Mapping[str, Activation] = {
     "relu": "relu",
 }
 
-_LLAMA_NAMES = TensorNames(
-    prefix="model.",
-    embedding="embed_tokens",
-    final_norm="norm",
-    layer="layers.{}.",
-    attention_norm="input_layernorm",
-    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    attention_out="self_attn.o_proj",
-    mlp_norm="post_attention_layernorm",
-    mlp_in=("mlp.gate_proj", "mlp.up_proj"),
-    mlp_out="mlp.down_proj",
-    buffers=("rotary_emb.inv_freq",),
-)
-
 
 def read_activation(settings: Settings, name: str) -> Activation:
     value = settings.take(name)
@@ -39,38 +29,30 @@ def read_activation(settings: Settings, name: str) -> Activation:
     return _ACTIVATIONS[value]
 
 
-def biases_if(settings: Settings, name: str, *modules: str) -> set[Any]:
-    return set(modules) if settings.take(name, False) else set()
-
-
 def rotary_decoder(settings: Settings, max_model_len: int | None, partial_rope: bool = False) -> Architecture:
-    """Llama, with no biases and no windows."""
-    layers, hidden_size = settings.take("num_hidden_layers"), settings.take("hidden_size")
-    heads = settings.take("num_attention_heads")
-    head_dim = settings.take("head_dim", hidden_size // heads)
+    """Llama, with no biases and no windows. Each layer is a `SelfAttention` and an `Mlp`."""
+    hidden_size, heads = settings.take("hidden_size"), settings.take("num_attention_heads")
+    kv_heads, head_dim = settings.take("num_key_value_heads", heads), settings.take("head_dim", hidden_size // heads)
     rope, context = read_rope(settings, head_dim, settings.take("max_position_embeddings"), max_model_len, partial_rope)
+    mlp_size, activation = settings.take("intermediate_size"), read_activation(settings, "hidden_act")
+    blocks: list[Block] = []
+    for layer in range(settings.take("num_hidden_layers")):
+        blocks.append(SelfAttention(layer=layer, query_heads=heads, kv_heads=kv_heads, head_dim=head_dim, rope=rope))
+        blocks.append(Mlp(layer=layer, size=mlp_size, activation=activation))
     return Architecture(
-        names=_LLAMA_NAMES,
+        names=TensorNames(prefix="model.", buffers=("rotary_emb.inv_freq",)),
         vocab_size=settings.take("vocab_size"),
         context=context,
-        layers=layers,
         hidden_size=hidden_size,
-        mlp_size=settings.take("intermediate_size"),
-        query_heads=heads,
-        kv_heads=settings.take("num_key_value_heads", heads),
-        head_dim=head_dim,
-        activation=read_activation(settings, "hidden_act"),
         norm_epsilon=settings.take("rms_norm_eps"),
-        layer_norm=False,
-        biases=set(),
-        tied_head=settings.take("tie_word_embeddings", False),
-        rope=rope,
-        windows=[None] * layers,
-        attention_scales=[head_dim**-0.5] * layers,
+        embedding=Embedding(),
+        blocks=tuple(blocks),
+        head=LmHead(tied=settings.take("tie_word_embeddings", False)),
     )
 
 
-def windows_by_layer_type(settings: Settings) -> Sequence[int | None]:
+def read_windows(settings: Settings) -> PerLayer:
+    """Each layer's sliding window or None, from `layer_types` and `sliding_window`."""
     # transformers has turned these into layer_types.
     for name in ("use_sliding_window", "max_window_layers", "sliding_window_pattern"):
         settings.take(name, None)
@@ -78,4 +60,4 @@ def windows_by_layer_type(settings: Settings) -> Sequence[int | None]:
     kinds = settings.take("layer_types")
     if not set(kinds) <= set(windows) or ("sliding_attention" in kinds and not windows["sliding_attention"]):
         settings.refuse("layer_types", kinds)
-    return [windows[kind] for kind in kinds]
+    return PerLayer(windows[kind] for kind in kinds)

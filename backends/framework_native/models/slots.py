@@ -1,39 +1,15 @@
 """Where each of a model's tensors went in the kernels' layout, so that it can be replaced or adapted."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
 from framework import InvalidRequestError
 from framework.backend import require_memory, unknown_name
 from framework_native.kernels.weights import Kernels, LoraDelta, Matrix
-from framework_native.models.adapter import Adapter
-from framework_native.models.weights import Entry, Weights
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Some of the outputs and inputs of a checkpoint's linear module or table."""
-
-    module: str
-    shape: tuple[int, int]  # the module's outputs and inputs
-    outputs: range
-    inputs: range
-    transposed: bool = False
-    biased: bool = False
-
-    def with_outputs(self, kept: range) -> "Piece":
-        return replace(self, outputs=self.outputs[kept.start : kept.stop])
-
-    def own_outputs(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor[self.outputs.start : self.outputs.stop]
-
-    def own_inputs(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor[:, self.inputs.start : self.inputs.stop]
-
-    def own_weights(self, weight: torch.Tensor) -> torch.Tensor:
-        return self.own_inputs(self.own_outputs(weight.T if self.transposed else weight))
+from framework_native.models.entry import Entry, LowRank
+from framework_native.models.linear import Linear
 
 
 @dataclass
@@ -49,12 +25,12 @@ class Slots:
     # The 16-bit dtype that `auto` chose because it kept the weights exact. With others, it would not have.
     only_dtype: torch.dtype | None
     by_name: dict[str, Slot] = field(default_factory=dict)  # tied tensors share one
-    matrices: list[tuple[Matrix, Sequence[Piece]]] = field(default_factory=list)
+    matrices: list[tuple[Matrix, Sequence[Linear]]] = field(default_factory=list)
 
-    def update(self, weights: Weights) -> int:
+    def update(self, entries: Mapping[str, Entry]) -> int:
         """Checks everything, and only then writes. Returns by how many bytes the weights grew."""
         chosen: dict[int, tuple[Slot, Entry]] = {}
-        for name, entry in weights.unread.items():
+        for name, entry in entries.items():
             slot = self._checked_slot(name, entry)
             _, twin = chosen.setdefault(id(slot), (slot, entry))
             if twin is not entry and not twin.has_values_of(entry):
@@ -76,20 +52,20 @@ class Slots:
                     write(tensor)
         return sum(grown.values())
 
-    def lora_deltas(self, adapter: Adapter) -> Iterator[LoraDelta]:
+    def lora_deltas(self, adapter: Mapping[str, LowRank]) -> Iterator[LoraDelta]:
         """One for each matrix. Each module in it has ranks of its own, for which the others' outputs get zeros."""
-        for matrix, pieces in self.matrices:
-            modules = [module for module in dict.fromkeys(each.module for each in pieces) if module in adapter.modules]
+        for matrix, linears in self.matrices:
+            modules = [module for module in dict.fromkeys(each.module for each in linears) if module in adapter]
             if not modules:
                 continue
             downs, ups = [], []
             for module in modules:
-                down, up = adapter.modules[module]
+                down, up = adapter[module]
                 parts = [
                     each.own_outputs(up) if each.module == module else up.new_zeros(len(each.outputs), len(down))
-                    for each in pieces
+                    for each in linears
                 ]
-                downs.append(pieces[0].own_inputs(down))
+                downs.append(linears[0].own_inputs(down))
                 ups.append(torch.cat(parts))
             yield LoraDelta(matrix, torch.cat(downs), torch.cat(ups, dim=1))
 

@@ -1,7 +1,7 @@
 """What users give as a model or as new weights: a hub id, a folder, a model in memory, or its tensors."""
 
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -58,10 +58,8 @@ def new_weights(given: Any, architecture: Architecture, options: LocalOptions) -
         return WeightsInMemory("the new weights", _named_tensors(given), architecture)
     with explain_failures(model_name(given)):
         source = open_model(given, options.model_copy(update={"revision": None}))
-    for field in fields(architecture):
-        if getattr(source.architecture, field.name) != getattr(architecture, field.name):
-            what = "family" if field.name == "names" else field.name
-            raise InvalidRequestError(f"{source.name} is another model than the engine's: they differ in {what}")
+    if what := architecture.difference(source.architecture):
+        raise InvalidRequestError(f"{source.name} is another model than the engine's: they differ in {what}")
     return source.weights
 
 

@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,47 +12,15 @@ from safetensors.torch import save_file
 
 from framework import InvalidRequestError, LoadError, UnsupportedError
 from framework.backend import Checkpoint
-from framework_native.models.adapter import Adapter, LowRank
+from framework_native.models.adapter import Adapter
 from framework_native.models.architecture import Architecture
+from framework_native.models.entry import Entry, LowRank
+from framework_native.models.linear import Linear
+from framework_native.models.names import Stacked, TensorNames
 
 _SAVED_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # No arithmetic here is wider than float32.
 _DTYPES = {dtype: dtype for dtype in _SAVED_DTYPES.values()} | {torch.float64: torch.float32}
-
-
-@dataclass(frozen=True, eq=False)
-class Entry:
-    source: Path | torch.Tensor
-    key: str
-    dtype: torch.dtype | str  # a name, where it cannot be read
-    shape: tuple[int, ...]
-    part: tuple[int, slice] | tuple[()] = ()  # one expert's rows, where the source holds all the experts
-    delta: LowRank | None = None  # of an adapter that is stored with the model
-
-    def readable_dtype(self) -> torch.dtype:
-        if isinstance(self.dtype, str):
-            raise UnsupportedError(f"it reads float32, float16 and bfloat16 weights, and {self.key} is {self.dtype}")
-        return self.dtype
-
-    def read(self) -> torch.Tensor:
-        if isinstance(self.source, torch.Tensor):
-            return self.source[self.part].to(self.dtype if isinstance(self.dtype, torch.dtype) else None)
-        # Mapped anew for each tensor: pages of one long-lived mapping would count as memory until the load ended.
-        with safe_open(self.source, "pt") as tensors:
-            tensor: torch.Tensor = tensors.get_tensor(self.key)
-        return tensor[self.part] if self.delta is None else _merged(tensor, self.delta)
-
-    def shares_memory(self, other: "Entry") -> bool:
-        if isinstance(self.source, Path) or isinstance(other.source, Path):
-            return False
-        one, two = ((t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in (self.source, other.source))
-        return one == two and self.part == other.part
-
-    def has_values_of(self, other: "Entry") -> bool:
-        if self.shares_memory(other):
-            return True
-        own = self.read()
-        return torch.equal(own, other.read().to(own.device))
 
 
 class Weights:
@@ -60,20 +28,20 @@ class Weights:
         self._model = model
         self._vision: list[Entry] = []
         self.unread: dict[str, Entry] = {}
-        names = architecture.names
+        names, stacked = architecture.names, architecture.stacked_tensors()
         for entry in entries:
             if (name := names.own_name(entry.key)) is None:
                 self._vision.append(entry)
             elif not name.endswith(names.buffers):
-                for own, part in _by_expert(name, entry, architecture):
+                for own, part in _unstacked(entry, stacked[name]) if name in stacked else [(name, entry)]:
                     if (other := self.unread.setdefault(own, part)) is not part:
                         raise InvalidRequestError(f"the weights hold {own} twice: in {other.key} and in {entry.key}")
-        head, embedding = (self.unread.get(f"{module}.weight") for module in (names.head, names.embedding))
-        is_shared = architecture.tied_head and head and embedding and head.shares_memory(embedding)
+        tied = [self.unread[name] for name in architecture.tied_tensors() if name in self.unread]
+        repeated = tied[1] if len(tied) == 2 and tied[0].shares_memory(tied[1]) else None
         self._matrices = [
             (math.prod(entry.shape), entry.dtype)
             for entry in self.unread.values()
-            if len(entry.shape) == 2 and isinstance(entry.dtype, torch.dtype) and not (is_shared and entry is head)
+            if len(entry.shape) == 2 and isinstance(entry.dtype, torch.dtype) and entry is not repeated
         ]
         self.matrix_dtypes = {dtype for _, dtype in self._matrices}
 
@@ -118,7 +86,8 @@ class WeightFiles(Weights):
         files = dict.fromkeys(stored.files.values())
         entries = [entry for file in files for entry in _saved_entries(file) if stored.files[entry.key] == file]
         if adapter:
-            entries = [_adapted(entry, adapter, architecture) for entry in entries]
+            linears = architecture.adaptable_modules()
+            entries = [_adapted(entry, adapter, architecture.names, linears) for entry in entries]
         super().__init__(checkpoint.name, entries, architecture)
 
 
@@ -131,49 +100,25 @@ class WeightsInMemory(Weights):
             torch.cuda.current_stream(device).synchronize()
 
 
-def _by_expert(name: str, entry: Entry, architecture: Architecture) -> list[tuple[str, Entry]]:
-    """transformers saves each expert's matrices apart, but in memory holds all of a layer's in two tensors."""
-    module, _, kind = name.rpartition(".")
-    if (experts := architecture.experts) is None or not module.endswith(architecture.names.experts):
-        return [(name, entry)]
-    size, hidden = experts.size, architecture.hidden_size
-    if kind == "gate_up_proj":
-        whole, shape = (2 * size, hidden), (size, hidden)
-        parts = {"gate_proj": slice(size), "up_proj": slice(size, None)}
-    elif kind == "down_proj":
-        whole = shape = hidden, size
-        parts = {"down_proj": slice(None)}
-    else:
-        return [(name, entry)]
-    if entry.shape != (experts.count, *whole):
-        raise InvalidRequestError(f"{entry.key} is {entry.shape}, but the model's is {(experts.count, *whole)}")
+def _unstacked(entry: Entry, stacked: Stacked) -> list[tuple[str, Entry]]:
+    if entry.shape != stacked.shape:
+        raise InvalidRequestError(f"{entry.key} is {entry.shape}, but the model's is {stacked.shape}")
+    _, outputs, inputs = stacked.shape
     return [
-        (f"{module}.{expert}.{own}.weight", replace(entry, shape=shape, part=(expert, rows)))
-        for expert in range(experts.count)
-        for own, rows in parts.items()
+        (name, replace(entry, shape=(len(range(outputs)[rows]), inputs), part=(expert, rows)))
+        for name, (expert, rows) in stacked.parts.items()
     ]
 
 
-def _adapted(entry: Entry, adapter: Adapter, architecture: Architecture) -> Entry:
+def _adapted(entry: Entry, adapter: Adapter, names: TensorNames, linears: Mapping[str, Linear]) -> Entry:
     """In float32, since 16 bits would round much of the change away."""
-    module, _, kind = (architecture.names.own_name(entry.key) or "").rpartition(".")
+    module, _, kind = (names.own_name(entry.key) or "").rpartition(".")
     if kind != "weight" or (delta := adapter.modules.get(module)) is None:
         return entry
     entry.readable_dtype()
-    if architecture.names.transposed:
+    if linears[module].transposed:
         delta = LowRank(delta.up.T, delta.down.T)
     return replace(entry, dtype=torch.float32, delta=delta)
-
-
-def _merged(weight: torch.Tensor, delta: LowRank) -> torch.Tensor:
-    """float64 holds each term exactly and they are added in order, so every machine gets the same bits."""
-    merged, down = torch.empty(weight.shape), delta.down.double()
-    for rows, saved, up in zip(*(each.split(32) for each in (merged, weight, delta.up.double())), strict=True):
-        total = saved.to(torch.float64, copy=True)
-        for column, row in zip(up.T, down, strict=True):
-            total.addr_(column, row)
-        rows.copy_(total)
-    return merged
 
 
 def _saved_entries(file: Path) -> Iterator[Entry]:

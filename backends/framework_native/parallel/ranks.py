@@ -75,7 +75,7 @@ class Ranks:
         self.runs_ahead = blueprint.gpu is not None
         return replace(
             reports[0],
-            block_bytes=sum(report.block_bytes for report in reports),
+            unit_bytes=sum(report.unit_bytes for report in reports),
             warnings=list(dict.fromkeys(warning for report in reports for warning in report.warnings)),
         )
 

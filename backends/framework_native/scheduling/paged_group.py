@@ -8,7 +8,7 @@ from typing import Any
 from framework_native.scheduling.block_pool import BlockPool
 from framework_native.scheduling.cache_group import BlockTable, CacheGroup
 from framework_native.scheduling.cache_layout import NO_BLOCK
-from framework_native.scheduling.plan import Plan
+from framework_native.scheduling.plan import BlockCopy, Plan
 from framework_native.scheduling.sequence import TokenSequence
 
 
@@ -66,7 +66,7 @@ class _PagedTable(BlockTable):
         if self._must_copy(sequence):
             index = sequence.computed // size
             shared, self._blocks[index] = self._blocks[index], blocks.pop()
-            plan.copies.append((shared, self._blocks[index]))  # one group
+            plan.copies.append(BlockCopy(group.index, shared, self._blocks[index]))
             group.pool.release([shared])
         self._blocks.extend(blocks)
         if group.prefix_caching:

@@ -31,9 +31,17 @@ class Chunk(NamedTuple):
 
     first_position: int
     tokens: Sequence[int]
-    blocks: list[int]
+    # One for each cache group. A paged group's has the block of every `block_size` positions, from 0. A state group's
+    # entry i is the block for the state after i of the tokens: the first is read, and the others are written.
+    tables: Sequence[Sequence[int]]
     embedded: Sequence[Embedded] = ()  # all within the chunk
     adapter: str | None = None  # the digest of a loaded one
+
+
+class BlockCopy(NamedTuple):
+    group: int
+    source: int
+    target: int
 
 
 @dataclass(slots=True)
@@ -42,7 +50,7 @@ class Plan:
 
     chunks: list[Chunk] = field(default_factory=list)
     logit_rows: list[int] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)  # from block, to block; in order, before all else
+    copies: list[BlockCopy] = field(default_factory=list)  # in order, before all else
 
     def embedded_rows(self) -> list[tuple[range, Any]]:
         """The rows that are given as vectors, and those vectors."""

@@ -106,7 +106,7 @@ class Scheduler(Generic[Owner]):
                 continue
             is_decoding = start == len(tokens) - 1 == sequence.wanted_from and sequence.generates
             if is_decoding and start < sequence.steady_until and not (sequence.draft_tokens or sequence.embedded):
-                chunks.append(Chunk(start, tokens[start:], sequence.tables[0], (), sequence.adapter))  # one group
+                chunks.append(Chunk(start, tokens[start:], sequence.tables, (), sequence.adapter))
                 sequences.append(sequence)
                 logit_rows.append(row)
                 read.append((sequence, start))
@@ -129,7 +129,7 @@ class Scheduler(Generic[Owner]):
         if (tables := self.cache.reserve(sequence, end, step.plan, compact=sequence is self._exclusive)) is None:
             return False
         embedded = embedded_within(sequence.embedded, start, end) if sequence.embedded else ()
-        chunk = Chunk(start, sequence.tokens[start:end], tables[0], embedded, sequence.adapter)  # one group
+        chunk = Chunk(start, sequence.tokens[start:end], tables, embedded, sequence.adapter)
         step.plan.chunks.append(chunk)
         step.sequences.append(sequence)
         step.rows += end - start

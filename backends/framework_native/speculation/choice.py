@@ -11,17 +11,12 @@ from framework_native.loading import load_on_cpu
 from framework_native.models.shard import Shard
 from framework_native.models.sources import model_name, open_model
 from framework_native.options import NativeOptions
-from framework_native.scheduling.cache_layout import CacheLayout, Paged
 from framework_native.scheduling.scheduler import Scheduler
 from framework_native.speculation.draft import Draft, DraftModelProposer
 from framework_native.speculation.ngram import NgramProposer
 from framework_native.speculation.speculator import Proposer
 
 _MODES = ("auto", "ngram", "off")
-
-
-def cache_layout(blueprint: Blueprint, loaded: Loaded) -> CacheLayout:  # one group
-    return CacheLayout.of([[Paged(1, 1)]], blueprint.block_size, 1).with_blocks(loaded.blocks)
 
 
 def has_draft_model(options: NativeOptions) -> bool:
@@ -49,7 +44,12 @@ def choose_proposer(
 
 def _load_draft(target: Blueprint, loaded: Loaded, kernels: HostKernels, tokenizer: Any) -> DraftModelProposer:
     name = target.options.speculative
-    settings = {"revision": None, "max_model_len": None, "num_blocks": loaded.blocks, "block_size": target.block_size}
+    settings = {
+        "revision": None,
+        "max_model_len": None,
+        "num_blocks": loaded.cache.num_blocks,
+        "block_size": target.block_size,
+    }
     options = target.options.model_copy(update=settings)
     with explain_failures(f"the draft model {model_name(name)}"):
         source = open_model(name, options)
@@ -61,10 +61,10 @@ def _load_draft(target: Blueprint, loaded: Loaded, kernels: HostKernels, tokeniz
         runner, its_loaded = load_on_cpu(small, Shard(0, 1), kernels)
     return DraftModelProposer(
         runner=runner,
-        scheduler=Scheduler[Draft](cache_layout(small, its_loaded), options.max_num_seqs, small.max_tokens, True),
+        scheduler=Scheduler[Draft](its_loaded.cache, options.max_num_seqs, small.max_tokens, True),
         vocab_size=source.architecture.vocab_size,
         target_vocab_size=target.architecture.vocab_size,
-        context=min(source.architecture.context, its_loaded.blocks * small.block_size),
+        context=min(source.architecture.context, its_loaded.cache.num_blocks * small.block_size),
         shares_prefixes=options.enable_prefix_caching,
         relative_cost=min(1.0, its_loaded.weight_bytes / loaded.weight_bytes),
     )

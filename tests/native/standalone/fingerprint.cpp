@@ -15,7 +15,7 @@ using namespace infer;
 namespace {
 
 constexpr Index kTokens = 150, kVocabulary = 101, kHidden = 75, kMlp = 90, kQueryHeads = 6, kKvHeads = 2, kHeadDim = 22;
-constexpr Index kRanks = 19, kExperts = 5, kChosen = 2;
+constexpr Index kRanks = 19, kExperts = 5, kChosen = 2, kChannels = 275, kTaps = 3;
 
 struct Case {
   const char* name;
@@ -40,6 +40,8 @@ class RandomWeights {
     for (float& value : values) value = centre + (int(next() % 2001) - 1000) / 4096.0f;
     return values;
   }
+
+  Vector vector(Index size) { return {runtime.copy_of(floats(size, 0)), size}; }
 
   Norm norm(Index width, bool centered) {
     const float* weight = runtime.copy_of(floats(width, 1));
@@ -73,7 +75,8 @@ class RandomWeights {
   uint64_t state = 1;
 };
 
-Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, Storage storage, Adapter& adapter) {
+Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, const StateCache& states, Storage storage,
+                    Adapter& adapter) {
   RandomWeights weights(runtime, storage);
   const auto rows = [&](Index width) { return runtime.rows(kTokens, width, false); };
   const auto linear = [&](Rows input, const Matrix& matrix, Norm norm, Activation activation, Rows residual) {
@@ -91,8 +94,8 @@ Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, St
     const Norm norm = weights.norm(kHidden, other), head_norm = other ? Norm{} : weights.norm(kHeadDim, false);
     const Rows qkv = linear(hidden, weights.matrix((kQueryHeads + 2 * kKvHeads) * kHeadDim, kHidden), norm, {}, {});
     const Rows mixed = rows(kQueryHeads * kHeadDim);
-    program.attention(
-        {mixed, qkv, angles, &cache, layer, kQueryHeads, other ? 37 : 0, 0.2f, head_norm, head_norm, other * 2.0f});
+    program.write_kv({qkv, angles, &cache, layer, kQueryHeads, head_norm, head_norm});
+    program.attend({mixed, qkv, &cache, layer, kQueryHeads, other ? 37 : 0, 0.2f, other * 2.0f});
     hidden = linear(mixed, weights.matrix(kHidden, mixed.width), {}, {}, hidden);
     const Activation activation = other ? Activation::gelu_tanh : Activation::silu;
     const Rows inner = linear(hidden, weights.matrix(kMlp, kHidden, !other), norm, activation, {});
@@ -100,6 +103,11 @@ Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, St
   }
 
   const Norm norm = weights.norm(kHidden, false);
+  const Rows convolved = rows(kChannels);
+  program.short_conv({convolved, linear(hidden, weights.matrix(3 * kChannels, kHidden), norm, {}, {}), &states, 0,
+                      weights.vector(kTaps * kChannels), weights.vector(kChannels)});
+  hidden = linear(convolved, weights.matrix(kHidden, kChannels), {}, {}, hidden);
+
   const Rows scores = linear(hidden, weights.matrix(kExperts, kHidden), norm, {}, {});
   Experts experts = {rows(kChosen * kHidden), hidden, scores, norm, 0, {}, {}, Activation::silu, kChosen, false};
   for (Index expert = 0; expert < kExperts; expert++) {
@@ -118,16 +126,22 @@ void fingerprint(const Isa& isa, const Case& test, const Schedule& schedule) {
   Runtime runtime(isa.name, schedule.threads, test.bfloat16, test.int8);
   std::vector<int32_t> blocks(ceil_div(kTokens, schedule.block_size));
   std::iota(blocks.rbegin(), blocks.rend(), 0);
-  const KvCache cache(runtime, blocks.size(), schedule.block_size, 2, kKvHeads, kHeadDim);
+  // A unit is large enough for a block of either group, and the last one holds the state.
+  const int32_t state = blocks.size();
+  const CacheMemory memory(state + 1, 2 * kKvHeads * 2 * schedule.block_size * kHeadDim * sizeof(float));
+  const KvCache cache(runtime, memory, 0, 2, schedule.block_size, kKvHeads, kHeadDim, 0);
+  const StateCache states(memory, 1, 1, (kTaps - 1) * kChannels);
   Program program(runtime);
   Adapter adapter(runtime);
-  const Rows logits = record_decoder(runtime, program, cache, test.storage, adapter);
+  const Rows logits = record_decoder(runtime, program, cache, states, test.storage, adapter);
 
   uint64_t hash = 0;
   const auto absorb = [&](float value) { hash = (hash ^ std::bit_cast<uint32_t>(value)) * 0x100000001b3u; };
   Index position = 0, last_row = 0;
   for (Index end : schedule.chunk_ends) {
-    std::vector<Chunk> chunks = {{position, {}, blocks, {}, &adapter}};
+    std::vector<int32_t> state_table(end - position + 1, kNoBlock);
+    state_table.front() = position ? state : kNoBlock, state_table.back() = state;
+    std::vector<Chunk> chunks = {{position, {}, {blocks, state_table}, {}, &adapter}};
     std::vector<Draw> draws;
     for (; position < end; position++) {
       chunks[0].tokens.push_back(position * 37 % kVocabulary);
@@ -135,7 +149,7 @@ void fingerprint(const Isa& isa, const Case& test, const Schedule& schedule) {
       draw.row = last_row = draws.size() - 1, draw.noise_key = position, draw.mode = LogprobsMode::processed;
       draw.temperature = 0.8f, draw.top_k = 50, draw.top_p = 0.9, draw.repetition_penalty = 1.3f, draw.history = {1, 2};
     }
-    program.run(Step(chunks, {}));
+    program.run(ForwardBatch(chunks, {}));
     const auto samples = sample(runtime, logits, draws);
     for (Index row = 0; row <= last_row; row++) {
       for (Index token = 0; token < kVocabulary; token++) absorb(logits[row][token]);

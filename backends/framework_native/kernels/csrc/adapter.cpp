@@ -38,19 +38,19 @@ void Adapter::add(const Matrix& matrix, const float* down, const float* up, Inde
     weights[offsets[half] + (rank - firsts[half]) * 2 * lanes + place] = weight;
   });
 
-  Correction& correction = corrections[matrix.number] = {packed, blocks, {}};
+  LoraDelta& delta = deltas[matrix.number] = {packed, blocks, {}};
   for (Index half = 0; half < matrix.panels; half++) {
-    correction.up.push_back({weights + offsets[half], firsts[half], lasts[half] - firsts[half]});
+    delta.up.push_back({weights + offsets[half], firsts[half], lasts[half] - firsts[half]});
   }
 }
 
-const Adapter::Correction* Adapter::find(const Matrix& matrix) const {
-  const auto found = corrections.find(matrix.number);
-  return found == corrections.end() ? nullptr : &found->second;
+const Adapter::LoraDelta* Adapter::find(const Matrix& matrix) const {
+  const auto found = deltas.find(matrix.number);
+  return found == deltas.end() ? nullptr : &found->second;
 }
 
-Reduction::Reduction(Runtime& runtime, const std::vector<Step::Group>& groups, const Matrix& matrix, Rows input,
-                     const Norm& norm) {
+LoraShrink::LoraShrink(Runtime& runtime, const std::vector<ForwardBatch::Group>& groups, const Matrix& matrix,
+                       Rows input, const Norm& norm) {
   // One tile of one adapter's rows, by one block of its ranks.
   struct Item {
     const int32_t* rows;
@@ -62,21 +62,21 @@ Reduction::Reduction(Runtime& runtime, const std::vector<Step::Group>& groups, c
   std::vector<Item> items;
   std::vector<Index> offsets;
   Index size = 0;
-  for (const Step::Group& group : groups) {
-    const Adapter::Correction* correction = group.adapter->find(matrix);
-    if (!correction) continue;
-    const Index count = group.rows.size(), stride = correction->rank_blocks * kRankBlock;
+  for (const ForwardBatch::Group& group : groups) {
+    const Adapter::LoraDelta* delta = group.adapter->find(matrix);
+    if (!delta) continue;
+    const Index count = group.rows.size(), stride = delta->rank_blocks * kRankBlock;
     for (Index first = 0; first < count; first += isa.tile_rows) {
       for (Index rank = 0; rank < stride; rank += kRankBlock) {
-        items.push_back({&group.rows[first], std::min(isa.tile_rows, count - first),
-                         correction->down + rank * matrix.inputs, size + first * stride + rank, stride});
+        items.push_back({&group.rows[first], std::min(isa.tile_rows, count - first), delta->down + rank * matrix.inputs,
+                         size + first * stride + rank, stride});
       }
     }
-    adapted.push_back({correction->up.data(), group.rows.data(), count, nullptr, stride});
+    adapted.push_back({delta->up.data(), group.rows.data(), count, nullptr, stride});
     offsets.push_back(std::exchange(size, size + count * stride));
   }
-  float* const reduced = runtime.shared_scratch(size);
-  for (size_t index = 0; index < adapted.size(); index++) adapted[index].reduced = reduced + offsets[index];
+  float* const shrunk = runtime.shared_scratch(size);
+  for (size_t index = 0; index < adapted.size(); index++) adapted[index].shrunk = shrunk + offsets[index];
 
   runtime.reserve_scratch(isa.tile_rows * input.stride);
   std::vector<Staged> staged(runtime.pool.size());
@@ -88,18 +88,18 @@ Reduction::Reduction(Runtime& runtime, const std::vector<Step::Group>& groups, c
         copy_normed(isa, input[item.rows[row]], input.width, norm, gathered + row * input.stride);
       }
     }
-    isa.reduce(gathered, item.count, input.stride, input.width, item.down, reduced + item.offset, item.stride);
+    isa.shrink(gathered, item.count, input.stride, input.width, item.down, shrunk + item.offset, item.stride);
   });
 }
 
-std::vector<AdaptedRows> Reduction::within(Index first, Index last) const {
+std::vector<AdaptedRows> LoraShrink::within(Index first, Index last) const {
   std::vector<AdaptedRows> found;
   for (const AdaptedRows& all : adapted) {
     const int32_t *begin = std::lower_bound(all.rows, all.rows + all.count, first),
                   *end = std::lower_bound(begin, all.rows + all.count, last);
     if (begin == end) continue;
     found.push_back(
-        {all.up, begin, end - begin, all.reduced + (begin - all.rows) * all.reduced_stride, all.reduced_stride});
+        {all.up, begin, end - begin, all.shrunk + (begin - all.rows) * all.shrunk_stride, all.shrunk_stride});
   }
   return found;
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <memory>
 
-#include "attention_plan.h"
+#include "attention_work.h"
 
 namespace infer {
 namespace {
@@ -20,16 +20,16 @@ constexpr Index kItemsPerThread = 4;
 // Norms and rotates a step's queries and keys, and writes its keys and values.
 class CacheWriter {
  public:
-  CacheWriter(const Attention& op, Runtime& runtime, const Step& step)
+  CacheWriter(const KvWrite& op, Runtime& runtime, const ForwardBatch& batch)
       : op(op),
         runtime(runtime),
-        step(step),
+        batch(batch),
         cache(*op.cache),
         head_dim(cache.head_dim),
         group(op.query_heads / cache.heads) {}
 
   void write() const {
-    const Index rows = step.rows.size();
+    const Index rows = batch.rows.size();
     if (rows == 1) {  // too little to share
       for (Index head = 0; head < cache.heads; head++) prefetch_head(0, head), write_head(0, head);
       return;
@@ -45,9 +45,9 @@ class CacheWriter {
   }
 
  private:
-  const Attention& op;
+  const KvWrite& op;
   Runtime& runtime;
-  const Step& step;
+  const ForwardBatch& batch;
   const KvCache& cache;
   const Index head_dim, group;
 
@@ -64,25 +64,27 @@ class CacheWriter {
     const float* key = op.qkv[row] + (op.query_heads + head) * head_dim;
     prefetch<true>(op.qkv[row] + head * group * head_dim, group * bytes);
     prefetch<true>(key, bytes), prefetch<true>(key + cache.heads * head_dim, bytes);
-    const auto [chunk, token, position] = step.rows[row];
+    const auto [chunk, token, position] = batch.rows[row];
     if (position != chunk->first_position && position % cache.block_size) return;
     const CacheHead entries = cache.head(op.layer, head);
-    prefetch<true>(entries.data + chunk->blocks[position / cache.block_size] * entries.block_bytes, cache.head_bytes);
+    prefetch<true>(entries.data + cache.table(*chunk)[position / cache.block_size] * entries.unit_bytes,
+                   cache.head_bytes);
   }
 
   void write_head(Index row, Index head) const {
     float* key = op.qkv[row] + (op.query_heads + head) * head_dim;
     prepare_heads(op.qkv[row] + head * group * head_dim, group, op.query_norm, row);
     prepare_heads(key, 1, op.key_norm, row);
-    const Index position = step.rows[row].position;
-    runtime.isa.store_key_value(cache.head(op.layer, head), step.rows[row].chunk->blocks[position / cache.block_size],
+    const Index position = batch.rows[row].position;
+    runtime.isa.store_key_value(cache.head(op.layer, head),
+                                cache.table(*batch.rows[row].chunk)[position / cache.block_size],
                                 position % cache.block_size, key, key + cache.heads * head_dim);
   }
 };
 
 class CacheReader {
  public:
-  CacheReader(const Attention& op, Runtime& runtime, const Step& step)
+  CacheReader(const Attention& op, Runtime& runtime, const ForwardBatch& batch)
       : op(op),
         runtime(runtime),
         cache(*op.cache),
@@ -91,18 +93,18 @@ class CacheReader {
         item_tokens(std::max<Index>(1, kItemRows / group)),
         padded_head_dim(round_up(head_dim, kRowPadding)),
         partial_stride(row_stride(head_dim)),
-        plan(op, step, item_tokens),
-        carried(plan.shared.empty() ? nullptr : new float[step.rows.size() * op.query_heads * partial_stride]) {}
+        work(op, batch, item_tokens),
+        carried(work.shared.empty() ? nullptr : new float[batch.rows.size() * op.query_heads * partial_stride]) {}
 
   void attend() {
     runtime.reserve_scratch(item_tokens * group * (2 * partial_stride + padded_head_dim) +
                             runtime.isa.tile_rows * kScoreStride);
-    run(plan.shared, [&](const Item& item, const float* totals) {
+    run(work.shared, [&](const Item& item, const float* totals) {
       for_each_row(item, [&](Index row, Index token, Index head) {
         std::copy_n(totals + row * partial_stride, partial_stride, carried_for(token, head));
       });
     });
-    run(plan.own, [&](const Item& item, const float* totals) {
+    run(work.own, [&](const Item& item, const float* totals) {
       for_each_row(item, [&](Index row, Index token, Index head) {
         const float* total = totals + row * partial_stride;
         runtime.isa.scale(total, head_dim, 1 / total[padded_head_dim + 1], op.output[token] + head * head_dim);
@@ -116,7 +118,7 @@ class CacheReader {
   };
 
   // An item, or one span of a split item.
-  struct Piece {
+  struct ItemTask {
     const Item* item;
     Index first_read;                     // where the item's blocks start in `reads`
     Index span = -1, first_partial = -1;  // if it is split; the latter is where its result waits
@@ -126,14 +128,14 @@ class CacheReader {
   Runtime& runtime;
   const KvCache& cache;
   const Index head_dim, group, item_tokens, padded_head_dim, partial_stride;
-  const AttentionPlan plan;
+  const AttentionWork work;
   const std::unique_ptr<float[]> carried;  // the totals over shared prefixes
   std::vector<const char*> reads;          // heads of blocks, in the order that one thread would read them
 
   // Calls finish(item, its totals) for each.
   template <class Finish>
   void run(const std::vector<Item>& items, Finish finish) {
-    std::vector<Piece> pieces, split;
+    std::vector<ItemTask> tasks, split;
     Index partials = 0;
     const bool few = Index(items.size()) < kItemsPerThread * runtime.pool.size() && runtime.pool.size() > 1;
     reads.clear();
@@ -142,26 +144,26 @@ class CacheReader {
       if (few && item.last_span > item.first_span + 1) {
         split.push_back({&item, first_read, item.first_span, partials});
         for (Index span = item.first_span; span < item.last_span; span++, partials += item.tokens * group) {
-          pieces.push_back({&item, first_read, span, partials});
+          tasks.push_back({&item, first_read, span, partials});
         }
       } else {
-        pieces.push_back({&item, first_read});
+        tasks.push_back({&item, first_read});
       }
     }
     float* const waiting = runtime.shared_scratch(partials * partial_stride);
-    runtime.pool.for_each(pieces.size(), [&](Index index, int thread) {
-      const Piece& piece = pieces[index];
+    runtime.pool.for_each(tasks.size(), [&](Index index, int thread) {
+      const ItemTask& task = tasks[index];
       const Scratch scratch = scratch_of(thread);
-      gather_queries(*piece.item, scratch);
-      if (piece.span >= 0) {
-        attend_span(piece, piece.span, scratch, waiting + piece.first_partial * partial_stride);
+      gather_queries(*task.item, scratch);
+      if (task.span >= 0) {
+        attend_span(task, task.span, scratch, waiting + task.first_partial * partial_stride);
       } else {
-        merge(*piece.item, scratch, [&](Index span) { return attend_span(piece, span, scratch, scratch.partials); });
-        finish(*piece.item, scratch.totals);
+        merge(*task.item, scratch, [&](Index span) { return attend_span(task, span, scratch, scratch.partials); });
+        finish(*task.item, scratch.totals);
       }
     });
     runtime.pool.for_each(split.size(), [&](Index index, int thread) {
-      const Piece& first = split[index];
+      const ItemTask& first = split[index];
       const Scratch scratch = scratch_of(thread);
       merge(*first.item, scratch, [&](Index span) {
         return waiting + (first.first_partial + (span - first.span) * first.item->tokens * group) * partial_stride;
@@ -179,10 +181,12 @@ class CacheReader {
 
   Index list_reads(const Item& item) {
     const CacheHead head = cache.head(op.layer, item.head);
-    const int32_t* block = item.chunk->blocks.data() + item.first_span * kSpan / cache.block_size;
+    const int32_t* block = cache.table(*item.chunk).data() + item.first_span * kSpan / cache.block_size;
     const Index first = reads.size();
     reads.resize(first + blocks_before(item, item.last_span));
-    for (size_t read = first; read < reads.size(); read++) reads[read] = head.data + *block++ * head.block_bytes;
+    // They are only prefetched, so any address will do for a block that a window has freed.
+    for (size_t read = first; read < reads.size(); read++)
+      reads[read] = head.data + std::max(*block++, 0) * head.unit_bytes;
     return first;
   }
 
@@ -201,7 +205,7 @@ class CacheReader {
   void for_each_row(const Item& item, Visit visit) const {
     for (Index token = 0, row = 0; token < item.tokens; token++) {
       for (Index head = 0; head < group; head++) {
-        visit(row++, plan.rows[item.first_listed + token], item.head * group + head);
+        visit(row++, work.rows[item.first_listed + token], item.head * group + head);
       }
     }
   }
@@ -209,22 +213,23 @@ class CacheReader {
   void gather_queries(const Item& item, const Scratch& scratch) const {
     const Index rows = item.tokens * group;
     for_each_row(item, [&](Index row, Index token, Index head) {
-      const float* query = op.qkv[token] + head * head_dim;
+      const float* query = op.queries[token] + head * head_dim;
       for (Index d = 0; d < head_dim; d += kLineWords) {  // a row's padding leaves room for a whole last line
         std::memcpy(scratch.queries + d * rows + row * kLineWords, query + d, kLineWords * sizeof(float));
       }
     });
   }
 
-  const float* attend_span(const Piece& piece, Index span, const Scratch& scratch, float* partials) const {
-    const Item& item = *piece.item;
+  const float* attend_span(const ItemTask& task, Index span, const Scratch& scratch, float* partials) const {
+    const Item& item = *task.item;
     const auto ahead_of = [&](Index from) {
-      const Index read = piece.first_read + blocks_before(item, from) + ceil_div(kBytesAhead, cache.head_bytes);
+      const Index read = task.first_read + blocks_before(item, from) + ceil_div(kBytesAhead, cache.head_bytes);
       return reads.data() + std::min<Index>(read, reads.size());
     };
-    runtime.isa.attend_span({cache.head(op.layer, item.head), item.chunk->blocks.data(), span, item.first_position,
-                             item.tokens, group, op.window, op.scale, op.softcap, scratch.queries, scratch.scores,
-                             partials, padded_head_dim, partial_stride, ahead_of(span), ahead_of(span + 1)});
+    runtime.isa.attend_span({cache.head(op.layer, item.head), cache.table(*item.chunk).data(), span,
+                             item.first_position, item.tokens, group, op.window, op.scale, op.softcap, scratch.queries,
+                             scratch.scores, partials, padded_head_dim, partial_stride, ahead_of(span),
+                             ahead_of(span + 1)});
     return partials;
   }
 
@@ -244,18 +249,25 @@ class CacheReader {
 
 }  // namespace
 
+void KvWrite::check() const {
+  require(0 <= layer && layer < cache->layers && query_heads > 0 && query_heads % cache->heads == 0,
+          "keys and values do not fit their cache");
+  require(qkv.width == (query_heads + 2 * cache->heads) * cache->head_dim && !qkv.selected &&
+              (!angles.data || (angles.width <= cache->head_dim && angles.capacity >= qkv.capacity)),
+          "keys and values do not fit their input");
+}
+
+void KvWrite::run(Runtime& runtime, const ForwardBatch& batch) const { CacheWriter(*this, runtime, batch).write(); }
+
 void Attention::check() const {
-  require(0 <= layer && layer < cache->layers && query_heads > 0 && query_heads % cache->heads == 0 && window >= 0,
+  require(0 <= layer && layer < cache->layers && query_heads > 0 && query_heads % cache->heads == 0 && window >= 0 &&
+              (!cache->window || window == cache->window),
           "an attention does not fit its cache");
-  require(qkv.width == (query_heads + 2 * cache->heads) * cache->head_dim && qkv.capacity >= output.capacity &&
-              output.width == query_heads * cache->head_dim && !output.selected &&
-              (!angles.data || (angles.width <= cache->head_dim && angles.capacity >= output.capacity)),
+  require(queries.width >= output.width && queries.capacity >= output.capacity &&
+              output.width == query_heads * cache->head_dim && !output.selected,
           "an attention does not fit its input and output");
 }
 
-void Attention::run(Runtime& runtime, const Step& step) const {
-  CacheWriter(*this, runtime, step).write();
-  CacheReader(*this, runtime, step).attend();
-}
+void Attention::run(Runtime& runtime, const ForwardBatch& batch) const { CacheReader(*this, runtime, batch).attend(); }
 
 }  // namespace infer

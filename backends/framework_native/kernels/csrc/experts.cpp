@@ -59,7 +59,7 @@ void multiply(Runtime& runtime, const std::vector<const Matrix*>& matrices, cons
     if (std::exchange(staged[thread].first_row, job.first) != job.first) {
       runtime.isa.fill_band(band, input[job.first], input.stride, input.width, {});
     }
-    runtime.isa.product(
+    runtime.isa.matmul(
         {job.matrix, item % strips * panels, panels, band, activation, nullptr, output[job.first], output.stride});
   });
 }

@@ -33,7 +33,7 @@ constexpr Index kScoreStride = kSpan + 16;
 enum class Storage { f32, f16, bf16, int8 };
 enum class Activation { none, silu, gelu_tanh, relu };
 
-// How a product sees its input: as it is, rounded to bf16 but kept as float, packed for bf16 dot products, or rounded
+// How a matmul sees its input: as it is, rounded to bf16 but kept as float, packed for bf16 dot products, or rounded
 // to 8 bits and packed for dot products of two or of four.
 enum class Precision { f32, bf16_rounded, bf16_dot, int8_pairs, int8_quads };
 
@@ -64,7 +64,7 @@ struct Matrix {
   Index number = 0;  // among its runtime's matrices
 };
 
-// An adapter adds (input x down) x up to a product. `down` is kept in blocks of [inputs][kRankBlock].
+// An adapter adds (input x down) x up to a matmul. `down` is kept in blocks of [inputs][kRankBlock].
 constexpr Index kRankBlock = 16;
 
 // What `up` has for the first or the second vector of both of a strip's panels. Other ranks would add only zeros.
@@ -78,8 +78,8 @@ struct AdaptedRows {
   const HalfStrip* up;  // two for each strip
   const int32_t* rows;  // counted from the step's first
   Index count;
-  const float* reduced;  // for each of `rows`, its input x down
-  Index reduced_stride;
+  const float* shrunk;  // for each of `rows`, its input x down
+  Index shrunk_stride;
 };
 
 // Some rows of input, normed and laid out for the tiles that will multiply them.
@@ -90,7 +90,7 @@ struct Band {
 };
 
 // A band times one strip (two neighbouring panels) of a matrix, or one of its panels.
-struct ProductTask {
+struct MatmulTask {
   const Matrix* matrix;
   Index first_panel, panels;
   Band band;
@@ -105,7 +105,7 @@ struct ProductTask {
 // One KV head of one layer. In a block, keys are [head_dim][block_size], then values [block_size][head_dim].
 struct CacheHead {
   char* data;
-  Index block_bytes, block_size, head_dim;
+  Index unit_bytes, block_size, head_dim;
   Storage storage;
 };
 
@@ -123,17 +123,25 @@ struct SpanTask {
   const char *const *ahead, *const *ahead_end;  // heads of blocks that later spans will read, to be fetched meanwhile
 };
 
+// One token of a short convolution, on `count` of its channels.
+struct ConvTask {
+  const float *input, *weights, *bias;  // the input's three parts, and the taps, are `channels` apart
+  Index channels, count, earlier;
+  float* history;  // [earlier][count], the oldest first; it moves on by this token
+  float* output;
+};
+
 struct Isa {
   const char* name;
   Index lanes, tile_rows;
   // `to` may be `from`.
   void (*normalise)(const float* from, Index width, const Norm& norm, float* to);
   void (*fill_band)(const Band& band, const float* rows, Index stride, Index width, const Norm& norm);
-  void (*product)(const ProductTask& task);
+  void (*matmul)(const MatmulTask& task);
   // Writes a compact matrix's block as plain bf16. Blocks are counted over all the panels.
   void (*restore_block)(const Matrix& matrix, Index block, char* to);
   // Rows times one block of an adapter's `down`.
-  void (*reduce)(const float* rows, Index count, Index stride, Index inputs, const float* down, float* to,
+  void (*shrink)(const float* rows, Index count, Index stride, Index inputs, const float* down, float* to,
                  Index to_stride);
   // Turns each head's first `width` dimensions. `angles` is width / 2 cosines, then as many sines.
   void (*rotate)(float* heads, Index count, Index head_dim, Index width, const float* angles);
@@ -144,6 +152,7 @@ struct Isa {
   void (*attend_span)(const SpanTask& task);
   // Folds partial results into the totals of the spans before them. A total starts with a zero sum of weights.
   void (*merge_span)(float* totals, const float* partials, Index rows, Index padded_head_dim, Index stride);
+  void (*convolve)(const ConvTask& task);
   // NaN if any value is.
   float (*maximum)(const float* values, Index count);
   // Lists the places of the values that reach `bar`, in order; returns how many.

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <span>
 
-#include "blocks.h"
 #include "cpu.h"
+#include "weight_blocks.h"
 
 namespace infer {
 namespace {
@@ -91,7 +91,7 @@ void write_parts(Runtime& runtime, const Matrix& matrix, Index first, std::span<
 }
 
 void allocate(Runtime& runtime, Matrix& matrix, Storage storage) {
-  constexpr Index kLeadIn = 64;  // products read a little before the first weight
+  constexpr Index kLeadIn = 64;  // matmuls read a little before the first weight
   const Index vector = 4 * runtime.isa.lanes, blocks = matrix.panels * blocks_in_panel(matrix);
   const bool compact = storage == Storage::bf16;
   // In the order of Storage.

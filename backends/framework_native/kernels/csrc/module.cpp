@@ -23,7 +23,7 @@ using Tensor = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 using Floats = std::vector<float>;
 using Ids = std::vector<int32_t>;
 using Vectors = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using ChunkFields = std::tuple<Index, Ids, Ids, std::vector<std::pair<Index, Vectors>>, nb::handle>;
+using ChunkFields = std::tuple<Index, Ids, std::vector<Ids>, std::vector<std::pair<Index, Vectors>>, nb::handle>;
 
 MatrixPart part_of(const Tensor& tensor, Index inputs, Storage storage) {
   require(Index(tensor.shape(1)) == inputs && tensor.itemsize() == (storage == Storage::f32 ? 4 : 2),
@@ -46,7 +46,12 @@ void write_norm(const Norm& norm, const Floats& values, bool is_bias) {
   std::copy(values.begin(), values.end(), to);
 }
 
-void add_correction(Adapter& adapter, const Matrix& matrix, const Vectors& down, const Vectors& up) {
+void write_vector(const Vector& vector, const Floats& values) {
+  require(Index(values.size()) == vector.size, "a vector has another size");
+  std::copy(values.begin(), values.end(), const_cast<float*>(vector.data));
+}
+
+void add_delta(Adapter& adapter, const Matrix& matrix, const Vectors& down, const Vectors& up) {
   require(Index(down.shape(1)) == matrix.inputs && Index(up.shape(0)) == matrix.outputs * (1 + matrix.gated) &&
               down.shape(0) == up.shape(1),
           "an adapter does not fit its matrix");
@@ -58,15 +63,15 @@ void add_correction(Adapter& adapter, const Matrix& matrix, const Vectors& down,
 void run_program(Program& program, std::vector<ChunkFields> fields, const std::vector<Index>& selected,
                  const nb::dict& adapters) {
   std::vector<Chunk> chunks;
-  for (auto& [position, tokens, blocks, embedded, adapter] : fields) {
-    chunks.push_back({position, std::move(tokens), std::move(blocks)});
+  for (auto& [position, tokens, tables, embedded, adapter] : fields) {
+    chunks.push_back({position, std::move(tokens), std::move(tables)});
     if (!adapter.is_none()) chunks.back().adapter = nb::cast<const Adapter*>(adapters[adapter]);
     for (const auto& [first, vectors] : embedded) {
       chunks.back().embedded.push_back({first, Index(vectors.shape(0)), Index(vectors.shape(1)), vectors.data()});
     }
   }
   const nb::gil_scoped_release unlocked;
-  program.run(Step(chunks, selected));
+  program.run(ForwardBatch(chunks, selected));
 }
 
 }  // namespace
@@ -98,6 +103,7 @@ NB_MODULE(_cpu, module) {
       .def_ro("gated", &Matrix::gated)
       .def_ro("storage", &Matrix::storage);
   nb::class_<Norm>(module, "Norm").def("write", write_norm);
+  nb::class_<Vector>(module, "Vector").def("write", write_vector);
   nb::class_<Rows>(module, "Rows")
       .def(
           "array",
@@ -107,7 +113,7 @@ NB_MODULE(_cpu, module) {
           },
           nb::rv_policy::reference_internal);
 
-  // Matrices, norms and rows point into the runtime's memory, so each keeps it alive.
+  // Matrices, norms, vectors and rows point into the runtime's memory, so each keeps it alive.
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int, bool, bool>())
       .def("matrix", make_matrix, nb::rv_policy::reference_internal)
@@ -126,15 +132,25 @@ NB_MODULE(_cpu, module) {
             return Norm{runtime.copy_of(weight), runtime.copy_of(bias), epsilon, centered, Index(weight.size())};
           },
           nb::keep_alive<0, 1>())
+      .def(
+          "vector",
+          [](Runtime& runtime, const Floats& values) { return Vector{runtime.copy_of(values), Index(values.size())}; },
+          nb::keep_alive<0, 1>())
       .def("rows", &Runtime::rows, nb::keep_alive<0, 1>())
       .def("sample", sample_rows);
 
-  nb::class_<Adapter>(module, "Adapter").def(nb::init<const Runtime&>()).def("add", add_correction);
+  nb::class_<Adapter>(module, "Adapter").def(nb::init<const Runtime&>()).def("add", add_delta);
 
+  nb::class_<CacheMemory>(module, "CacheMemory")
+      .def(nb::init<Index, Index>())
+      .def("copy_block", &CacheMemory::copy_block)
+      .def("release", &CacheMemory::release);
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<const Runtime&, Index, Index, Index, Index, Index>())
-      .def("copy_block", &KvCache::copy_block)
-      .def("release", &KvCache::release);
+      .def(nb::init<const Runtime&, const CacheMemory&, Index, Index, Index, Index, Index, Index>(),
+           nb::keep_alive<1, 3>())
+      .def_ro("head_dim", &KvCache::head_dim);
+  nb::class_<StateCache>(module, "StateCache")
+      .def(nb::init<const CacheMemory&, Index, Index, Index>(), nb::keep_alive<1, 2>());
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<Runtime&>(), nb::keep_alive<1, 2>())
@@ -152,19 +168,33 @@ NB_MODULE(_cpu, module) {
              program.normalise(output, input, norm, residual.value_or(Rows{}));
            })
       .def(
-          "attention",
-          [](Program& program, Rows output, const KvCache& cache, Rows qkv, std::optional<Rows> angles, Index layer,
-             Index query_heads, Index window, float scale, std::optional<Norm> query_norm, std::optional<Norm> key_norm,
-             float softcap, bool only_selected) {
-            program.attention({output, qkv, angles.value_or(Rows{}), &cache, layer, query_heads, window, scale,
-                               query_norm.value_or(Norm{}), key_norm.value_or(Norm{}), softcap, only_selected});
+          "write_kv",
+          [](Program& program, Rows qkv, const KvCache& cache, Index layer, std::optional<Rows> angles,
+             Index query_heads, std::optional<Norm> query_norm, std::optional<Norm> key_norm) {
+            program.write_kv({qkv, angles.value_or(Rows{}), &cache, layer, query_heads, query_norm.value_or(Norm{}),
+                              key_norm.value_or(Norm{})});
+          },
+          nb::keep_alive<1, 3>())
+      .def(
+          "attend",
+          [](Program& program, Rows output, const KvCache& cache, Index layer, Rows queries, Index query_heads,
+             Index window, float scale, float softcap, bool only_selected) {
+            program.attend({output, queries, &cache, layer, query_heads, window, scale, softcap, only_selected});
+          },
+          nb::keep_alive<1, 3>())
+      .def(
+          "short_conv",
+          [](Program& program, Rows output, const StateCache& cache, Index layer, Rows input, Vector weights,
+             std::optional<Vector> bias) {
+            program.short_conv({output, input, &cache, layer, weights, bias.value_or(Vector{})});
           },
           nb::keep_alive<1, 3>())
       .def("experts",
-           [](Program& program, Rows output, Rows input, Rows scores, const Norm& norm, Index first,
+           [](Program& program, Rows output, Rows input, Rows scores, std::optional<Norm> norm, Index first,
               std::vector<const Matrix*> mlp_in, std::vector<const Matrix*> mlp_out, Activation activation,
               Index chosen, bool normalised) {
-             program.experts({output, input, scores, norm, first, mlp_in, mlp_out, activation, chosen, normalised});
+             program.experts({output, input, scores, norm.value_or(Norm{}), first, mlp_in, mlp_out, activation, chosen,
+                              normalised});
            })
       .def("fold", [](Program& program, Rows output, Rows input,
                       std::optional<Rows> residual) { program.fold(output, input, residual.value_or(Rows{})); })

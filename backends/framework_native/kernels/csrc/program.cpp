@@ -22,42 +22,42 @@ void require_residual(Rows output, Rows residual) {
 
 }  // namespace
 
-void Program::add(Rows output, std::function<void(const Step&, Index)> operation) {
-  operations.push_back([output, operation = std::move(operation)](const Step& step) {
-    const Index rows = output.selected ? step.selected.size() : step.rows.size();
+void Program::add(Rows output, std::function<void(const ForwardBatch&, Index)> operation) {
+  operations.push_back([output, operation = std::move(operation)](const ForwardBatch& batch) {
+    const Index rows = output.selected ? batch.selected.size() : batch.rows.size();
     require(rows <= output.capacity, "a step has more rows than its buffers");
-    if (rows > 0) operation(step, rows);
+    if (rows > 0) operation(batch, rows);
   });
 }
 
-void Program::run(const Step& step) {
+void Program::run(const ForwardBatch& batch) {
   const StandardFloats floats;
-  for (const auto& operation : operations) operation(step);
+  for (const auto& operation : operations) operation(batch);
 }
 
 void Program::embed(Rows output, const Matrix& tokens, const Matrix* positions, std::optional<Index> first_token,
                     float scale) {
   require(!output.selected && tokens.inputs == output.width && (!positions || positions->inputs == output.width),
           "an embedding does not fit its output");
-  add(output, [=, this, &tokens](const Step& step, Index rows) {
-    for (const Chunk& chunk : step.chunks) {
+  add(output, [=, this, &tokens](const ForwardBatch& batch, Index rows) {
+    for (const Chunk& chunk : batch.chunks) {
       for (const Embedded& each : chunk.embedded) require(each.width == output.width, "an embedding has another width");
     }
-    for (const Step::Row& row : step.rows) {
+    for (const ForwardBatch::Row& row : batch.rows) {
       require(0 <= row.token && (first_token || row.token < tokens.outputs || row.chunk->vector_at(row.position)),
               "a token has no embedding");
       require(0 <= row.position && (!positions || row.position < positions->outputs), "a position has no embedding");
     }
     runtime.pool.for_each(rows, [&](Index row, int) {
       std::fill_n(output[row], output.width, 0.0f);
-      const Index token = step.rows[row].token - first_token.value_or(0);
-      if (const float* vector = step.rows[row].chunk->vector_at(step.rows[row].position)) {
+      const Index token = batch.rows[row].token - first_token.value_or(0);
+      if (const float* vector = batch.rows[row].chunk->vector_at(batch.rows[row].position)) {
         if (first_token.value_or(0) == 0) std::copy_n(vector, output.width, output[row]);
       } else if (0 <= token && token < tokens.outputs) {
         add_matrix_row(runtime.isa, tokens, token, output[row]);
         for (Index at = 0; at < output.width; at++) output[row][at] *= scale;
       }
-      if (positions) add_matrix_row(runtime.isa, *positions, step.rows[row].position, output[row]);
+      if (positions) add_matrix_row(runtime.isa, *positions, batch.rows[row].position, output[row]);
     });
   });
 }
@@ -65,11 +65,11 @@ void Program::embed(Rows output, const Matrix& tokens, const Matrix* positions, 
 void Program::angles(Rows output, const std::vector<float>& frequencies, float scale) {
   const Index half = frequencies.size();
   require(!output.selected && output.width == 2 * half, "the frequencies do not fit their output");
-  add(output, [=, this](const Step& step, Index rows) {
+  add(output, [=, this](const ForwardBatch& batch, Index rows) {
     runtime.pool.for_each(rows, [&](Index row, int) {
       for (Index at = 0; at < half; at++) {
         // The angle is rounded to float, as it was when the model was trained.
-        const Rotation rotation = exact_rotation(float(step.rows[row].position) * frequencies[at]);
+        const Rotation rotation = exact_rotation(float(batch.rows[row].position) * frequencies[at]);
         output[row][at] = float(rotation.cosine) * scale;
         output[row][half + at] = float(rotation.sine) * scale;
       }
@@ -87,13 +87,13 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
   const Index most_rows = reserve_band(runtime, matrix);
 
   std::vector<Staged> staged(runtime.pool.size());
-  add(output, [=, this, &isa, &matrix](const Step& step, Index rows) mutable {
+  add(output, [=, this, &isa, &matrix](const ForwardBatch& batch, Index rows) mutable {
     const Index band_rows = band_height(isa, rows, most_rows);
     std::vector<std::vector<AdaptedRows>> adapted;  // for each band
-    if (const auto& groups = output.selected ? step.selected_groups : step.groups; !groups.empty()) {
-      const Reduction reduction(runtime, groups, matrix, input, norm);
+    if (const auto& groups = output.selected ? batch.selected_groups : batch.groups; !groups.empty()) {
+      const LoraShrink shrink(runtime, groups, matrix, input, norm);
       for (Index first = 0; first < rows; first += band_rows)
-        adapted.push_back(reduction.within(first, first + band_rows));
+        adapted.push_back(shrink.within(first, first + band_rows));
     }
     runtime.begin_reading(matrix);
     std::fill(staged.begin(), staged.end(), Staged{});
@@ -108,13 +108,13 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
         isa.fill_band(band, input[first], input.stride, input.width, norm);
       }
       const float* addend = residual.data ? residual[first] : nullptr;
-      ProductTask task = {&matrix, item % strips * panels, panels,       band, activation,
-                          addend,  output[first],          output.stride};
+      MatmulTask task = {&matrix, item % strips * panels, panels,       band, activation,
+                         addend,  output[first],          output.stride};
       if (!adapted.empty()) {
         task.adapted = adapted[item / strips].data(), task.adapters = adapted[item / strips].size();
         task.first_row = first;
       }
-      isa.product(task);
+      isa.matmul(task);
     });
   });
 }
@@ -123,7 +123,7 @@ void Program::normalise(Rows output, Rows input, const Norm& norm, Rows residual
   require(input.width == output.width && input.capacity >= output.capacity && norm.width == input.width,
           "a norm does not fit its input and output");
   require_residual(output, residual);
-  add(output, [=, this](const Step&, Index rows) {
+  add(output, [=, this](const ForwardBatch&, Index rows) {
     runtime.pool.for_each(rows, [&](Index row, int) {
       runtime.isa.normalise(input[row], input.width, norm, output[row]);
       if (residual.data) add_to(output, row, residual[row]);
@@ -131,24 +131,29 @@ void Program::normalise(Rows output, Rows input, const Norm& norm, Rows residual
   });
 }
 
-void Program::attention(const Attention& attention) {
-  attention.check();
-  // Layers share their block tables, so those are checked once a step.
-  if (const KvCache* cache = attention.cache; std::exchange(checked_cache, cache) != cache) {
-    add(attention.output, [cache](const Step& step, Index) { cache->require_blocks(step); });
+template <class Operation>
+void Program::add_cached(Rows output, const Operation& operation) {
+  operation.check();
+  // A group's layers share their block tables, so those are checked once a step.
+  if (const auto* cache = operation.cache; checked_groups.insert(cache).second) {
+    add(output, [cache](const ForwardBatch& batch, Index) { cache->require_blocks(batch); });
   }
-  add(attention.output, [=, this](const Step& step, Index) { attention.run(runtime, step); });
+  add(output, [=, this](const ForwardBatch& batch, Index) { operation.run(runtime, batch); });
 }
+
+void Program::write_kv(const KvWrite& write) { add_cached(write.qkv, write); }
+void Program::attend(const Attention& attention) { add_cached(attention.output, attention); }
+void Program::short_conv(const ShortConv& conv) { add_cached(conv.output, conv); }
 
 void Program::experts(const Experts& experts) {
   experts.check();
-  add(experts.output, [=, this](const Step&, Index rows) { experts.run(runtime, rows); });
+  add(experts.output, [=, this](const ForwardBatch&, Index rows) { experts.run(runtime, rows); });
 }
 
 void Program::fold(Rows output, Rows input, Rows residual) {
   require(input.width % output.width == 0 && input.capacity >= output.capacity, "a fold does not fit its output");
   require_residual(output, residual);
-  add(output, [=, this](const Step&, Index rows) {
+  add(output, [=, this](const ForwardBatch&, Index rows) {
     runtime.pool.for_each(rows, [&](Index row, int) {
       std::copy_n(input[row], output.width, output[row]);
       for (Index at = output.width; at < input.width; at += output.width) add_to(output, row, input[row] + at);
@@ -159,23 +164,23 @@ void Program::fold(Rows output, Rows input, Rows residual) {
 
 void Program::cap(Rows output, Rows input, float limit) {
   require(input.width == output.width && input.capacity >= output.capacity, "a cap does not fit its output");
-  add(output, [=, this](const Step&, Index rows) {
+  add(output, [=, this](const ForwardBatch&, Index rows) {
     runtime.pool.for_each(rows, [&](Index row, int) { runtime.isa.cap(input[row], input.width, limit, output[row]); });
   });
 }
 
 void Program::select(Rows output, Rows input) {
   require(output.selected && output.width == input.width, "a selection does not fit its output");
-  add(output, [=](const Step& step, Index rows) {
+  add(output, [=](const ForwardBatch& batch, Index rows) {
     for (Index row = 0; row < rows; row++) {
-      require(0 <= step.selected[row] && step.selected[row] < input.capacity, "a selected row does not exist");
-      std::copy_n(input[step.selected[row]], input.width, output[row]);
+      require(0 <= batch.selected[row] && batch.selected[row] < input.capacity, "a selected row does not exist");
+      std::copy_n(input[batch.selected[row]], input.width, output[row]);
     }
   });
 }
 
 void Program::call(Rows output, std::function<void(Index)> write) {
-  add(output, [write = std::move(write)](const Step&, Index rows) { write(rows); });
+  add(output, [write = std::move(write)](const ForwardBatch&, Index rows) { write(rows); });
 }
 
 }  // namespace infer

@@ -3,11 +3,13 @@
 
 #include <functional>
 #include <optional>
+#include <set>
 
 #include "attention.h"
 #include "experts.h"
+#include "forward_batch.h"
 #include "runtime.h"
-#include "step.h"
+#include "short_conv.h"
 
 namespace infer {
 
@@ -27,7 +29,9 @@ class Program {
   void linear(Rows output, Rows input, const Matrix& matrix, const Norm& norm, Activation activation, Rows residual);
   // norm(input) + residual; `residual` may be empty.
   void normalise(Rows output, Rows input, const Norm& norm, Rows residual);
-  void attention(const Attention& attention);
+  void write_kv(const KvWrite& write);
+  void attend(const Attention& attention);
+  void short_conv(const ShortConv& conv);
   void experts(const Experts& experts);
   // The sum, from left to right, of the pieces of `input` that are as wide as `output`, plus `residual`.
   void fold(Rows output, Rows input, Rows residual);
@@ -37,14 +41,16 @@ class Program {
   // Has `write` fill `output`, given the step's number of rows.
   void call(Rows output, std::function<void(Index rows)> write);
 
-  void run(const Step& step);
+  void run(const ForwardBatch& batch);
 
  private:
-  void add(Rows output, std::function<void(const Step&, Index rows)> operation);
+  void add(Rows output, std::function<void(const ForwardBatch&, Index rows)> operation);
+  template <class Operation>
+  void add_cached(Rows output, const Operation& operation);
 
   Runtime& runtime;
-  const KvCache* checked_cache = nullptr;
-  std::vector<std::function<void(const Step&)>> operations;
+  std::set<const CacheGroup*> checked_groups;
+  std::vector<std::function<void(const ForwardBatch&)>> operations;
 };
 
 }  // namespace infer

@@ -24,6 +24,12 @@ struct Rows {
   float* operator[](Index row) const { return data + row * stride; }
 };
 
+// A small tensor of weights, in float32.
+struct Vector {
+  const float* data = nullptr;
+  Index size = 0;
+};
+
 // The extra cache line keeps rows from competing for the same cache sets. Attention keeps a row's statistics there.
 constexpr Index row_stride(Index width) { return round_up(width, kRowPadding) + 16; }
 
@@ -37,8 +43,8 @@ void copy_normed(const Isa& isa, const float* from, Index width, const Norm& nor
 
 class Runtime {
  public:
-  // With `bfloat16`, the inputs of products and the KV cache are rounded to bf16. With `int8`, weights and the inputs
-  // of products are rounded to 8 bits instead.
+  // With `bfloat16`, the inputs of matmuls and the KV cache are rounded to bf16. With `int8`, weights and the inputs
+  // of matmuls are rounded to 8 bits instead.
   Runtime(const std::string& isa_name, int threads, bool bfloat16, bool int8);
 
   bool is_int8() const { return precision == Precision::int8_pairs || precision == Precision::int8_quads; }

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from framework_native.kernels.cuda.batch import Batch, Chunks
+from framework_native.kernels.cuda.batch import Chunks, PagedBatch
 from framework_native.kernels.operations import Attention
 
 # From queries [row, head, size] and a layer's keys and values [slot, head, size], to the shape of the queries.
@@ -33,7 +33,7 @@ class AttentionKernels(Protocol):
     @property
     def name(self) -> str: ...
 
-    def for_step(self, batch: Batch) -> Attend:
+    def for_step(self, batch: PagedBatch) -> Attend:
         """What all the layers of a step share is prepared once."""
 
 
@@ -53,7 +53,7 @@ class TritonAttention:
     splitting: Splitting = Splitting()
     name = "triton"
 
-    def for_step(self, batch: Batch) -> Attend:
+    def for_step(self, batch: PagedBatch) -> Attend:
         layout = batch.layout
         longest = max((span.tokens for span in layout.spans), default=0)
 

@@ -1,13 +1,13 @@
 """A step's plan as one buffer of integers, so that it takes one copy and a graph can read it from a fixed place.
 
-Chunks of one token come first, padded to a bucket; longer chunks follow. Padding writes to no slot and sees no key.
+Chunks of one token come first, padded to a bucket; longer chunks follow. Padding writes nothing and sees no key.
 """
 
 import bisect
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -40,6 +40,17 @@ class Buckets:
         return [*(rows for rows in self.rows[:-1] if rows not in skipped), self.rows[-1]]
 
 
+class Paging(NamedTuple):
+    """From the pool's block numbers to those of attention, which counts in pages: one layer's keys of one block."""
+
+    block_size: int
+    pages: tuple[int | None, ...] = (1,)  # for each cache group, how many are in a unit; None where it holds states
+
+    @property
+    def paged(self) -> tuple[bool, ...]:
+        return tuple(each is not None for each in self.pages)
+
+
 class Span(NamedTuple):
     tokens: int  # in the chunk
     length: int  # of its sequence, up to the chunk's end
@@ -48,6 +59,7 @@ class Span(NamedTuple):
 class Layout(NamedTuple):
     """All that the host knows of a step. Steps with equal layouts launch the same kernels."""
 
+    paged: tuple[bool, ...]  # for each cache group
     rows: int
     selected: int
     singles: int
@@ -58,14 +70,16 @@ class Layout(NamedTuple):
     adapted: bool = False  # whether any row uses an adapter
 
     @classmethod
-    def of_singles(cls, rows: int, width: int) -> "Layout":
-        return cls(rows, rows, rows, width)
+    def of_singles(cls, paged: tuple[bool, ...], rows: int, width: int) -> "Layout":
+        return cls(paged, rows, rows, rows, width)
 
     def sizes(self) -> list[int]:
-        """Of the buffer's sections, in the order of `Batch`'s fields."""
-        singles, spans = self.singles, len(self.spans)
-        chunk_sizes = (singles + 1, singles, singles * self.single_width, spans + 1, spans, spans * self.span_width)
-        return [self.rows, self.rows, self.rows, self.selected, *chunk_sizes, self.rows * self.adapted]
+        """Of the buffer's sections: the eight that `_Shared` names, then three for each cache group."""
+        rows, singles, spans = self.rows, self.singles, len(self.spans)
+        sizes = [rows, rows, self.selected, rows * self.adapted, singles + 1, singles, spans + 1, spans]
+        for paged in self.paged:
+            sizes += (rows, singles * self.single_width, spans * self.span_width) if paged else (rows, rows, rows)
+        return sizes
 
     def sections(self) -> list[slice]:
         starts = itertools.accumulate((size + -size % _ALIGNMENT for size in self.sizes()), initial=0)
@@ -78,67 +92,126 @@ class Chunks(NamedTuple):
     tables: Tensor
 
 
+class PagedBatch(NamedTuple):
+    """What attention sees of a step, in one cache group."""
+
+    layout: Layout
+    slots: Tensor  # where each row's key and value go, counted over all pages; -1 for padding
+    singles: Chunks
+    spans: Chunks
+
+
+class StateBatch(NamedTuple):
+    """For each row, in one cache group. A block is -1 where there is none."""
+
+    layout: Layout
+    targets: Tensor  # the block that gets the state after it
+    sources: Tensor  # the block that has the state before its chunk
+    offsets: Tensor  # how many of its chunk's rows come before it
+
+
+class _Shared(NamedTuple):
+    """The sections that all cache groups share, as arrays or as tensors."""
+
+    tokens: Any
+    positions: Any
+    selected: Any
+    adapters: Any
+    single_starts: Any
+    single_lengths: Any
+    span_starts: Any
+    span_lengths: Any
+
+
+def _cut(buffer: Any, layout: Layout) -> tuple[_Shared, list[list[Any]]]:
+    parts, shared = [buffer[section] for section in layout.sections()], len(_Shared._fields)
+    return _Shared(*parts[:shared]), [parts[first : first + 3] for first in range(shared, len(parts), 3)]
+
+
 class Batch(NamedTuple):
     layout: Layout
     tokens: Tensor
     positions: Tensor
-    slots: Tensor  # where each row's key and value go, counted over all blocks; -1 for padding
     selected: Tensor
-    singles: Chunks
-    spans: Chunks
     adapters: Tensor  # each row's slot, or -1; empty unless the layout is `adapted`
+    paged: dict[int, PagedBatch]  # by cache group
+    states: dict[int, StateBatch]
     embedded: tuple[Tensor, Tensor] | None = None  # some rows, and the vectors that stand in for their tokens
 
     @classmethod
     def within(cls, buffer: Tensor, layout: Layout) -> "Batch":
-        tokens, positions, slots, selected, *rest = (buffer[section] for section in layout.sections())
-        singles = Chunks(rest[0], rest[1], rest[2].view(layout.singles, layout.single_width))
-        spans = Chunks(rest[3], rest[4], rest[5].view(len(layout.spans), layout.span_width))
-        return cls(layout, tokens, positions, slots, selected, singles, spans, rest[6])
+        shared, groups = _cut(buffer, layout)
+        batch = cls(layout, shared.tokens, shared.positions, shared.selected, shared.adapters, {}, {})
+        for group, sections in enumerate(groups):
+            if not layout.paged[group]:
+                batch.states[group] = StateBatch(layout, *sections)
+                continue
+            slots, singles, spans = sections
+            batch.paged[group] = PagedBatch(
+                layout,
+                slots,
+                Chunks(shared.single_starts, shared.single_lengths, singles.view(layout.singles, layout.single_width)),
+                Chunks(shared.span_starts, shared.span_lengths, spans.view(len(layout.spans), layout.span_width)),
+            )
+        return batch
 
 
 def padding_only(layout: Layout) -> Ints:
-    sections = layout.sections()
-    buffer = np.zeros(sections[-1].stop, np.int32)
-    buffer[sections[2]] = buffer[sections[-1]] = -1
+    buffer = np.zeros(layout.sections()[-1].stop, np.int32)
+    shared, groups = _cut(buffer, layout)
+    shared.adapters[:] = -1
+    for paged, sections in zip(layout.paged, groups, strict=True):
+        for section in sections[: 1 if paged else 2]:
+            section[:] = -1
     return buffer
 
 
 def pack(
-    plan: Plan, buckets: Buckets, block_size: int, adapter_slots: Mapping[str, int] | None = None
+    plan: Plan, buckets: Buckets, paging: Paging, adapter_slots: Mapping[str, int] | None = None
 ) -> tuple[Layout, Ints]:
     singles = [chunk for chunk in plan.chunks if len(chunk.tokens) == 1]
     spans = [chunk for chunk in plan.chunks if len(chunk.tokens) > 1]
-    layout = _layout(singles, spans, len(plan.logit_rows), buckets)
+    layout = _layout(singles, spans, len(plan.logit_rows), buckets, paging)
     layout = layout._replace(adapted=any(chunk.adapter is not None for chunk in plan.chunks))
     buffer = padding_only(layout)
-    tokens, positions, slots, selected, *rest, adapters = (buffer[section] for section in layout.sections())
+    shared, groups = _cut(buffer, layout)
 
-    for chunks, first_row, (starts, lengths, flat_tables) in ((singles, 0, rest[:3]), (spans, len(singles), rest[3:])):
+    kinds = (singles, 0, *shared[4:6]), (spans, len(singles), *shared[6:8])
+    for kind, (chunks, first_row, starts, lengths) in enumerate(kinds):
         if not chunks:
             continue
         counts = np.array([len(chunk.tokens) for chunk in chunks])
         ends = first_row + counts.cumsum()
         starts[0], starts[1 : len(chunks) + 1], starts[len(chunks) + 1 :] = first_row, ends, ends[-1]
         lengths[: len(chunks)] = [chunk.first_position for chunk in chunks] + counts
-        tables = flat_tables.reshape(len(lengths), -1)
-        for table, chunk in zip(tables, chunks, strict=False):
-            table[: len(chunk.blocks)] = chunk.blocks
-
         rows, owners = np.arange(first_row, ends[-1]), np.arange(len(chunks)).repeat(counts)
-        tokens[rows] = [token for chunk in chunks for token in chunk.tokens]
-        positions[rows] = rows + (lengths[: len(chunks)] - ends)[owners]
-        slots[rows] = tables[owners, positions[rows] // block_size] * block_size + positions[rows] % block_size
+        shared.tokens[rows] = [token for chunk in chunks for token in chunk.tokens]
+        shared.positions[rows] = positions = rows + (lengths[: len(chunks)] - ends)[owners]
+
+        for group, (pages, sections) in enumerate(zip(paging.pages, groups, strict=True)):
+            if pages is None:
+                targets, sources, offsets = sections
+                targets[rows] = [block for chunk in chunks for block in chunk.tables[group][1:]]
+                sources[rows] = np.array([chunk.tables[group][0] for chunk in chunks])[owners]
+                offsets[rows] = rows - (ends - counts)[owners]
+                continue
+            tables = sections[1 + kind].reshape(len(lengths), -1)
+            for table, chunk in zip(tables, chunks, strict=False):
+                width = _width(chunk, paging)
+                table[:width] = chunk.tables[group][:width]
+            tables *= pages
+            entries, within = np.divmod(positions, paging.block_size)
+            sections[0][rows] = tables[owners, entries] * paging.block_size + within
 
     places = _places(plan)
-    selected[: len(plan.logit_rows)] = places[plan.logit_rows]
+    shared.selected[: len(plan.logit_rows)] = places[plan.logit_rows]
     for own, _ in plan.embedded_rows():
-        tokens[places[own]] = 0
+        shared.tokens[places[own]] = 0
     if layout.adapted:
         owners = np.array(
             [-1 if chunk.adapter is None else (adapter_slots or {})[chunk.adapter] for chunk in plan.chunks]
         )
-        adapters[places] = owners.repeat([len(chunk.tokens) for chunk in plan.chunks])
+        shared.adapters[places] = owners.repeat([len(chunk.tokens) for chunk in plan.chunks])
     return layout, buffer
 
 
@@ -150,20 +223,28 @@ def pack_embedded(plan: Plan) -> tuple[Ints, Ints] | None:
     return rows, np.concatenate([vectors for _, vectors in given], dtype=np.float32).view(np.int32)
 
 
+def _width(chunk: Chunk, paging: Paging) -> int:
+    """How many entries of a paged group's table reach the chunk's end."""
+    return -(-(chunk.first_position + len(chunk.tokens)) // paging.block_size)
+
+
 def _places(plan: Plan) -> Ints:
     """Where each of the plan's rows is in the batch."""
     counts = np.array([len(chunk.tokens) for chunk in plan.chunks])
     return np.argsort(np.argsort((counts > 1).repeat(counts), kind="stable")).astype(np.int32)
 
 
-def _layout(singles: Sequence[Chunk], spans: Sequence[Chunk], selected: int, buckets: Buckets) -> Layout:
+def _layout(
+    singles: Sequence[Chunk], spans: Sequence[Chunk], selected: int, buckets: Buckets, paging: Paging
+) -> Layout:
     rows = width = 0
     if singles:
-        width = buckets.widths[bisect.bisect_left(buckets.widths, max(len(chunk.blocks) for chunk in singles))]
+        width = buckets.widths[bisect.bisect_left(buckets.widths, max(_width(chunk, paging) for chunk in singles))]
         rows = next(rows for rows in buckets.rows_at(width) if rows >= len(singles))
     if not spans:
-        return Layout.of_singles(rows, width)
+        return Layout.of_singles(paging.paged, rows, width)
     return Layout(
+        paged=paging.paged,
         # The singles' padding lies over the longer chunks' rows, and needs rows of its own only where those are few.
         rows=max(rows, len(singles) + sum(len(chunk.tokens) for chunk in spans)),
         selected=max(1, selected),
@@ -171,5 +252,5 @@ def _layout(singles: Sequence[Chunk], spans: Sequence[Chunk], selected: int, buc
         single_width=width,
         spans=tuple(Span(len(chunk.tokens), chunk.first_position + len(chunk.tokens)) for chunk in spans),
         first_span_row=len(singles),
-        span_width=max(len(chunk.blocks) for chunk in spans),
+        span_width=max(_width(chunk, paging) for chunk in spans),
     )

@@ -1,32 +1,45 @@
-"""The KV cache on a GPU: [layer, key or value, block, position, head, size]."""
+"""The caches on a GPU, in one buffer. A paged group's block is [layer, key or value, position, head, size]."""
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from framework_native.kernels.runner import CacheShape
-
-_COPIED_AT_ONCE = 4096
-
-
-def new_cache(shape: CacheShape, blocks: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    size = (shape.layers, 2, blocks, shape.block_size, shape.kv_heads, shape.head_dim)
-    return torch.empty(size, dtype=dtype, device=device)
+from framework_native.kernels.cuda.batch import Paging
+from framework_native.scheduling.cache_layout import CacheLayout, CachePlace, GroupLayout, Paged
+from framework_native.scheduling.plan import BlockCopy
 
 
-def copy_block(cache: Tensor, source: int, target: int) -> None:
-    """One launch. torch would take dozens, since a block's layers lie too far apart for 32-bit offsets."""
-    layers, _, blocks = cache.shape[:3]
-    size = cache.stride(2)
-    _copy_block[triton.cdiv(size, _COPIED_AT_ONCE), 2 * layers](cache, blocks, source, target, size, _COPIED_AT_ONCE)
+def slot_bytes(spec: Paged, dtype: torch.dtype) -> int:
+    """Of one token's keys in one layer."""
+    return spec.kv_heads * spec.head_dim * dtype.itemsize
 
 
-@triton.jit(do_not_specialize=["blocks", "source", "target"])
-def _copy_block(
-    cache: tl.tensor, blocks: tl.tensor, source: tl.tensor, target: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr
-) -> None:
-    places = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    first_block = tl.program_id(1).to(tl.int64) * blocks
-    copied = tl.load(cache + (first_block + source) * SIZE + places, mask=places < SIZE)
-    tl.store(cache + (first_block + target) * SIZE + places, copied, mask=places < SIZE)
+def paging_of(layout: CacheLayout, dtype: torch.dtype) -> Paging:
+    def pages(group: GroupLayout) -> int | None:
+        spec = group.spec
+        return layout.unit_bytes // (layout.block_size * slot_bytes(spec, dtype)) if isinstance(spec, Paged) else None
+
+    return Paging(layout.block_size, tuple(map(pages, layout.groups)))
+
+
+class Cache:
+    def __init__(self, layout: CacheLayout, dtype: torch.dtype, device: torch.device) -> None:
+        self._layout = layout
+        self._buffer = torch.empty(layout.total_bytes // dtype.itemsize, dtype=dtype, device=device).view(torch.uint8)
+        # To attention, a layer's keys are an array of slots of which it uses some: the rest are other layers'.
+        self.keys_and_values: dict[CachePlace, tuple[Tensor, Tensor]] = {}
+        self.states: dict[CachePlace, Tensor] = {}  # each from its place in block 0 on
+        self.state_stride = layout.unit_bytes // torch.float32.itemsize
+        for place in layout.places:
+            spec, layers, *_ = layout.groups[place.group]
+            if isinstance(spec, Paged):
+                slots = self._buffer.view(dtype).view(-1, spec.kv_heads, spec.head_dim)
+                count, first = len(slots) - (2 * layers - 1) * layout.block_size, 2 * place.layer * layout.block_size
+                self.keys_and_values[place] = slots[first:][:count], slots[first + layout.block_size :][:count]
+            else:
+                self.states[place] = self._buffer.view(torch.float32)[place.layer * spec.size :]
+
+    def copy_block(self, copy: BlockCopy) -> None:
+        group, *blocks = copy
+        size = self._layout.groups[group].block_bytes
+        source, target = (self._buffer.narrow(0, block * self._layout.unit_bytes, size) for block in blocks)
+        target.copy_(source)

@@ -8,6 +8,7 @@ from framework import InvalidRequestError, LoadError
 from framework.sampling import SamplingRules
 from framework_native.blueprint import Blueprint, Loaded
 from framework_native.kernels.cuda.batch import Buckets
+from framework_native.kernels.cuda.cache import slot_bytes
 from framework_native.kernels.cuda.choice import choose_attention
 from framework_native.kernels.cuda.gpu import Gpu, is_out_of_memory
 from framework_native.kernels.cuda.matmul_choice import Matmuls
@@ -20,6 +21,7 @@ from framework_native.kernels.runner import StepError
 from framework_native.models.decoder import Decoder
 from framework_native.models.shard import Shard
 from framework_native.parallel import collectives
+from framework_native.scheduling.cache_layout import NO_BLOCK, CacheLayout, Paged
 from framework_native.scheduling.plan import Chunk, Plan
 
 _DEFAULT_SHARE_OF_FREE = 0.9
@@ -57,40 +59,43 @@ def _load(blueprint: Blueprint, rank: int, gpu: Gpu) -> tuple[CudaRunner, Loaded
     options, dtype = blueprint.options, _dtype(blueprint)
     ranks = options.tensor_parallel_size
     shard = Shard(rank, ranks, splits_sums=ranks > 1 and not options.batch_invariant)
-    shape, weight_bytes = blueprint.cache_shape(shard), blueprint.weights.size(lambda _: dtype.itemsize)
+    cache, weight_bytes = blueprint.cache_layout(shard, dtype), blueprint.weights.size(lambda _: dtype.itemsize)
     sequences = min(options.max_num_seqs, blueprint.max_tokens)
-    if sequences * shape.kv_heads > _MOST_PROGRAMS:
-        raise InvalidRequestError(f"on a GPU, this model's max_num_seqs is at most {_MOST_PROGRAMS // shape.kv_heads}")
+    paged = [group.spec for group in cache.groups if isinstance(group.spec, Paged)]
+    if sequences > (most := _MOST_PROGRAMS // max((spec.kv_heads for spec in paged), default=1)):
+        raise InvalidRequestError(f"on a GPU, this model's max_num_seqs is at most {most}")
 
     gpu.release_cached_memory()
     free, total = gpu.memory()
     budget = _budget(options.gpu_memory_utilization, free, total)
     _require(weight_bytes // ranks, budget, "the weights")
     kernels = CudaKernels(gpu.device, dtype)
-    model = Decoder(blueprint.architecture, blueprint.weights, kernels, shard, blueprint.only_dtype(dtype))
+    model = Decoder(blueprint.architecture, blueprint.weights, kernels, shard, cache, blueprint.only_dtype(dtype))
     toolkit, warnings = _toolkit(blueprint, gpu, shard, dtype)
 
     def runner_with(blocks: int) -> CudaRunner:
-        buckets = Buckets.up_to(sequences, min(blueprint.context, blocks * shape.block_size), shape.block_size)
-        return CudaRunner(gpu, model, toolkit, shape, blocks, buckets, ranks)
+        buckets = Buckets.up_to(sequences, min(blueprint.context, blocks * cache.block_size), cache.block_size)
+        return CudaRunner(gpu, model, toolkit, cache.with_blocks(blocks), buckets, ranks)
 
-    tune(gpu, toolkit.matmuls, lambda: _run_one_token(runner_with(1)), blueprint.max_tokens)
+    tune(gpu, toolkit.matmuls, lambda: _run_one_token(runner_with(1), cache), blueprint.max_tokens)
     gpu.release_cached_memory()
 
-    block_bytes, blocks = shape.block_bytes(dtype), options.num_blocks
-    most_blocks = _MOST_SLOTS // shape.block_size
+    blocks = options.num_blocks
+    most_blocks = cache.blocks_within(
+        _MOST_SLOTS * min([cache.unit_bytes, *(slot_bytes(spec, dtype) for spec in paged)])
+    )
     if blocks is None:
-        _run_largest_step(runner_with(1), blueprint, sequences)
+        _run_largest_step(runner_with(1), cache, blueprint, sequences)
         used = free - gpu.memory()[0] + _RESERVE_BYTES  # torch keeps the trial's peak cached, so this counts it
-        _require(used + block_bytes, budget, "the weights and one step")
-        all_contexts = sequences * -(-blueprint.context // shape.block_size)
-        blocks = min((budget - used) // block_bytes, all_contexts, most_blocks)
+        _require(used + cache.with_blocks(1).total_bytes, budget, "the weights and one step")
+        blocks = min(cache.blocks_within(budget - used), cache.blocks_for(sequences, blueprint.context), most_blocks)
         blocks = collectives.all_reduce_min(blocks, gpu.device) if ranks > 1 else blocks
         gpu.release_cached_memory()
     elif blocks > most_blocks:
         raise InvalidRequestError(f"on a GPU, num_blocks is at most {most_blocks} at this block_size")
     else:
-        _require(weight_bytes // ranks + blocks * block_bytes, budget, f"the weights and {blocks} KV blocks")
+        needed = weight_bytes // ranks + cache.with_blocks(blocks).total_bytes
+        _require(needed, budget, f"the weights and {blocks} KV blocks")
 
     runner = runner_with(blocks)
     graphs = 0 if options.enforce_eager else runner.capture_graphs()
@@ -100,8 +105,8 @@ def _load(blueprint: Blueprint, rank: int, gpu: Gpu) -> tuple[CudaRunner, Loaded
         kernels=toolkit.attention.name,
         threads=None,
         batch_invariant=options.batch_invariant,
-        blocks=blocks,
-        block_bytes=block_bytes,
+        cache=cache.with_blocks(blocks),
+        unit_bytes=cache.unit_bytes,
         weight_bytes=weight_bytes,
         details={"gpu": gpu.name, **toolkit.matmuls.details(), "cuda_graphs": graphs},
         warnings=warnings,
@@ -118,8 +123,8 @@ def _dtype(blueprint: Blueprint) -> torch.dtype:
 
 
 def _toolkit(blueprint: Blueprint, gpu: Gpu, shard: Shard, dtype: torch.dtype) -> tuple[Toolkit, list[str]]:
-    invariant, query_heads = blueprint.options.batch_invariant, len(shard.query_heads(blueprint.architecture))
-    attention, warnings = choose_attention(blueprint, gpu, blueprint.cache_shape(shard), query_heads, dtype)
+    invariant = blueprint.options.batch_invariant
+    attention, warnings = choose_attention(blueprint, gpu, shard, dtype)
     # In float32, a global switch of torch's would let cuBLAS round the inputs to TF32.
     return Toolkit(dtype, attention, Matmuls(may_use_cublas=not invariant and dtype != torch.float32)), warnings
 
@@ -141,15 +146,21 @@ def _require(needed: int, budget: int, what: str) -> None:
         raise _TooLittleMemoryError(f"{amounts}; raise gpu_memory_utilization, {_ADVICE}")
 
 
-def _run_one_token(runner: CudaRunner) -> None:
-    runner.start(Plan([Chunk(0, [0], [0])], [0]), [SamplingRules(temperature=0).draw(0, 0, [])])()
+def _trial_chunk(length: int, cache: CacheLayout) -> Chunk:
+    """All its keys go to one block, and it saves no state."""
+    paged, stateless = [0] * -(-length // cache.block_size), [NO_BLOCK] * (length + 1)
+    return Chunk(0, [0] * length, [paged if isinstance(group.spec, Paged) else stateless for group in cache.groups])
 
 
-def _run_largest_step(runner: CudaRunner, blueprint: Blueprint, sequences: int) -> None:
-    """The most rows and the most draws, all on one block. Longer texts take no more: attention's buffers are fixed."""
+def _run_one_token(runner: CudaRunner, cache: CacheLayout) -> None:
+    runner.start(Plan([_trial_chunk(1, cache)], [0]), [SamplingRules(temperature=0).draw(0, 0, [])])()
+
+
+def _run_largest_step(runner: CudaRunner, cache: CacheLayout, blueprint: Blueprint, sequences: int) -> None:
+    """The most rows and the most draws. Longer texts take no more: attention's buffers are fixed."""
     rows = min(blueprint.max_tokens, sequences * blueprint.context)
     lengths = [rows // sequences + (index < rows % sequences) for index in range(sequences)]
-    plan = Plan([Chunk(0, [0] * length, [0] * -(-length // blueprint.block_size)) for length in lengths])
+    plan = Plan([_trial_chunk(length, cache) for length in lengths])
     plan.logit_rows.extend(range(sequences))
     rules = SamplingRules(logprobs_mode="raw", repetition_penalty=2)
     count = max(sequences, DRAWS_AT_ONCE)

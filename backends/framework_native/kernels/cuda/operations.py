@@ -10,10 +10,12 @@ from framework_native.kernels.cuda import experts, rowwise
 from framework_native.kernels.cuda.adapters import Adapters
 from framework_native.kernels.cuda.attention import Attend, AttentionKernels
 from framework_native.kernels.cuda.batch import Batch
+from framework_native.kernels.cuda.cache import Cache
 from framework_native.kernels.cuda.grouped import Groups
 from framework_native.kernels.cuda.matmul_choice import Matmuls
+from framework_native.kernels.cuda.short_conv import short_conv
 from framework_native.kernels.cuda.weights import Matrix, Norm
-from framework_native.kernels.operations import Activation, Attention, Mixture, Rope
+from framework_native.kernels.operations import Activation, Attention, Convolution, Mixture, Rope
 from framework_native.parallel import collectives
 
 
@@ -43,13 +45,13 @@ class Toolkit:
 
 class CudaOperations:
     def __init__(
-        self, toolkit: Toolkit, cache: Tensor, batch: Batch, adapters: Adapters | None = None, for_logits: bool = False
+        self, toolkit: Toolkit, cache: Cache, batch: Batch, adapters: Adapters | None = None, for_logits: bool = False
     ) -> None:
         self._toolkit = toolkit
         self._cache = cache
         self._batch = batch
         self._for_logits = for_logits
-        self._attend: Attend | None = None
+        self._attends: dict[int, Attend] = {}  # by cache group
         self._adapters = adapters if batch.layout.adapted else None
         self._groups: Groups | None = None  # of the rows, by adapter
         self._selected = False
@@ -100,13 +102,20 @@ class CudaOperations:
         stream = rows if isinstance(rows, Stream) else Stream(rows.float())
         return _onto(residual, rowwise.add_and_norm(stream.rows, stream.delta, norm, torch.float32)[1])
 
-    def attention(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
-        keys, values = self._cache[attention.layer].flatten(1, 2)
-        queries = rowwise.rotate_and_cache(qkv, angles, attention, self._batch, keys, values)
-        self._attend = self._attend or self._toolkit.attention.for_step(self._batch)
-        return self._attend(queries, keys, values, attention).flatten(1)
+    def write_kv(self, qkv: Tensor, angles: Tensor | None, attention: Attention) -> Tensor:
+        batch = self._batch.paged[attention.cache.group]
+        return rowwise.rotate_and_cache(qkv, angles, attention, batch, *self._cache.keys_and_values[attention.cache])
 
-    def experts(self, rows: Stream, mixture: Mixture, norm: Norm, activation: Activation) -> Tensor:
+    def attend(self, queries: Tensor, attention: Attention) -> Tensor:
+        if (group := attention.cache.group) not in self._attends:
+            self._attends[group] = self._toolkit.attention.for_step(self._batch.paged[group])
+        return self._attends[group](queries, *self._cache.keys_and_values[attention.cache], attention).flatten(1)
+
+    def short_conv(self, rows: Tensor, convolution: Convolution) -> Tensor:
+        batch, states = self._batch.states[convolution.cache.group], self._cache.states[convolution.cache]
+        return short_conv(rows, convolution, batch, states, self._cache.state_stride)
+
+    def experts(self, rows: Stream, mixture: Mixture, norm: Norm | None, activation: Activation) -> Tensor:
         inputs = self._inputs(rows, norm)
         scores = self._toolkit.matmuls.linear(inputs, mixture.router, in_float32=True)  # 16 bits would tie experts
         return experts.run_experts(self._toolkit.matmuls, inputs, scores, mixture, activation)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from framework_native.kernels.cuda.batch import Batch
+from framework_native.kernels.cuda.batch import PagedBatch
 from framework_native.kernels.cuda.weights import Norm
 from framework_native.kernels.operations import Activation, Attention
 
@@ -105,7 +105,7 @@ def activated(value: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 
 def rotate_and_cache(
-    qkv: Tensor, angles: Tensor | None, attention: Attention, batch: Batch, keys: Tensor, values: Tensor
+    qkv: Tensor, angles: Tensor | None, attention: Attention, batch: PagedBatch, keys: Tensor, values: Tensor
 ) -> Tensor:
     """Norms and rotates, writes to `keys` and `values`, and returns the queries. All are [row or slot, head, size]."""
     _, kv_heads, head_dim = keys.shape

@@ -13,14 +13,15 @@ from framework.sampling import Draw
 from framework_native.kernels.cuda import sampler
 from framework_native.kernels.cuda.adapters import Adapters
 from framework_native.kernels.cuda.batch import Batch, Buckets, Layout, pack, pack_embedded, padding_only
-from framework_native.kernels.cuda.cache import copy_block, new_cache
+from framework_native.kernels.cuda.cache import Cache, paging_of
 from framework_native.kernels.cuda.gpu import Gpu, Result, is_out_of_memory
 from framework_native.kernels.cuda.operations import CudaOperations, Stream, Toolkit
 from framework_native.kernels.cuda.progress import progress
-from framework_native.kernels.runner import CacheShape, Model, ReadTokens, StepError, with_states
+from framework_native.kernels.runner import Model, ReadTokens, StepError, with_states
 from framework_native.models.adapter import Adapter
 from framework_native.models.weights import Weights
 from framework_native.parallel import collectives
+from framework_native.scheduling.cache_layout import CacheLayout
 from framework_native.scheduling.plan import Plan
 
 _OUT_OF_MEMORY = (
@@ -44,18 +45,18 @@ class CudaRunner:
     runs_ahead = True
 
     def __init__(
-        self, gpu: Gpu, model: Model, toolkit: Toolkit, shape: CacheShape, blocks: int, buckets: Buckets, ranks: int
+        self, gpu: Gpu, model: Model, toolkit: Toolkit, cache: CacheLayout, buckets: Buckets, ranks: int
     ) -> None:
         self._gpu = gpu
         self._model = model
         self._toolkit = toolkit
-        self._shape = shape
-        self._blocks = blocks
+        self._layout = cache
+        self._paging = paging_of(cache, toolkit.dtype)
         self._buckets = buckets
         self._ranks = ranks
         # A rank that gives up part way leaves the others waiting for it, so the engine must end.
         self._shortage = StepError if ranks == 1 else EngineError
-        self._cache = new_cache(shape, blocks, toolkit.dtype, gpu.device)
+        self._cache = Cache(cache, toolkit.dtype, gpu.device)
         self._adapters = Adapters()
         self._asleep = False
         self._uses_graphs = False
@@ -66,7 +67,7 @@ class CudaRunner:
         """Never in a step: while a graph is captured, other threads can neither wait for the GPU nor draw on it."""
         self._uses_graphs = True
         layouts = [
-            Layout.of_singles(rows, width)._replace(adapted=adapted)
+            Layout.of_singles(self._paging.paged, rows, width)._replace(adapted=adapted)
             for width in self._buckets.widths
             for rows in self._buckets.rows_at(width)
             for adapted in ((False, True) if self._adapters.capacity else (False,))
@@ -106,7 +107,7 @@ class CudaRunner:
             self._asleep, self._drawn = True, None
             self._graphs.clear()  # they hold the cache's address
             self._gpu.forget_graphs()
-            self._cache = self._cache.new_empty(0)
+            vars(self).pop("_cache", None)
             self._gpu.release_cached_memory()
 
     def wake(self) -> None:
@@ -148,20 +149,20 @@ class CudaRunner:
 
     def _wake(self) -> None:
         self._gpu.release_cached_memory()  # what a trainer in this process has cached, too
-        fits = self._blocks * self._shape.block_bytes(self._toolkit.dtype) <= self._gpu.memory()[0]
+        fits = self._layout.total_bytes <= self._gpu.memory()[0]
         if self._ranks > 1:  # all wake, or none
             fits = bool(collectives.all_reduce_min(int(fits), self._gpu.device))
         if not fits:
             raise StepError(_CANNOT_WAKE)
-        self._cache = new_cache(self._shape, self._blocks, self._toolkit.dtype, self._gpu.device)
+        self._cache = Cache(self._layout, self._toolkit.dtype, self._gpu.device)
         if self._uses_graphs:
             self.capture_graphs()
         self._asleep = False
 
     def _start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
-        for source, target in plan.copies:
-            copy_block(self._cache, source, target)
-        layout, packed = pack(plan, self._buckets, self._shape.block_size, self._adapters.slots)
+        for copy in plan.copies:
+            self._cache.copy_block(copy)
+        layout, packed = pack(plan, self._buckets, self._paging, self._adapters.slots)
         embedded = pack_embedded(plan)
         if embedded or (graph := self._graphs.get(layout)) is None:
             batch = Batch.within(self._gpu.upload(packed), layout)

@@ -7,6 +7,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from framework_native.kernels.weights import Weight
+
 
 @dataclass(eq=False)
 class Matrix:
@@ -28,11 +30,11 @@ class CudaKernels:
     device: torch.device
     dtype: torch.dtype
 
-    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False) -> Matrix:
-        sizes = [len(part) for part in parts]
-        weight = torch.empty(sum(sizes), parts[0].shape[1], dtype=self.dtype, device=self.device)
+    def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, gated: bool = False) -> Matrix:
+        sizes = [part.outputs for part in parts]
+        weight = torch.empty(sum(sizes), parts[0].inputs, dtype=self.dtype, device=self.device)
         for rows, part in zip(weight.split(sizes), parts, strict=True):
-            rows.copy_(part)
+            rows.copy_(part.values())
         return Matrix(weight, None if bias is None else bias.to(self.device, self.dtype, copy=True), gated)
 
     def stack(self, matrices: Sequence[Matrix]) -> Matrix:
@@ -43,20 +45,23 @@ class CudaKernels:
         return Matrix(weights, None, matrices[0].gated)
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool) -> Norm:
-        def floats(tensor: Tensor) -> Tensor:
-            return tensor.to(self.device, torch.float32, copy=True)
+        return Norm(self.vector(weight), None if bias is None else self.vector(bias), epsilon, centered)
 
-        return Norm(floats(weight), None if bias is None else floats(bias), epsilon, centered)
+    def vector(self, values: Tensor) -> Tensor:
+        return values.to(self.device, torch.float32, copy=True, memory_format=torch.contiguous_format)
 
     def growth(self, matrix: Matrix, dtype: torch.dtype) -> int:
         return 0
 
     # In place, where the graphs look for them.
-    def write_weights(self, matrix: Matrix, first: int, part: Tensor) -> None:
-        matrix.weight[first : first + len(part)].copy_(part)
+    def write_weights(self, matrix: Matrix, first: int, part: Weight) -> None:
+        matrix.weight[first : first + part.outputs].copy_(part.values())
 
     def write_bias(self, matrix: Matrix, first: int, part: Tensor) -> None:
         cast(Tensor, matrix.bias)[first : first + len(part)].copy_(part)
 
     def write_norm(self, norm: Norm, values: Tensor, is_bias: bool) -> None:
         cast(Tensor, norm.bias if is_bias else norm.weight).copy_(values)
+
+    def write_vector(self, vector: Tensor, values: Tensor) -> None:
+        vector.copy_(values)

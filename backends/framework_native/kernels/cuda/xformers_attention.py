@@ -13,9 +13,8 @@ from xformers.ops import fmha
 from xformers.ops.fmha import attn_bias
 
 from framework_native.kernels.cuda.attention import Attend
-from framework_native.kernels.cuda.batch import Batch, Span
+from framework_native.kernels.cuda.batch import PagedBatch, Span
 from framework_native.kernels.operations import Attention
-from framework_native.kernels.runner import CacheShape
 
 _WANTED_PROGRAMS = 2048  # each has two warps, and it takes about this many to keep an H100 reading
 _MOST_SPLITS = 64
@@ -79,13 +78,16 @@ def _forward(queries: Tensor, keys: Tensor, values: Tensor, mask: Any, scale: fl
 class XformersAttention:
     name = "xformers"
 
-    def __init__(self, shape: CacheShape, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
-        """torch's FlashAttention reads no blocks, so up to `capacity` keys and values are gathered for it at a time."""
-        self._block_size = shape.block_size
-        self._gathered = torch.empty(2, capacity, shape.kv_heads, shape.head_dim, dtype=dtype, device=device)
+    def __init__(self, block_size: int, capacity: int, width: int, device: torch.device, dtype: torch.dtype) -> None:
+        """torch's FlashAttention reads no blocks, so up to `capacity` keys and values are gathered for it at a time.
 
-    def for_step(self, batch: Batch) -> Attend:
-        return _Step(batch, self._block_size, *self._gathered).attend
+        `width` is the most values that a token's keys have in any layer.
+        """
+        self._block_size = block_size
+        self._gathered = torch.empty(2, capacity, width, dtype=dtype, device=device)
+
+    def for_step(self, batch: PagedBatch) -> Attend:
+        return _GroupAttention(batch, self._block_size, *self._gathered).attend
 
 
 class _Group(NamedTuple):
@@ -96,8 +98,10 @@ class _Group(NamedTuple):
     mask: Any
 
 
-class _Step:
-    def __init__(self, batch: Batch, block_size: int, gathered_keys: Tensor, gathered_values: Tensor) -> None:
+class _GroupAttention:
+    """For one cache group, in one step."""
+
+    def __init__(self, batch: PagedBatch, block_size: int, gathered_keys: Tensor, gathered_values: Tensor) -> None:
         self._batch = batch
         self._block_size = block_size
         self._gathered = gathered_keys, gathered_values
@@ -172,10 +176,15 @@ class _Step:
     ) -> Tensor:
         lengths, tables = group.mask.k_seqinfo, self._batch.spans.tables
         _, kv_heads, size = keys.shape
+        count = lengths.seqstart_py[-1]
+        gathered_keys, gathered_values = (
+            each.view(-1)[: count * kv_heads * size].view(count, kv_heads, size) for each in self._gathered
+        )
         _gather[triton.cdiv(lengths.max_seqlen, _GATHERED_AT_ONCE), kv_heads, len(lengths.seqstart_py) - 1](
             keys,
             values,
-            *self._gathered,
+            gathered_keys,
+            gathered_values,
             lengths.seqstart,
             self._batch.spans.lengths,
             tables,
@@ -190,8 +199,7 @@ class _Step:
             mask = group.mask.make_causal_from_bottomright()
         else:
             mask = group.mask.make_local_attention_from_bottomright(attention.window)
-        keys, values = (gathered[: lengths.seqstart_py[-1]] for gathered in self._gathered)
-        return _forward(queries[group.rows], keys, values, mask, attention.scale, fmha.flash.FwOp)
+        return _forward(queries[group.rows], gathered_keys, gathered_values, mask, attention.scale, fmha.flash.FwOp)
 
 
 @triton.jit(do_not_specialize=["splits", "mass_kv_stride"])

@@ -22,7 +22,7 @@ INLINE void store_entry(uint16_t* to, float value) {
 template <class Entry>
 void store_entries(const CacheHead& cache, Index block, Index offset, const float* key, const float* value) {
   const Index head_dim = cache.head_dim, block_size = cache.block_size;
-  Entry* keys = (Entry*)(cache.data + block * cache.block_bytes);
+  Entry* keys = (Entry*)(cache.data + block * cache.unit_bytes);
   Entry* values = keys + head_dim * block_size + offset * head_dim;
   for (Index d = 0; d < head_dim; d++) store_entry(keys + d * block_size + offset, key[d]);
   for (Index d = 0; d < head_dim; d++) store_entry(values + d, value[d]);
@@ -64,7 +64,7 @@ struct SpanEntries {
       const uint32_t position = task.span * kSpan + at;
       const Index offset = position % uint32_t(block_size), count = least(block_size - offset, last - at);
       const Index block = task.blocks[position / uint32_t(block_size)];
-      const Entry* keys = (const Entry*)(task.cache.data + block * task.cache.block_bytes);
+      const Entry* keys = (const Entry*)(task.cache.data + block * task.cache.unit_bytes);
       for (Index i = 0; i < count; i += kLanes) runs[run_count++] = {keys + offset + i, at + i};
       for (Index i = 0; i < count; i++) values[at + i] = keys + (block_size + offset + i) * head_dim;
       at += count;

@@ -1,4 +1,4 @@
-// Products of int8 weights. Each row's inputs are rounded to 8 bits too, a block at a time, with a scale of their own.
+// Matmuls of int8 weights. Each row's inputs are rounded to 8 bits too, a block at a time, with a scale of their own.
 //
 // A block's sum is an exact integer, and blocks are added in input order, so every instruction set gives the same bits.
 #pragma once
@@ -69,7 +69,7 @@ void fill_int8_band(const Band& band, const float* rows, Index stride, Index wid
 }
 
 template <bool Quads, int Rows, int Panels>
-__attribute__((noinline)) void multiply_int8_tile(const ProductTask& task, Index first_row, Index first_panel,
+__attribute__((noinline)) void multiply_int8_tile(const MatmulTask& task, Index first_row, Index first_panel,
                                                   Prefetcher& shared, StripSums& sums) {
   constexpr Index kWords = kRowWords<Quads>, kSteps = kBlockInputs / 4;
   const Index inputs = task.band.padded_inputs, panel_bytes = task.matrix->panel_bytes;

@@ -1,6 +1,6 @@
 // Compiled once per instruction set, with ISA_NAME and ISA_HEADER naming it.
 #include "attention.h"
-#include "product.h"
+#include "matmul.h"
 #include "rows.h"
 
 #define QUOTE(name) #name
@@ -10,9 +10,9 @@ namespace infer {
 
 extern const Isa ISA_NAME;
 const Isa ISA_NAME = {
-    NAME_OF(ISA_NAME), kLanes,     kTileRows, normalise,     fill_band,    product,
-    restore_block,     reduce,     rotate,    scale,         cap,          store_key_value,
-    attend_span,       merge_span, maximum,   find_at_least, exponentiate,
+    NAME_OF(ISA_NAME), kLanes,     kTileRows, normalise, fill_band,     matmul,
+    restore_block,     shrink,     rotate,    scale,     cap,           store_key_value,
+    attend_span,       merge_span, convolve,  maximum,   find_at_least, exponentiate,
 };
 
 }  // namespace infer

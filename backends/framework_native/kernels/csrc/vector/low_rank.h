@@ -1,4 +1,4 @@
-// The two thin products of an adapter, always in float32. Each output is one chain of multiply-adds, as in product.h.
+// The two thin matmuls of an adapter, always in float32. Each output is one chain of multiply-adds, as in matmul.h.
 #pragma once
 
 #include "strip.h"
@@ -10,7 +10,7 @@ namespace {
 constexpr Index kLowRankAhead = 512;
 
 template <int Rows>
-__attribute__((noinline)) void reduce_tile(const float* rows, Index stride, Index inputs, const float* down, float* to,
+__attribute__((noinline)) void shrink_tile(const float* rows, Index stride, Index inputs, const float* down, float* to,
                                            Index to_stride) {
   constexpr int kVecs = kLanes == kRankBlock ? 1 : 2;
   for (Index rank = 0; rank < kRankBlock; rank += kVecs * kLanes) {
@@ -24,24 +24,23 @@ __attribute__((noinline)) void reduce_tile(const float* rows, Index stride, Inde
   }
 }
 
-void reduce(const float* rows, Index count, Index stride, Index inputs, const float* down, float* to, Index to_stride) {
+void shrink(const float* rows, Index count, Index stride, Index inputs, const float* down, float* to, Index to_stride) {
   for_each_tile(count, [&](auto height, Index first) {
-    reduce_tile<height.value>(rows + first * stride, stride, inputs, down, to + first * to_stride, to_stride);
+    shrink_tile<height.value>(rows + first * stride, stride, inputs, down, to + first * to_stride, to_stride);
   });
 }
 
 template <int Rows>
-__attribute__((noinline)) void expand_tile(const ProductTask& task, const AdaptedRows& adapted, Index first,
+__attribute__((noinline)) void expand_tile(const MatmulTask& task, const AdaptedRows& adapted, Index first,
                                            StripSums& sums) {
   const auto own = [&](int row) INLINE_LAMBDA { return sums[adapted.rows[first + row] - task.first_row]; };
-  const Index stride = adapted.reduced_stride;
+  const Index stride = adapted.shrunk_stride;
   for (int half = 0; half < 2; half++) {
     const HalfStrip up = adapted.up[task.first_panel / 2 * 2 + half];
-    const float* reduced = adapted.reduced + first * stride + up.first_rank;
+    const float* shrunk = adapted.shrunk + first * stride + up.first_rank;
     Tile<Rows, 2> tile;
     for (Index rank = 0; rank < up.ranks; rank++) {
-      tile.step(reduced + rank, stride,
-                [&](int v) INLINE_LAMBDA { return load(up.weights + (2 * rank + v) * kLanes); });
+      tile.step(shrunk + rank, stride, [&](int v) INLINE_LAMBDA { return load(up.weights + (2 * rank + v) * kLanes); });
     }
     tile.each([&](int row, int v, Vec sum) INLINE_LAMBDA {
       if (task.panels == 2 || v == task.first_panel % 2) own(row)[2 * v + half] += sum;
@@ -49,8 +48,8 @@ __attribute__((noinline)) void expand_tile(const ProductTask& task, const Adapte
   }
 }
 
-// Asks for the weights that `expand` will need once the strip's own product is done.
-INLINE void prefetch_up(const ProductTask& task) {
+// Asks for the weights that `expand` will need once the strip's own matmul is done.
+INLINE void prefetch_up(const MatmulTask& task) {
   for (const AdaptedRows* adapted = task.adapted; adapted < task.adapted + task.adapters; adapted++) {
     const HalfStrip* up = adapted->up + task.first_panel / 2 * 2;
     const float* end = up[1].weights + up[1].ranks * 2 * kLanes;
@@ -58,7 +57,7 @@ INLINE void prefetch_up(const ProductTask& task) {
   }
 }
 
-void expand(const ProductTask& task, StripSums& sums) {
+void expand(const MatmulTask& task, StripSums& sums) {
   for (const AdaptedRows* adapted = task.adapted; adapted < task.adapted + task.adapters; adapted++) {
     for_each_tile(adapted->count,
                   [&](auto height, Index first) { expand_tile<height.value>(task, *adapted, first, sums); });

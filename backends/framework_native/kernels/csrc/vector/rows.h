@@ -1,4 +1,4 @@
-// Work on one row at a time: norms, rotation, and the passes over logits.
+// Work on one row at a time: norms, rotation, convolution, and the passes over logits.
 #pragma once
 
 #include "vec.h"
@@ -65,6 +65,21 @@ void cap(const float* from, Index count, float limit, float* to) {
     UNROLL for (float coefficient : taylor) series = fma(series, square, splat(coefficient));
     store(to + at, limit * (size < splat(0.3f) ? x * series : (x < Vec{} ? -large : large)));
   }
+}
+
+void convolve(const ConvTask& task) {
+  for_each_lane(task.count, [task](Index at, auto kind) INLINE_LAMBDA {
+    auto next = load_like(kind, task.input + at) * load_like(kind, task.input + 2 * task.channels + at);
+    auto sum = next * load_like(kind, task.weights + task.earlier * task.channels + at);
+    for (Index tap = task.earlier - 1; tap >= 0; tap--) {
+      const auto held = load_like(kind, task.history + tap * task.count + at);
+      store(task.history + tap * task.count + at, next);
+      sum += held * load_like(kind, task.weights + tap * task.channels + at);
+      next = held;
+    }
+    if (task.bias) sum += load_like(kind, task.bias + at);
+    store(task.output + at, sum * load_like(kind, task.input + task.channels + at));
+  });
 }
 
 float maximum(const float* values, Index count) {

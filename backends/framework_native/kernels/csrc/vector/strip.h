@@ -24,7 +24,7 @@ struct Prefetcher {
 
 // Another core may hold the lines that the strip ends by reading and writing; they arrive while the tile runs.
 template <int Rows>
-INLINE void prefetch_outputs(const ProductTask& task, Index first_row, Index panel) {
+INLINE void prefetch_outputs(const MatmulTask& task, Index first_row, Index panel) {
   const Index width = kLanes * (task.matrix->gated ? 1 : 2), first = first_row * task.output_stride + panel * width;
   for (Index at = first; at < first + width; at += kLineWords) {
     UNROLL for (Index row = 0; row < Rows; row++) {

@@ -1,4 +1,4 @@
-// The register tile under products and attention.
+// The register tile under matmuls and attention.
 //
 // Each lane of each sum is one chain of multiply-adds in input order, so a tile's shape cannot change a result.
 #pragma once

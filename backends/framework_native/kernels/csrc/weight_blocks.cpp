@@ -1,4 +1,4 @@
-#include "blocks.h"
+#include "weight_blocks.h"
 
 #include <algorithm>
 #include <bit>

@@ -20,7 +20,7 @@ struct Embedded {
 struct Chunk {
   Index first_position;
   std::vector<int32_t> tokens;
-  std::vector<int32_t> blocks;
+  std::vector<std::vector<int32_t>> tables;  // one for each cache group
   std::vector<Embedded> embedded = {};
   const Adapter* adapter = nullptr;
 
@@ -35,7 +35,7 @@ struct Chunk {
 };
 
 // The chunks' tokens, in order, are the rows of the activations.
-struct Step {
+struct ForwardBatch {
   struct Row {
     const Chunk* chunk;
     Index token, position;
@@ -47,24 +47,27 @@ struct Step {
     std::vector<int32_t> rows;
   };
 
-  Step(const std::vector<Chunk>& chunks, const std::vector<Index>& selected) : chunks(chunks), selected(selected) {
+  ForwardBatch(const std::vector<Chunk>& chunks, const std::vector<Index>& selected)
+      : chunks(chunks), selected(selected) {
     for (const Chunk& chunk : chunks) {
+      first_rows.push_back(rows.size());
       Index position = chunk.first_position;
       for (int32_t token : chunk.tokens) rows.push_back({&chunk, token, position++});
     }
-    for (size_t row = 0; row < rows.size(); row++) join(groups, rows[row].chunk->adapter, row);
+    for (size_t row = 0; row < rows.size(); row++) add_row(groups, rows[row].chunk->adapter, row);
     for (size_t row = 0; row < selected.size(); row++) {
-      if (size_t(selected[row]) < rows.size()) join(selected_groups, rows[selected[row]].chunk->adapter, row);
+      if (size_t(selected[row]) < rows.size()) add_row(selected_groups, rows[selected[row]].chunk->adapter, row);
     }
   }
 
   const std::vector<Chunk>& chunks;
   const std::vector<Index>& selected;
   std::vector<Row> rows;
+  std::vector<Index> first_rows;  // of each chunk
   std::vector<Group> groups, selected_groups;
 
  private:
-  static void join(std::vector<Group>& groups, const Adapter* adapter, int32_t row) {
+  static void add_row(std::vector<Group>& groups, const Adapter* adapter, int32_t row) {
     if (!adapter) return;
     const auto own = std::find_if(groups.begin(), groups.end(), [&](auto& group) { return group.adapter == adapter; });
     (own == groups.end() ? groups.emplace_back(Group{adapter, {}}) : *own).rows.push_back(row);

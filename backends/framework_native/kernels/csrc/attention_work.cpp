@@ -1,4 +1,4 @@
-#include "attention_plan.h"
+#include "attention_work.h"
 
 #include <algorithm>
 #include <numeric>
@@ -13,42 +13,43 @@ struct Part {
   Index shared_spans = 0;
 };
 
-std::vector<Part> wanted_parts(const Step& step, bool only_selected) {
-  std::vector<bool> is_wanted(step.rows.size(), !only_selected);
-  for (Index row : step.selected) {
+std::vector<Part> wanted_parts(const ForwardBatch& batch, bool only_selected) {
+  std::vector<bool> is_wanted(batch.rows.size(), !only_selected);
+  for (Index row : batch.selected) {
     if (size_t(row) < is_wanted.size()) is_wanted[row] = true;
   }
   std::vector<Part> parts;
   Index end = 0;
-  for (const Chunk& chunk : step.chunks) {
+  for (const Chunk& chunk : batch.chunks) {
     Index row = end;
     end += chunk.tokens.size();
     while (row < end && !is_wanted[row]) row++;
-    if (row < end) parts.push_back({&chunk, row, step.rows[row].position, end - row});
+    if (row < end) parts.push_back({&chunk, row, batch.rows[row].position, end - row});
   }
   return parts;
 }
 
 // The whole spans that lie before both parts, in the same blocks.
-Index spans_in_common(const Part& a, const Part& b, Index block_size) {
-  const auto &ours = a.chunk->blocks, &theirs = b.chunk->blocks;
+Index spans_in_common(const Part& a, const Part& b, const KvCache& cache) {
+  const auto &ours = cache.table(*a.chunk), &theirs = cache.table(*b.chunk);
   const Index blocks = std::mismatch(ours.begin(), ours.end(), theirs.begin(), theirs.end()).first - ours.begin();
-  return std::min({blocks * block_size, a.first_position, b.first_position}) / kSpan;
+  return std::min({blocks * cache.block_size, a.first_position, b.first_position}) / kSpan;
 }
 
 // Sets the parts' `shared_spans`, and returns those that share, in groups of at most `most_tokens`.
-std::vector<std::vector<Part*>> group_by_prefix(std::vector<Part>& parts, Index block_size, Index most_tokens) {
+std::vector<std::vector<Part*>> group_by_prefix(std::vector<Part>& parts, const KvCache& cache, Index most_tokens) {
   std::vector<Part*> sorted;
   for (Part& part : parts) {
     if (part.first_position >= kSpan && 2 * part.tokens <= most_tokens) sorted.push_back(&part);
   }
-  std::sort(sorted.begin(), sorted.end(), [](Part* a, Part* b) { return a->chunk->blocks < b->chunk->blocks; });
+  std::sort(sorted.begin(), sorted.end(),
+            [&](Part* a, Part* b) { return cache.table(*a->chunk) < cache.table(*b->chunk); });
   std::vector<std::vector<Part*>> groups;
   for (auto first = sorted.begin(), last = first; first < sorted.end(); first = last) {
     Index spans = (*first)->first_position / kSpan, tokens = (*first)->tokens;
     for (last = first + 1; last < sorted.end() && tokens + (*last)->tokens <= most_tokens; last++) {
       // One more may join if no fewer readings of a span are then saved.
-      const Index common = std::min(spans, spans_in_common(**first, **last, block_size)), others = last - first - 1;
+      const Index common = std::min(spans, spans_in_common(**first, **last, cache)), others = last - first - 1;
       if (common == 0 || common * (others + 1) < spans * others) break;
       spans = common, tokens += (*last)->tokens;
     }
@@ -60,12 +61,13 @@ std::vector<std::vector<Part*>> group_by_prefix(std::vector<Part>& parts, Index 
 
 }  // namespace
 
-AttentionPlan::AttentionPlan(const Attention& op, const Step& step, Index most_tokens) : rows(step.rows.size()) {
+AttentionWork::AttentionWork(const Attention& op, const ForwardBatch& batch, Index most_tokens)
+    : rows(batch.rows.size()) {
   std::iota(rows.begin(), rows.end(), 0);
-  std::vector<Part> parts = wanted_parts(step, op.only_selected);
+  std::vector<Part> parts = wanted_parts(batch, op.only_selected);
   // Under a window, each token sees another part of the prefix.
   if (!op.window && parts.size() > 1) {
-    for (const auto& group : group_by_prefix(parts, op.cache->block_size, most_tokens)) {
+    for (const auto& group : group_by_prefix(parts, *op.cache, most_tokens)) {
       const Index first = rows.size(), spans = group[0]->shared_spans;
       for (const Part* part : group) {
         for (Index token = 0; token < part->tokens; token++) rows.push_back(part->first_row + token);

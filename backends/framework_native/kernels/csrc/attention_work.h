@@ -10,14 +10,14 @@ namespace infer {
 // Some tokens, on one KV head, over some spans.
 struct Item {
   const Chunk* chunk;          // whose blocks are read
-  Index first_listed, tokens;  // in the plan's `rows`
+  Index first_listed, tokens;  // in `AttentionWork::rows`
   Index first_position, head;
   Index first_span, last_span;
   bool resumes = false;  // from the totals that a shared item left
 };
 
-struct AttentionPlan {
-  AttentionPlan(const Attention& op, const Step& step, Index most_tokens);
+struct AttentionWork {
+  AttentionWork(const Attention& op, const ForwardBatch& batch, Index most_tokens);
 
   std::vector<Index> rows;
   // Tokens of several sequences over a prefix that they share, which is then read once. These run first.

@@ -74,7 +74,7 @@ INLINE Vec activate(Vec x) {
 }
 
 template <Activation A>
-void finish_strip(const ProductTask& task, const StripSums& sums) {
+void finish_strip(const MatmulTask& task, const StripSums& sums) {
   const float *bias = task.matrix->bias, *residual = task.residual;
   const bool gated = task.matrix->gated;
   const Index rows = task.band.rows, stride = task.output_stride, first_column = task.first_panel / 2 * 4 * kLanes;
@@ -100,7 +100,7 @@ void finish_strip(const ProductTask& task, const StripSums& sums) {
 }
 
 template <Format F, int Rows, int Panels>
-__attribute__((noinline)) void multiply_tile(const ProductTask& task, Index first_row, Index first_panel,
+__attribute__((noinline)) void multiply_tile(const MatmulTask& task, Index first_row, Index first_panel,
                                              const char* weights, Prefetcher& shared, StripSums& sums) {
   constexpr Index kStepWords = F == Format::bf16 ? 2 : 1, kSteps = kLineWords / kStepWords;
   const Index inputs = task.band.padded_inputs, panel_bytes = task.matrix->panel_bytes;
@@ -136,7 +136,7 @@ __attribute__((noinline)) void multiply_tile(const ProductTask& task, Index firs
 
 // The same for the first rows and a compact matrix. It writes the restored panel to `plain`, unless that is null.
 template <Format F, int Rows, int Panels>
-__attribute__((noinline)) void multiply_compact_tile(const ProductTask& task, Index first_panel, Vec* plain,
+__attribute__((noinline)) void multiply_compact_tile(const MatmulTask& task, Index first_panel, Vec* plain,
                                                      Prefetcher& shared, StripSums& sums) {
   const Matrix matrix = *task.matrix;
   const Index blocks = matrix.padded_inputs / kBlockInputs;
@@ -174,7 +174,7 @@ __attribute__((noinline)) void multiply_compact_tile(const ProductTask& task, In
 // Calls multiply(rows, panels, first_row, first_panel, prefetcher) for each tile; the first two are Constants.
 // Up to WideRows rows take both of a strip's panels at once.
 template <int WideRows, class Multiply>
-INLINE void for_each_tile_of(const ProductTask& task, Index step_bytes, Multiply multiply) {
+INLINE void for_each_tile_of(const MatmulTask& task, Index step_bytes, Multiply multiply) {
   const Matrix& matrix = *task.matrix;
   const Index rows = task.band.rows, first_panel = task.first_panel;
   if constexpr (WideRows > 0) {
@@ -196,7 +196,7 @@ INLINE void for_each_tile_of(const ProductTask& task, Index step_bytes, Multiply
 }
 
 template <Format F>
-void multiply_plain(const ProductTask& task, StripSums& sums) {
+void multiply_plain(const MatmulTask& task, StripSums& sums) {
   const Matrix& matrix = *task.matrix;
   for_each_tile_of<kWideTileRows>(task, kStepBytes<F>,
                                   [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
@@ -207,7 +207,7 @@ void multiply_plain(const ProductTask& task, StripSums& sums) {
 
 // A panel's first tile restores it for the others. Where there are several, each is at least half the full height.
 template <Format F>
-void multiply_compact(const ProductTask& task, StripSums& sums) {
+void multiply_compact(const MatmulTask& task, StripSums& sums) {
   const Band& band = task.band;
   Vec* const plain = band.rows > kTileRows ? (Vec*)(band.data + (band.rows + 1) * band.padded_inputs) : nullptr;
   // Restoring leaves registers for only one wide row.
@@ -220,14 +220,14 @@ void multiply_compact(const ProductTask& task, StripSums& sums) {
 }
 
 template <bool Quads>
-void multiply_int8(const ProductTask& task, StripSums& sums) {
+void multiply_int8(const MatmulTask& task, StripSums& sums) {
   for_each_tile_of<kWideTileRows>(task, kInt8BlockBytes / (kBlockInputs / 4),
                                   [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
                                     multiply_int8_tile<Quads, rows.value, panels.value>(task, row, panel, ahead, sums);
                                   });
 }
 
-void multiply(const ProductTask& task, StripSums& sums) {
+void multiply(const MatmulTask& task, StripSums& sums) {
   constexpr Format kDot = kHasBf16Dot ? Format::bf16_dot : Format::bf16;
   const Matrix& matrix = *task.matrix;
   const Precision precision = task.band.precision;
@@ -239,7 +239,7 @@ void multiply(const ProductTask& task, StripSums& sums) {
   multiply_compact<Format::bf16>(task, sums);
 }
 
-void product(const ProductTask& task) {
+void matmul(const MatmulTask& task) {
   // In the order of Activation.
   constexpr decltype(&finish_strip<Activation::none>) by_activation[] = {
       finish_strip<Activation::none>, finish_strip<Activation::silu>, finish_strip<Activation::gelu_tanh>,

@@ -1,0 +1,43 @@
+"""A checkpoint's linear modules, and the parts of them that a rank holds."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from framework_native.kernels.weights import Weight
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A linear module or a table, or some of its outputs and inputs."""
+
+    module: str
+    shape: tuple[int, int]  # the whole module's outputs and inputs
+    outputs: range
+    inputs: range
+    biased: bool
+    transposed: bool  # saved as [inputs, outputs]
+
+    @classmethod
+    def whole(cls, module: str, outputs: int, inputs: int, biased: bool = False, transposed: bool = False) -> "Linear":
+        return cls(module, (outputs, inputs), range(outputs), range(inputs), biased, transposed)
+
+    @property
+    def saved_shape(self) -> tuple[int, int]:
+        return self.shape[::-1] if self.transposed else self.shape
+
+    def with_outputs(self, kept: range) -> "Linear":
+        return replace(self, outputs=self.outputs[kept.start : kept.stop])
+
+    def split(self, *sizes: int) -> list["Linear"]:
+        """The projections that a fused module holds one after another."""
+        return [self.with_outputs(range(sum(sizes[:at]), sum(sizes[: at + 1]))) for at in range(len(sizes))]
+
+    def own_outputs(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor[self.outputs.start : self.outputs.stop]
+
+    def own_inputs(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor[:, self.inputs.start : self.inputs.stop]
+
+    def own_weight(self, saved: torch.Tensor) -> Weight:
+        return Weight.of(saved.T if self.transposed else saved).part(self.outputs, self.inputs)
