@@ -58,7 +58,7 @@ def _split_k(splits: int, keys_in_split: int, block_size: int) -> Any:
     )
 
 
-def _reduce_splits(output: Tensor, _: None, partials: Tensor, log_masses: Tensor) -> None:
+def _reduce_splits(output: Tensor, _lse: None, partials: Tensor, log_masses: Tensor) -> None:
     """`partials` is [row, KV head, head in its group, split, 1, size], and `log_masses` lacks the last of these."""
     rows, kv_heads, group, splits, _, size = partials.shape
     strides = *partials.stride()[1:4], *log_masses.stride()[1:4]
