@@ -49,7 +49,14 @@ def assert_like_transformers(folder, prompts=PROMPTS, **options):
         ("gemma2", {"head_dim": 16, "attention_bias": True, "tie_word_embeddings": False}),
         ("qwen3_moe", tiny.DISTINCTIVE["qwen3_moe"] | {"norm_topk_prob": True, "mlp_only_layers": [1]}),
         ("qwen3_moe", tiny.DISTINCTIVE["qwen3_moe"] | {"decoder_sparse_step": 2, "attention_bias": True}),
-        ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False, "tie_word_embeddings": False}),
+        (
+            "lfm2",
+            {
+                "layer_types": ["conv", "full_attention"],
+                "block_auto_adjust_ff_dim": False,
+                "tie_word_embeddings": False,
+            },
+        ),
         ("gpt2", {}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50, "activation_function": "relu"}),
         ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
