@@ -6,7 +6,7 @@ import torch
 from checks import bits, ids, is_idle, one, token_ids
 from runners import assert_like, driver
 
-from framework import BatchError, load_engine
+from framework import BatchError, EngineError, load_engine
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 48, "block_size": 16, "max_model_len": 256}
 PREFIX = tiny.random_ids(60)
@@ -182,7 +182,10 @@ def test_nan_fails_its_own_request_and_not_one_that_shares_its_prefix(tmp_path, 
     with load_engine(folder, "native", **options) as engine:
         with pytest.raises(BatchError, match=r"1 of 2 .*request 0: .*NaN") as caught:
             engine.infer([ids([*PREFIX[:16], 200]), ids([*PREFIX[:16], 6])], config)
-        assert is_idle(engine)
+        engine.flush_cache()
+        with pytest.raises(EngineError, match="NaN"):
+            engine.submit(ids([5, 200, *PREFIX[:15]]), config).result()  # within a full block
+        assert is_idle(engine) and engine.stats().cached_blocks == 0
     assert cached(caught.value.results[1]) == 16
     assert_like_reference(folder, caught.value.results[1:], "float16")
 

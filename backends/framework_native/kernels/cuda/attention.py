@@ -55,14 +55,14 @@ class TritonAttention:
 
     def for_step(self, batch: PagedBatch) -> Attend:
         layout = batch.layout
-        longest = max((span.tokens for span in layout.spans), default=0)
+        longest = max((prefill.tokens for prefill in layout.prefills), default=0)
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
             output = torch.empty_like(queries)
-            if layout.singles:
-                self._launch(queries, keys, values, output, attention, batch.singles, 1)
+            if layout.decodes:
+                self._launch(queries, keys, values, output, attention, batch.decodes, 1)
             if longest:
-                self._launch(queries, keys, values, output, attention, batch.spans, longest)
+                self._launch(queries, keys, values, output, attention, batch.prefills, longest)
             return output
 
         return attend

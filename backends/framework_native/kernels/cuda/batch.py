@@ -1,6 +1,7 @@
 """A step's plan as one buffer of integers, so that it takes one copy and a graph can read it from a fixed place.
 
-Chunks of one token come first, padded to a bucket; longer chunks follow. Padding writes nothing and sees no key.
+Decodes, the chunks of one token, come first, padded to a bucket; prefills, the longer ones, follow.
+Padding writes nothing and sees no key.
 """
 
 import bisect
@@ -51,7 +52,7 @@ class Paging(NamedTuple):
         return tuple(each is not None for each in self.pages)
 
 
-class Span(NamedTuple):
+class Prefill(NamedTuple):
     tokens: int  # in the chunk
     length: int  # of its sequence, up to the chunk's end
 
@@ -62,23 +63,23 @@ class Layout(NamedTuple):
     paged: tuple[bool, ...]  # for each cache group
     rows: int
     selected: int
-    singles: int
-    single_width: int
-    spans: tuple[Span, ...] = ()  # of the longer chunks
-    first_span_row: int = 0
-    span_width: int = 0
+    decodes: int
+    decode_width: int
+    prefills: tuple[Prefill, ...] = ()
+    first_prefill_row: int = 0
+    prefill_width: int = 0
     adapted: bool = False  # whether any row uses an adapter
 
     @classmethod
-    def of_singles(cls, paged: tuple[bool, ...], rows: int, width: int) -> "Layout":
+    def of_decodes(cls, paged: tuple[bool, ...], rows: int, width: int) -> "Layout":
         return cls(paged, rows, rows, rows, width)
 
     def sizes(self) -> list[int]:
         """Of the buffer's sections: the eight that `_Shared` names, then three for each cache group."""
-        rows, singles, spans = self.rows, self.singles, len(self.spans)
-        sizes = [rows, rows, self.selected, rows * self.adapted, singles + 1, singles, spans + 1, spans]
+        rows, decodes, prefills = self.rows, self.decodes, len(self.prefills)
+        sizes = [rows, rows, self.selected, rows * self.adapted, decodes + 1, decodes, prefills + 1, prefills]
         for paged in self.paged:
-            sizes += (rows, singles * self.single_width, spans * self.span_width) if paged else (rows, rows, rows)
+            sizes += (rows, decodes * self.decode_width, prefills * self.prefill_width) if paged else (rows, rows, rows)
         return sizes
 
     def sections(self) -> list[slice]:
@@ -97,8 +98,8 @@ class PagedBatch(NamedTuple):
 
     layout: Layout
     slots: Tensor  # where each row's key and value go, counted over all pages; -1 for padding
-    singles: Chunks
-    spans: Chunks
+    decodes: Chunks
+    prefills: Chunks
 
 
 class StateBatch(NamedTuple):
@@ -117,10 +118,10 @@ class _Shared(NamedTuple):
     positions: Any
     selected: Any
     adapters: Any
-    single_starts: Any
-    single_lengths: Any
-    span_starts: Any
-    span_lengths: Any
+    decode_starts: Any
+    decode_lengths: Any
+    prefill_starts: Any
+    prefill_lengths: Any
 
 
 def _cut(buffer: Any, layout: Layout) -> tuple[_Shared, list[list[Any]]]:
@@ -146,12 +147,16 @@ class Batch(NamedTuple):
             if not layout.paged[group]:
                 batch.states[group] = StateBatch(layout, *sections)
                 continue
-            slots, singles, spans = sections
+            slots, decodes, prefills = sections
             batch.paged[group] = PagedBatch(
                 layout,
                 slots,
-                Chunks(shared.single_starts, shared.single_lengths, singles.view(layout.singles, layout.single_width)),
-                Chunks(shared.span_starts, shared.span_lengths, spans.view(len(layout.spans), layout.span_width)),
+                Chunks(shared.decode_starts, shared.decode_lengths, decodes.view(layout.decodes, layout.decode_width)),
+                Chunks(
+                    shared.prefill_starts,
+                    shared.prefill_lengths,
+                    prefills.view(len(layout.prefills), layout.prefill_width),
+                ),
             )
         return batch
 
@@ -169,14 +174,14 @@ def padding_only(layout: Layout) -> Ints:
 def pack(
     plan: Plan, buckets: Buckets, paging: Paging, adapter_slots: Mapping[str, int] | None = None
 ) -> tuple[Layout, Ints]:
-    singles = [chunk for chunk in plan.chunks if len(chunk.tokens) == 1]
-    spans = [chunk for chunk in plan.chunks if len(chunk.tokens) > 1]
-    layout = _layout(singles, spans, len(plan.logit_rows), buckets, paging)
+    decodes = [chunk for chunk in plan.chunks if len(chunk.tokens) == 1]
+    prefills = [chunk for chunk in plan.chunks if len(chunk.tokens) > 1]
+    layout = _layout(decodes, prefills, len(plan.logit_rows), buckets, paging)
     layout = layout._replace(adapted=any(chunk.adapter is not None for chunk in plan.chunks))
     buffer = padding_only(layout)
     shared, groups = _cut(buffer, layout)
 
-    kinds = (singles, 0, *shared[4:6]), (spans, len(singles), *shared[6:8])
+    kinds = (decodes, 0, *shared[4:6]), (prefills, len(decodes), *shared[6:8])
     for kind, (chunks, first_row, starts, lengths) in enumerate(kinds):
         if not chunks:
             continue
@@ -235,22 +240,22 @@ def _places(plan: Plan) -> Ints:
 
 
 def _layout(
-    singles: Sequence[Chunk], spans: Sequence[Chunk], selected: int, buckets: Buckets, paging: Paging
+    decodes: Sequence[Chunk], prefills: Sequence[Chunk], selected: int, buckets: Buckets, paging: Paging
 ) -> Layout:
     rows = width = 0
-    if singles:
-        width = buckets.widths[bisect.bisect_left(buckets.widths, max(_width(chunk, paging) for chunk in singles))]
-        rows = next(rows for rows in buckets.rows_at(width) if rows >= len(singles))
-    if not spans:
-        return Layout.of_singles(paging.paged, rows, width)
+    if decodes:
+        width = buckets.widths[bisect.bisect_left(buckets.widths, max(_width(chunk, paging) for chunk in decodes))]
+        rows = next(rows for rows in buckets.rows_at(width) if rows >= len(decodes))
+    if not prefills:
+        return Layout.of_decodes(paging.paged, rows, width)
     return Layout(
         paged=paging.paged,
-        # The singles' padding lies over the longer chunks' rows, and needs rows of its own only where those are few.
-        rows=max(rows, len(singles) + sum(len(chunk.tokens) for chunk in spans)),
+        # The decodes' padding lies over the prefills' rows, and needs rows of its own only where those are few.
+        rows=max(rows, len(decodes) + sum(len(chunk.tokens) for chunk in prefills)),
         selected=max(1, selected),
-        singles=rows,
-        single_width=width,
-        spans=tuple(Span(len(chunk.tokens), chunk.first_position + len(chunk.tokens)) for chunk in spans),
-        first_span_row=len(singles),
-        span_width=max(_width(chunk, paging) for chunk in spans),
+        decodes=rows,
+        decode_width=width,
+        prefills=tuple(Prefill(len(chunk.tokens), chunk.first_position + len(chunk.tokens)) for chunk in prefills),
+        first_prefill_row=len(decodes),
+        prefill_width=max(_width(chunk, paging) for chunk in prefills),
     )

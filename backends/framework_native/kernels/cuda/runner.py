@@ -67,7 +67,7 @@ class CudaRunner:
         """Never in a step: while a graph is captured, other threads can neither wait for the GPU nor draw on it."""
         self._uses_graphs = True
         layouts = [
-            Layout.of_singles(self._paging.paged, rows, width)._replace(adapted=adapted)
+            Layout.of_decodes(self._paging.paged, rows, width)._replace(adapted=adapted)
             for width in self._buckets.widths
             for rows in self._buckets.rows_at(width)
             for adapted in ((False, True) if self._adapters.capacity else (False,))

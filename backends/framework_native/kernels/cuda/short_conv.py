@@ -17,7 +17,7 @@ def short_conv(rows: Tensor, convolution: Convolution, batch: StateBatch, states
     """`stride` is how many floats apart the states of neighbouring block numbers are."""
     channels = rows.shape[1] // 3
     output = torch.empty(len(rows), channels, dtype=rows.dtype, device=rows.device)
-    for phase in (_ALL_BUT_OVERWRITES, _OVERWRITES) if batch.layout.spans else (_EVERYTHING,):
+    for phase in (_ALL_BUT_OVERWRITES, _OVERWRITES) if batch.layout.prefills else (_EVERYTHING,):
         _short_conv[len(rows), triton.cdiv(channels, _BLOCK)](
             rows,
             output,

@@ -1,4 +1,4 @@
-"""Attention through xformers: split-K straight from the blocks for single tokens, FlashAttention for longer chunks."""
+"""Attention through xformers: split-K straight from the blocks in decode, and FlashAttention in prefill."""
 
 import functools
 import types
@@ -13,7 +13,7 @@ from xformers.ops import fmha
 from xformers.ops.fmha import attn_bias
 
 from framework_native.kernels.cuda.attention import Attend
-from framework_native.kernels.cuda.batch import PagedBatch, Span
+from framework_native.kernels.cuda.batch import PagedBatch, Prefill
 from framework_native.kernels.operations import Attention
 
 _WANTED_PROGRAMS = 2048  # each has two warps, and it takes about this many to keep an H100 reading
@@ -69,10 +69,10 @@ def _forward(queries: Tensor, keys: Tensor, values: Tensor, mask: Any, scale: fl
     """The operator is always named: xformers' own choice finds none for a paged batch of more than 32."""
     grouped = queries.unflatten(1, (keys.shape[1], -1))[None]
     shared = (each[None, :, :, None].expand(-1, -1, -1, grouped.shape[3], -1) for each in (keys, values))
-    mixed: Tensor = fmha.memory_efficient_attention_forward(
+    output: Tensor = fmha.memory_efficient_attention_forward(
         grouped, *shared, mask, scale=scale, op=_without_library_check(operator)
     )
-    return mixed.reshape(queries.shape)
+    return output.reshape(queries.shape)
 
 
 class XformersAttention:
@@ -111,20 +111,20 @@ class _GroupAttention:
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
         layout = self._batch.layout
         if (groups := self._groups.get(attention.window)) is None:
-            groups = self._groups[attention.window] = list(self._group_spans(attention.window))
-        parts = [self._attend_span_group(queries, keys, values, attention, group) for group in groups]
-        if layout.singles:
-            singles = self._attend_singles(queries[: layout.singles], keys, values, attention)
+            groups = self._groups[attention.window] = list(self._group_prefills(attention.window))
+        parts = [self._attend_prefills(queries, keys, values, attention, group) for group in groups]
+        if layout.decodes:
+            decodes = self._attend_decodes(queries[: layout.decodes], keys, values, attention)
             if not parts:
-                return singles
-            # The padding at the end takes its rows from the singles' own.
-            parts = [singles[: layout.first_span_row], *parts, singles[groups[-1].rows.stop :]]
+                return decodes
+            # The padding at the end takes its rows from the decodes' own.
+            parts = [decodes[: layout.first_prefill_row], *parts, decodes[groups[-1].rows.stop :]]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _attend_singles(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+    def _attend_decodes(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
         if attention.window not in self._paged_masks:
             self._paged_masks[attention.window] = self._paged_mask(attention.window)
-        width = self._batch.layout.single_width * self._block_size
+        width = self._batch.layout.decode_width * self._block_size
         wanted = max(1, min(_MOST_SPLITS, _WANTED_PROGRAMS // (len(queries) * keys.shape[1])))
         keys_in_split = max(_FEWEST_KEYS_IN_SPLIT, triton.next_power_of_2(triton.cdiv(width, wanted)))
         splits = triton.cdiv(width, keys_in_split)
@@ -136,45 +136,45 @@ class _GroupAttention:
 
         xformers has no paged mask for windows, but this one takes a start for each sequence.
         """
-        singles, count = self._batch.singles, self._batch.layout.singles
-        width = self._batch.layout.single_width * self._block_size
+        decodes, count = self._batch.decodes, self._batch.layout.decodes
+        width = self._batch.layout.decode_width * self._block_size
         return attn_bias.PagedBlockDiagonalGappyKeysMask(
-            q_seqinfo=attn_bias._SeqLenInfo(singles.starts, 1, 1, list(range(count + 1))),
+            q_seqinfo=attn_bias._SeqLenInfo(decodes.starts, 1, 1, list(range(count + 1))),
             k_seqinfo=attn_bias._GappySeqInfo(
-                seqstart=(singles.lengths - (window or width)).clamp_(min=0),
-                seqlen=singles.lengths,  # in a paged mask, where each sequence ends
+                seqstart=(decodes.lengths - (window or width)).clamp_(min=0),
+                seqlen=decodes.lengths,  # in a paged mask, where each sequence ends
                 max_seqlen=width,
                 min_seqlen=0,
                 seqstart_py=[0] * (count + 1),
                 seqlen_py=[width] * count,
             ),
-            block_tables=singles.tables,
+            block_tables=decodes.tables,
             page_size=self._block_size,
         )
 
-    def _group_spans(self, window: int | None) -> Iterator[_Group]:
+    def _group_prefills(self, window: int | None) -> Iterator[_Group]:
         """Keys behind the window are left out: their blocks may have gone to another sequence."""
-        groups: list[list[Span]] = []
+        groups: list[list[Prefill]] = []
         room = 0
-        for span in self._batch.layout.spans:
+        for prefill in self._batch.layout.prefills:
             if window is not None:
-                span = span._replace(length=min(span.length, span.tokens + window - 1))
-            if span.length > room:
+                prefill = prefill._replace(length=min(prefill.length, prefill.tokens + window - 1))
+            if prefill.length > room:
                 groups.append([])
                 room = len(self._gathered[0])
-            groups[-1].append(span)
-            room -= span.length
-        first, row = 0, self._batch.layout.first_span_row
-        for spans in groups:
-            tokens, lengths = [span.tokens for span in spans], [span.length for span in spans]
+            groups[-1].append(prefill)
+            room -= prefill.length
+        first, row = 0, self._batch.layout.first_prefill_row
+        for prefills in groups:
+            tokens, lengths = [prefill.tokens for prefill in prefills], [prefill.length for prefill in prefills]
             mask = attn_bias.BlockDiagonalMask.from_seqlens(tokens, lengths, device=self._gathered[0].device)
             yield _Group(first, slice(row, row + sum(tokens)), mask)
-            first, row = first + len(spans), row + sum(tokens)
+            first, row = first + len(prefills), row + sum(tokens)
 
-    def _attend_span_group(
+    def _attend_prefills(
         self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention, group: _Group
     ) -> Tensor:
-        lengths, tables = group.mask.k_seqinfo, self._batch.spans.tables
+        lengths, tables = group.mask.k_seqinfo, self._batch.prefills.tables
         _, kv_heads, size = keys.shape
         count = lengths.seqstart_py[-1]
         gathered_keys, gathered_values = (
@@ -186,7 +186,7 @@ class _GroupAttention:
             gathered_keys,
             gathered_values,
             lengths.seqstart,
-            self._batch.spans.lengths,
+            self._batch.prefills.lengths,
             tables,
             tables.shape[1],
             group.first,
