@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 from checks import bits, ids, is_idle, one, token_ids
+from head_sizes import with_two_head_sizes
 from runners import assert_like, driver
 
 from framework import BatchError, EngineError, load_engine
@@ -152,21 +153,24 @@ def test_batch_invariant_bits_do_not_depend_on_scheduling(qwen):
     assert results[0] == results[1]
 
 
-def test_a_state_keeps_its_bits_through_chunks_forks_and_prefix_hits_beside_xformers_too(tmp_path):
-    folder = tiny.save(tmp_path, tiny.distinctive_model("lfm2", head_dim=16))
-    requests = [ids(PREFIX[:21]), ids([5])]
-    config = {"seed": 3, "n": 2, "max_tokens": 3, "top_logprobs": 2, "ignore_eos": True}
-    alone = {"max_num_seqs": 1, "enable_prefix_caching": False, "enforce_eager": True}
-    results = []
-    for options in (alone, {"max_num_batched_tokens": 9, "block_size": 4}):
-        with load_engine(folder, "native", batch_invariant=True, num_blocks=20, **SMALL | options) as engine:
-            responses = [*engine.infer(requests, config), one(engine, requests[0], **config)]
-            results.append(list(map(bits, responses)))
-    assert cached(responses[2]) > 0
-    assert results[0] == results[1]
-    with load_engine(folder, "native", dtype="float16", num_blocks=8, **SMALL) as engine:
-        assert engine.info.kernels == "xformers"
-        assert_like_reference(folder, engine.infer(requests, GREEDY | {"max_tokens": 2}), "float16")
+def test_a_state_keeps_its_bits_through_chunks_forks_and_prefix_hits(tmp_path):
+    folder = tiny.save(
+        tmp_path, tiny.distinctive_model("lfm2", num_hidden_layers=2, layer_types=["conv", "full_attention"])
+    )
+    request, config = ids(PREFIX[:11]), {"seed": 3, "n": 2, "max_tokens": 3, "top_logprobs": 2, "ignore_eos": True}
+    options = SMALL | {"batch_invariant": True, "num_blocks": 12, "max_model_len": 32, "max_num_seqs": 2}
+    with load_engine(folder, "native", enforce_eager=True, **options) as engine:
+        whole = one(engine, request, **config)
+    with load_engine(folder, "native", **options | {"max_num_batched_tokens": 5, "block_size": 4}) as engine:
+        cold, warm = (one(engine, request, **config) for _ in range(2))
+    assert cached(warm) > 0
+    assert bits(whole) == bits(cold) == bits(warm)
+
+
+def test_xformers_serves_layers_that_differ_in_their_head_size(monkeypatch):
+    model = with_two_head_sizes(monkeypatch)
+    with driver(model, dtype="float16", kernels="xformers", enforce_eager=True) as native:
+        assert_like(model, native.run(PREFIX[:19])[0], PREFIX[:19], 0.05)
 
 
 @pytest.mark.parametrize(("kernels", "fault"), [("xformers", "overflow"), ("triton", "overflow"), ("xformers", "nan")])

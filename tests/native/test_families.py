@@ -5,6 +5,8 @@ import tiny
 import torch
 import transformers
 from checks import assert_greedy_like, bits, ids, one
+from head_sizes import with_two_head_sizes
+from runners import assert_like, driver
 from safetensors.torch import load_file, save_file
 
 from framework import LoadError, UnsupportedError, load_engine
@@ -64,6 +66,15 @@ def assert_like_transformers(folder, prompts=PROMPTS, **options):
 )
 def test_equals_transformers(tmp_path, family, settings, kernels):
     assert_like_transformers(tiny.save(tmp_path, tiny.random_model(family, **settings)), kernels=kernels)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_layers_may_differ_in_their_head_size(monkeypatch, kernels):
+    model, texts = with_two_head_sizes(monkeypatch), [tiny.random_ids(40), tiny.random_ids(19, 1)]
+    with driver(model, kernels=kernels) as native:
+        assert [group.spec.head_dim for group in native.loaded.cache.groups] == [16, 32]
+        for tokens, text in zip(native.run(*texts), texts, strict=True):
+            assert_like(model, tokens, text)
 
 
 def test_gemma_3_with_a_vision_tower_runs_as_text(tmp_path):

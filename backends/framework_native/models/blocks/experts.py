@@ -22,7 +22,8 @@ class Experts(Block):
 
     def stacked_tensors(self, hidden_size: int) -> dict[str, Stacked]:
         """transformers saves each expert's matrices apart, but in memory holds all of a layer's in two tensors."""
-        gate_ups, downs = {}, {}
+        gate_ups: dict[str, tuple[int, slice]] = {}
+        downs = {}
         for expert in range(self.count):
             gate, up, down = (f"{each.module}.weight" for each in self._expert(expert, hidden_size))
             gate_ups |= {gate: (expert, slice(self.size)), up: (expert, slice(self.size, None))}
