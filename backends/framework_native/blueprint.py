@@ -19,6 +19,7 @@ class Blueprint:
     options: NativeOptions
     context: int
     gpu: int | None  # the first rank's; None on the CPU
+    draft_bytes: int = 0  # what a draft model has already taken of the engine's share of the GPU
 
     @property
     def block_size(self) -> int:

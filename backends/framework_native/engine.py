@@ -25,17 +25,21 @@ from framework_native import CAPABILITIES
 from framework_native.adapters import Adapters
 from framework_native.blueprint import Blueprint, Loaded
 from framework_native.intake import Intake
-from framework_native.kernels.choice import choose_kernels
-from framework_native.kernels.runner import HostKernels, Runner
-from framework_native.loading import load_on_cpu, load_rank
+from framework_native.kernels.runner import Runner
+from framework_native.loading import load_rank
 from framework_native.models.adapter import read_adapter
-from framework_native.models.shard import Shard
 from framework_native.models.sources import model_name, new_weights, open_model
 from framework_native.options import NativeOptions
 from framework_native.parallel.ranks import start_ranks
 from framework_native.placement import choose_gpu
 from framework_native.scheduling.scheduler import Scheduler
-from framework_native.speculation.choice import check_speculation, choose_proposer, has_draft_model
+from framework_native.speculation.choice import (
+    DraftModel,
+    check_speculation,
+    choose_proposer,
+    has_draft_model,
+    load_with_draft,
+)
 from framework_native.speculation.speculator import Proposer, Speculator
 from framework_native.stepper import NativeStepper
 from framework_native.vision.encoder import ImageEncoder
@@ -50,7 +54,7 @@ class NativeEngine(SteppingEngine):
     def __init__(self, model: Any, /, **given: Any) -> None:
         options = NativeOptions(**given)
         gpu = choose_gpu(options)
-        check_speculation(options, gpu)
+        check_speculation(options)
 
         with explain_failures(model_name(model)):
             source = open_model(model, options)
@@ -70,8 +74,7 @@ class NativeEngine(SteppingEngine):
             )
             # Before the KV pool, which takes the memory that is left.
             encoder = _image_encoder(blueprint, config, companions.images) if companions.images else None
-            kernels = choose_kernels(options, source.weights.matrix_dtypes) if has_draft_model(options) else None
-            runner, loaded = _load(blueprint, kernels)
+            runner, loaded, draft = _load(blueprint, companions.tokenizer)
 
         try:
             for warning in loaded.warnings:
@@ -88,7 +91,7 @@ class NativeEngine(SteppingEngine):
             )
             info = _info(blueprint, loaded, checkpoint.revision if checkpoint else None, context)
             self._architecture, self._options = architecture, blueprint.options
-            proposer = choose_proposer(blueprint, loaded, kernels, companions.tokenizer)
+            proposer = choose_proposer(blueprint, loaded, draft)
             self._adapters = Adapters()
             intake = Intake(self._adapters, encoder, options.enable_jump_forward)
             stepper = _stepper(blueprint, loaded, runner, intake, proposer)
@@ -96,6 +99,8 @@ class NativeEngine(SteppingEngine):
             super().__init__(stepper, info, _capabilities(options.tensor_parallel_size), text, options)
         except BaseException:
             runner.close()
+            if draft is not None:
+                draft.runner.close()
             raise
         logger.info("%s: %s on %s, with %s kernels", info.model, info.dtype, info.device, info.kernels)
 
@@ -130,10 +135,10 @@ class NativeEngine(SteppingEngine):
         self.between_steps(lambda: self._adapters.digest(name), lambda _: self._adapters.unname(name))
 
 
-def _load(blueprint: Blueprint, kernels: HostKernels | None) -> tuple[Runner, Loaded]:
-    if kernels is not None:
-        return load_on_cpu(blueprint, Shard(0, 1), kernels)
-    return load_rank(blueprint) if blueprint.options.tensor_parallel_size == 1 else start_ranks(blueprint)
+def _load(blueprint: Blueprint, tokenizer: Any) -> tuple[Runner, Loaded, DraftModel | None]:
+    if has_draft_model(blueprint.options):
+        return load_with_draft(blueprint, tokenizer)
+    return *(load_rank(blueprint) if blueprint.options.tensor_parallel_size == 1 else start_ranks(blueprint)), None
 
 
 def _capabilities(ranks: int) -> Capabilities:

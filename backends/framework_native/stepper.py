@@ -5,7 +5,7 @@ Meanwhile each sequence ends in a placeholder for its unread token, which the ru
 sequence, whose next step depends on that token, waits for it instead; and so does a batch that speculates.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -97,8 +97,9 @@ class NativeStepper:
         failure = None
         try:
             if step.sequences:
-                drafting = self.speculator.fill(step) if self.speculator is not None and self._speculates else ()
-                read = self.runner.start(step.plan, _draws(step, drafting))
+                if self.speculator is not None and self._speculates:
+                    self.speculator.fill(step)
+                read = self.runner.start(step.plan, _draws(step))
         except StepError as error:
             failure = str(error)
         earlier, self._unread = self._unread(), list
@@ -162,7 +163,11 @@ class NativeStepper:
     def wake(self) -> None:
         self.runner.wake()
         if self.speculator is not None:
-            self.speculator.proposer.wake()
+            try:
+                self.speculator.proposer.wake()
+            except StepError:
+                self.runner.sleep()
+                raise
 
     def settle(self) -> None:
         read, self._unread = self._unread, list
@@ -230,6 +235,14 @@ class NativeStepper:
             if recipient is None:
                 continue
             sequence, position, index, heir = recipient
+            writer = sequence.owner
+            is_plain = position >= writer.rules.prompt_length and not (writer.is_steered or restarted)
+            if is_plain and index is not None and token is not None:  # all that `take` would do, for most tokens
+                if writer.generation.emit(index, token) and heir is not None:
+                    heir.tokens[-1] = token.id
+                else:
+                    self._end(writer, heir)
+                continue
             if token is None and sequence not in restarted and self._recover(sequence, position, index):
                 restarted.add(sequence)
             writer = (heir or sequence).owner
@@ -293,10 +306,13 @@ class NativeStepper:
             self.speculator.proposer.forget(sequence)
 
 
-def _draws(step: ScheduledStep[Writer], drafting: Container[Sequence]) -> list[Draw]:
+def _draws(step: ScheduledStep[Writer]) -> list[Draw]:
     draws: list[Draw] = []
     for row, (sequence, position) in enumerate(step.read):
         # What follows a position is not known while it is only a draft token.
-        known = sequence.tokens[: position + 1] if sequence in drafting else sequence.tokens
-        draws += sequence.owner.draws(row, known, position)
+        writer, tokens = sequence.owner, sequence.tokens[: position + 1] if sequence.draft_tokens else sequence.tokens
+        if writer.rules.prompt_length <= position == len(tokens) - 1 and not writer.is_steered:
+            draws.append(writer.rules.draw(row, writer.indices[0], tokens))
+        else:
+            draws += writer.draws(row, tokens, position)
     return draws

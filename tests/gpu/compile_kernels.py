@@ -28,7 +28,7 @@ from framework_native.models.entry import LowRank
 from framework_native.models.sources import open_model
 from framework_native.options import NativeOptions
 from framework_native.scheduling.cache_layout import Paged
-from framework_native.scheduling.plan import Chunk, Plan
+from framework_native.scheduling.plan import Chunk, StepPlan
 
 CAPABILITY, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
 QWEN = {"hidden_size": 1024, "intermediate_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8}
@@ -75,7 +75,7 @@ def step(runner, singles, spans, rules):
 
     chunks = [chunk(70 + index, 1) for index in range(singles)] + [chunk(3, length) for length in spans]
     rows = list(range(len(chunks)))
-    runner.start(Plan(chunks, rows, []), [rules.draw(row, 0, [1] * singles) for row in rows])
+    runner.start(StepPlan(chunks, rows, []), [rules.draw(row, 0, [1] * singles) for row in rows])
 
 
 def run_case(family, settings, given, changes):

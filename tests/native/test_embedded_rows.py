@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from framework.sampling import SamplingRules
 from framework_native.models.sources import open_model
-from framework_native.scheduling.plan import Chunk, Embedded, Plan
+from framework_native.scheduling.plan import Chunk, Embedded, StepPlan
 
 IDS = tiny.random_ids(20)
 # The second run of vectors crosses from one step into the next, and lies over ids that have no embedding.
@@ -33,8 +33,8 @@ def test_only_the_draws_that_ask_get_a_state_past_one_chunk_of_logits(model):
     ids = tiny.random_ids(70)
     draws = [SamplingRules(hidden_states=row % 3 == 0).draw(row, 0, []) for row in range(70)]
     with driver(model) as native:
-        tokens = native.runner.start(Plan([Chunk(0, ids, [list(range(5))])], list(range(70))), draws)()
-        (alone,) = native.runner.start(Plan([Chunk(0, ids, [list(range(5))])], [69]), draws[:1])()
+        tokens = native.runner.start(StepPlan([Chunk(0, ids, [list(range(5))])], list(range(70))), draws)()
+        (alone,) = native.runner.start(StepPlan([Chunk(0, ids, [list(range(5))])], [69]), draws[:1])()
     assert [len(token.hidden) for token in tokens] == [48 * (row % 3 == 0) for row in range(70)]
     assert tokens[69].hidden == alone.hidden
 

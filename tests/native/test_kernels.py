@@ -16,7 +16,7 @@ from framework_native.kernels.operations import Attention, Convolution, Mixture,
 from framework_native.kernels.reference import ReferenceKernels
 from framework_native.kernels.weights import Weight
 from framework_native.scheduling.cache_layout import NO_BLOCK, CacheLayout, CachePlace, Paged, State
-from framework_native.scheduling.plan import Chunk, Plan
+from framework_native.scheduling.plan import Chunk, StepPlan
 
 pytestmark = pytest.mark.parametrize("name", instruction_sets())
 
@@ -49,7 +49,7 @@ def runner_for(kernels, table, compute, specs=None, block_size=1, blocks=1):
 
 def run(runner, chunks):
     count = sum(len(chunk.tokens) for chunk in chunks)
-    runner.forward(Plan(chunks, list(range(count))))
+    runner.forward(StepPlan(chunks, list(range(count))))
     return torch.cat([runner.compute_logits(range(at, min(at + 64, count))).clone() for at in range(0, count, 64)])
 
 
@@ -179,14 +179,14 @@ def test_sequences_that_share_blocks_get_the_bits_that_they_get_alone(
         start, end = len(blocks) * block_size, at + own
         blocks += [next(free) for _ in range(-(-(end + last) // block_size) - len(blocks))]
         ids = [(7 * position + number) % len(table) for position in range(end + last)]
-        runner.forward(Plan([Chunk(start, ids[start:end], [blocks])], []))
+        runner.forward(StepPlan([Chunk(start, ids[start:end], [blocks])], []))
         tables.append(blocks[: end // block_size])
         last_steps.append(Chunk(end, ids[end:], [blocks]))
     together = run(runner, last_steps)
     assert torch.equal(together, torch.cat([run(runner, [chunk]) for chunk in last_steps]))
     some = list(range(1, len(together), 3))
-    runner.forward(Plan(last_steps[::-1], []))  # leaves other values in the buffers
-    runner.forward(Plan(last_steps, some))
+    runner.forward(StepPlan(last_steps[::-1], []))  # leaves other values in the buffers
+    runner.forward(StepPlan(last_steps, some))
     assert torch.equal(runner.compute_logits(range(len(some))), together[some])
 
 

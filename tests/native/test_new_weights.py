@@ -9,7 +9,7 @@ import torch
 from runners import driver
 
 from framework import InvalidRequestError, UnsupportedError
-from framework_native.scheduling.plan import Chunk, Plan
+from framework_native.scheduling.plan import Chunk, StepPlan
 
 IDS = tiny.random_ids(20)
 QUERY = "model.layers.0.self_attn.q_proj.weight"
@@ -153,7 +153,7 @@ def test_sleep_returns_the_memory_of_the_blocks_that_were_used(model, kernels):
     blocks, process = 8000, psutil.Process()
     with driver(model, kernels=kernels, num_blocks=blocks) as native:
         before = native.run(IDS)
-        native.runner.start(Plan([Chunk(0, [5], [[0]])], [], [(0, 0, block) for block in range(1, blocks)]), [])
+        native.runner.start(StepPlan([Chunk(0, [5], [[0]])], [], [(0, 0, block) for block in range(1, blocks)]), [])
         awake = process.memory_info().rss
         native.runner.sleep()
         assert awake - process.memory_info().rss > 0.8 * native.loaded.cache.total_bytes

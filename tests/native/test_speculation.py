@@ -1,4 +1,4 @@
-"""Guessing changes no bit, pays where a text repeats, and stops where it does not."""
+"""Speculation changes no bit, pays where a text repeats, and stops where it does not."""
 
 import dataclasses
 from array import array
@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from framework import InvalidRequestError, UnsupportedError, load_engine
-from framework_native.speculation import choice
+from framework_native import engine as native_engine
 from framework_native.speculation.ngram import _find
 
 LOOP = tiny.random_ids(7)
@@ -79,7 +79,7 @@ def test_no_bit_changes(folder, drafts, plain, proposer, chosen, pool_tokens, **
         assert is_idle(engine)
 
 
-def test_right_guesses_save_steps_and_the_cache_holds_no_wrong_one(folder, drafts):
+def test_accepted_tokens_save_steps_and_the_cache_holds_no_rejected_one(folder, drafts):
     config = {"seed": 3, "temperature": 0.3, "logit_bias": FEW, "max_tokens": 120, "ignore_eos": True, "logprobs": True}
     results = []
     for speculative in ("off", "ngram", drafts["near"]):
@@ -96,7 +96,7 @@ def test_right_guesses_save_steps_and_the_cache_holds_no_wrong_one(folder, draft
     assert results[0] == results[1] == results[2]
 
 
-def test_it_backs_off_where_guesses_are_wrong(folder, drafts):
+def test_it_backs_off_where_draft_tokens_are_rejected(folder, drafts):
     config = {"seed": 0, "temperature": 0.01, "max_tokens": 400, "ignore_eos": True, "frequency_penalty": 0.01}
     noise = config | {"temperature": 50, "logit_bias": dict.fromkeys(range(20, 32), 1000)}
     for speculative, settings_ in (("ngram", noise), (drafts["far"], config)):
@@ -124,16 +124,16 @@ def test_a_draft_model_may_lack_some_of_the_tokens(folder, tmp_path):
 
 
 def test_a_draft_reads_a_shared_prompt_once_and_its_cache_is_never_stale(folder, monkeypatch):
-    """The draft is the model itself, so any wrong guess would come from its cache."""
-    load_draft, rows = choice._load_draft, []
+    """The draft is the model itself, so any rejected token would come from its cache."""
+    choose, rows = native_engine.choose_proposer, []
 
-    def load_cheap(*arguments):
-        draft = dataclasses.replace(load_draft(*arguments), relative_cost=0)
+    def choose_cheap(*arguments):
+        draft = dataclasses.replace(choose(*arguments), relative_cost=0)
         start = draft.runner.start
         draft.runner.start = lambda plan, draws: rows.extend(plan.chunks) or start(plan, draws)
         return draft
 
-    monkeypatch.setattr(choice, "_load_draft", load_cheap)
+    monkeypatch.setattr(native_engine, "choose_proposer", choose_cheap)
     config = {"seed": 0, "max_tokens": 50, "ignore_eos": True}
     with load_engine(folder, "native", speculative=folder, block_size=4) as engine:
         one(engine, REQUESTS[4], n=3, **config)

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from framework_native import engine as native_engine
-from framework_native.scheduling.plan import Plan, placeholder
+from framework_native.scheduling.plan import StepPlan, placeholder
 
 
 class Ahead:
@@ -23,7 +23,7 @@ class Ahead:
     def start(self, plan, draws):
         chunks = [chunk._replace(tokens=self.filled(chunk.tokens)) for chunk in plan.chunks]
         draws = [draw._replace(history=self.filled(draw.history)) for draw in draws]
-        read = self.runner.start(Plan(chunks, plan.logit_rows, plan.copies), draws)
+        read = self.runner.start(StepPlan(chunks, plan.logit_rows, plan.copies), draws)
         self.drawn = read()
         return read
 
@@ -33,8 +33,8 @@ def running_ahead():
     """For the engines that are loaded inside it."""
 
     def load(*arguments, load=native_engine._load):
-        runner, loaded = load(*arguments)
-        return Ahead(runner), loaded
+        runner, *rest = load(*arguments)
+        return Ahead(runner), *rest
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(native_engine, "_load", load)

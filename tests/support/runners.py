@@ -16,7 +16,7 @@ from framework_native.options import NativeOptions
 from framework_native.parallel.ranks import start_ranks
 from framework_native.placement import choose_gpu
 from framework_native.scheduling.cache_layout import NO_BLOCK, Paged
-from framework_native.scheduling.plan import Chunk, Embedded, Plan, embedded_within
+from framework_native.scheduling.plan import Chunk, Embedded, StepPlan, embedded_within
 
 SMALL = {"block_size": 16, "num_blocks": 12, "max_num_seqs": 4, "max_num_batched_tokens": 128}
 _BLOCKS_EACH = 3
@@ -65,7 +65,7 @@ class Driver:
         texts = [text if isinstance(text, dict) else {"ids": text} for text in texts]
         steps = []
         for is_last in (False, True):
-            plan = Plan()
+            plan = StepPlan()
             for index, text in enumerate(texts):
                 last = len(text["ids"]) - 1
                 start, end = (last, last + 1) if is_last else (0, last)

@@ -15,7 +15,7 @@ from framework_native.kernels.recorder import Recorder, Value
 from framework_native.kernels.runner import Model
 from framework_native.kernels.weights import INT8_BLOCK, LoraDelta, Weight
 from framework_native.scheduling.cache_layout import CacheLayout, GroupLayout, Paged
-from framework_native.scheduling.plan import Plan
+from framework_native.scheduling.plan import StepPlan
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}  # by the formats it packs
 
@@ -106,7 +106,7 @@ class CpuRunner(InlineRunner[_cpu.Adapter]):
         self._head, self._logits = self._record_from_hidden(model.logits)
         self._logits_tensor = torch.from_numpy(self._logits.array())
 
-    def forward(self, plan: Plan) -> None:
+    def forward(self, plan: StepPlan) -> None:
         for group, source, target in plan.copies:
             self._memory.copy_block(source, target, self._layout.groups[group].block_bytes)
         self._body.run(plan.chunks, plan.logit_rows, self._adapters)

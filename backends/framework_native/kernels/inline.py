@@ -13,7 +13,7 @@ from framework_native.kernels.runner import Model, ReadTokens, with_states
 from framework_native.kernels.weights import LoraDelta
 from framework_native.models.adapter import Adapter
 from framework_native.models.weights import Weights
-from framework_native.scheduling.plan import Plan
+from framework_native.scheduling.plan import StepPlan
 
 # Logits are computed this many rows at a time, so their memory does not grow with the batch.
 LOGIT_ROWS = 64
@@ -31,7 +31,7 @@ class InlineRunner(ABC, Generic[Packed]):
         self._adapters: dict[str, Packed] = {}
 
     @abstractmethod
-    def forward(self, plan: Plan) -> None: ...
+    def forward(self, plan: StepPlan) -> None: ...
 
     @abstractmethod
     def compute_logits(self, rows: range) -> torch.Tensor:
@@ -47,7 +47,7 @@ class InlineRunner(ABC, Generic[Packed]):
     @abstractmethod
     def pack_adapter(self, deltas: Iterable[LoraDelta]) -> Packed: ...
 
-    def start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
+    def start(self, plan: StepPlan, draws: Sequence[Draw]) -> ReadTokens:
         self.forward(plan)
         tokens: list[Token | None] = []
         for first, group in itertools.groupby(draws, lambda draw: draw.row - draw.row % LOGIT_ROWS):

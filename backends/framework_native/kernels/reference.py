@@ -19,7 +19,7 @@ from framework_native.kernels.runner import Model
 from framework_native.kernels.weights import INT8_BLOCK, LoraDelta, Weight
 from framework_native.parallel import collectives
 from framework_native.scheduling.cache_layout import NO_BLOCK, CacheLayout, CachePlace, Paged
-from framework_native.scheduling.plan import Chunk, Plan
+from framework_native.scheduling.plan import Chunk, StepPlan
 
 _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda rows: rows,
@@ -145,7 +145,7 @@ class ReferenceRunner(InlineRunner[_Adapter]):
         self._dtype = dtype
         self._caches = self._new_caches()
 
-    def forward(self, plan: Plan) -> None:
+    def forward(self, plan: StepPlan) -> None:
         for group, source, target in plan.copies:
             self._caches[group][target] = self._caches[group][source]
         self._operations = _Operations(plan, self._caches, self._dtype, self._adapters)
@@ -178,7 +178,7 @@ class ReferenceRunner(InlineRunner[_Adapter]):
 
 class _Operations:
     def __init__(
-        self, plan: Plan, caches: Sequence[Tensor], dtype: torch.dtype, adapters: Mapping[str, _Adapter]
+        self, plan: StepPlan, caches: Sequence[Tensor], dtype: torch.dtype, adapters: Mapping[str, _Adapter]
     ) -> None:
         self._plan = plan
         self._caches = caches

@@ -13,7 +13,7 @@ from framework_native.kernels.weights import Kernels, LoraDelta
 from framework_native.models.adapter import Adapter
 from framework_native.models.weights import Weights
 from framework_native.scheduling.cache_layout import CacheLayout
-from framework_native.scheduling.plan import Plan
+from framework_native.scheduling.plan import StepPlan
 
 ReadTokens: TypeAlias = Callable[[], list[Token | None]]  # waits for a step, and gives a token for each draw
 
@@ -55,7 +55,7 @@ class Runner(Protocol):
 
     runs_ahead: bool  # `start` returns while the step runs, and takes placeholders in tokens and histories
 
-    def start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
+    def start(self, plan: StepPlan, draws: Sequence[Draw]) -> ReadTokens:
         """The draws are in the order of their rows, which count the plan's `logit_rows`."""
 
     def update_weights(self, weights: Weights) -> int:

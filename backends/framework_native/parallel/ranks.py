@@ -23,7 +23,7 @@ from framework_native.blueprint import Blueprint, Loaded
 from framework_native.kernels.runner import ReadTokens, Runner
 from framework_native.models.adapter import Adapter
 from framework_native.models.weights import Weights
-from framework_native.scheduling.plan import Plan
+from framework_native.scheduling.plan import StepPlan
 
 # Run afresh: a fork would inherit CUDA and threads, and multiprocessing's spawn would run the caller's script again.
 WORKER = [sys.executable, "-P", "-m", "framework_native.parallel.worker"]
@@ -39,7 +39,7 @@ class Call(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-class Answer(NamedTuple):
+class CallResult(NamedTuple):
     value: Any = None
     refusal: Exception | None = None
 
@@ -79,7 +79,7 @@ class Ranks:
             warnings=list(dict.fromkeys(warning for report in reports for warning in report.warnings)),
         )
 
-    def start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
+    def start(self, plan: StepPlan, draws: Sequence[Draw]) -> ReadTokens:
         self._send(self._connections, (plan, draws))
         return self._read
 
@@ -124,7 +124,7 @@ class Ranks:
 
     def _call(self, method: str, *arguments: Any) -> list[Any]:
         self._send(self._connections, Call(method, arguments))
-        answers: list[Answer] = self._receive(self._connections)
+        answers: list[CallResult] = self._receive(self._connections)
         refusals = [answer.refusal for answer in answers if answer.refusal is not None]
         if len(refusals) == len(answers):
             raise refusals[0]

@@ -36,7 +36,7 @@ def _serve(rank: int, count: int, folder: Path, engine: Connection) -> None:
     from framework_native.blueprint import Blueprint
     from framework_native.kernels.runner import REFUSALS, ReadTokens, StepError
     from framework_native.loading import load_rank
-    from framework_native.parallel.ranks import Answer, Call
+    from framework_native.parallel.ranks import Call, CallResult
 
     blueprint: Blueprint = engine.recv()
     options = blueprint.options
@@ -58,9 +58,9 @@ def _serve(rank: int, count: int, folder: Path, engine: Connection) -> None:
             continue
         if isinstance(step, Call):
             try:
-                engine.send(Answer(getattr(runner, step.method)(*step.arguments)))
+                engine.send(CallResult(getattr(runner, step.method)(*step.arguments)))
             except REFUSALS as error:
-                engine.send(Answer(refusal=error))
+                engine.send(CallResult(refusal=error))
             continue
         try:
             unread.append(runner.start(*step))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from framework_native.scheduling.block_pool import BlockPool
-from framework_native.scheduling.plan import Plan
+from framework_native.scheduling.plan import StepPlan
 from framework_native.scheduling.sequence import TokenSequence
 
 
@@ -21,7 +21,7 @@ class BlockTable(ABC):
         """The most blocks more that it holds at once on its way through its tokens."""
 
     @abstractmethod
-    def extend(self, sequence: TokenSequence[Any], end: int, blocks: list[int], plan: Plan) -> Sequence[int]:
+    def extend(self, sequence: TokenSequence[Any], end: int, blocks: list[int], plan: StepPlan) -> Sequence[int]:
         """Takes the blocks that it wanted, and returns its chunk's table."""
 
     @abstractmethod

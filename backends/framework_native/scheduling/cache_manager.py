@@ -7,7 +7,7 @@ from framework_native.scheduling.block_pool import BlockPool
 from framework_native.scheduling.cache_group import BlockTable, CacheGroup
 from framework_native.scheduling.cache_layout import CacheLayout, Paged
 from framework_native.scheduling.paged_group import PagedGroup
-from framework_native.scheduling.plan import Plan
+from framework_native.scheduling.plan import StepPlan
 from framework_native.scheduling.sequence import TokenSequence
 from framework_native.scheduling.state_group import StateGroup
 
@@ -46,7 +46,7 @@ class CacheManager:
         sequence.has_borrowed |= hit > 0
         return True
 
-    def reserve(self, sequence: _Sequence, end: int, plan: Plan, compact: bool) -> list[Sequence[int]] | None:
+    def reserve(self, sequence: _Sequence, end: int, plan: StepPlan, compact: bool) -> list[Sequence[int]] | None:
         """The tables of a chunk that runs up to `end`, or None if the pool is too full."""
         tables = self.held[sequence]
         wanted = [table.wanted(sequence, end) for table in tables]

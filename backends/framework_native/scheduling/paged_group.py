@@ -8,7 +8,7 @@ from typing import Any
 from framework_native.scheduling.block_pool import BlockPool
 from framework_native.scheduling.cache_group import BlockTable, CacheGroup
 from framework_native.scheduling.cache_layout import NO_BLOCK
-from framework_native.scheduling.plan import BlockCopy, Plan
+from framework_native.scheduling.plan import BlockCopy, StepPlan
 from framework_native.scheduling.sequence import TokenSequence
 
 
@@ -61,7 +61,7 @@ class _PagedTable(BlockTable):
             return whole
         return min(whole, (window + longest_chunk) // self._group.block_size + 2 - len(self._blocks) + self._first)
 
-    def extend(self, sequence: TokenSequence[Any], end: int, blocks: list[int], plan: Plan) -> Sequence[int]:
+    def extend(self, sequence: TokenSequence[Any], end: int, blocks: list[int], plan: StepPlan) -> Sequence[int]:
         group, size = self._group, self._group.block_size
         if self._must_copy(sequence):
             index = sequence.computed // size

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 
@@ -45,7 +46,7 @@ class BlockCopy(NamedTuple):
 
 
 @dataclass(slots=True)
-class Plan:
+class StepPlan:
     """In each layer, kernels must write all the chunks' keys before any chunk attends: they may share blocks."""
 
     chunks: list[Chunk] = field(default_factory=list)
@@ -55,9 +56,12 @@ class Plan:
     def embedded_rows(self) -> list[tuple[range, Any]]:
         """The rows that are given as vectors, and those vectors."""
         found, first_row = [], 0
-        for chunk in self.chunks:
+        for chunk in self.chunks if any(map(attrgetter("embedded"), self.chunks)) else ():
             for position, vectors in chunk.embedded:
                 row = first_row + position - chunk.first_position
                 found.append((range(row, row + len(vectors)), vectors))
             first_row += len(chunk.tokens)
         return found
+
+
+Plan = StepPlan

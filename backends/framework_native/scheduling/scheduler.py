@@ -7,7 +7,7 @@ from typing import Generic
 
 from framework_native.scheduling.cache_layout import CacheLayout
 from framework_native.scheduling.cache_manager import CacheManager
-from framework_native.scheduling.plan import Chunk, Plan, embedded_within
+from framework_native.scheduling.plan import Chunk, StepPlan, embedded_within
 from framework_native.scheduling.sequence import Owner, TokenSequence
 
 _BLANK = -1  # stands for a draft token until it is proposed
@@ -15,7 +15,7 @@ _BLANK = -1  # stands for a draft token until it is proposed
 
 @dataclass(slots=True)
 class ScheduledStep(Generic[Owner]):
-    plan: Plan = field(default_factory=Plan)
+    plan: StepPlan = field(default_factory=StepPlan)
     sequences: list[TokenSequence[Owner]] = field(default_factory=list)  # one for each chunk
     read: list[tuple[TokenSequence[Owner], int]] = field(default_factory=list)  # whose each row of logits is, and where
     rows: int = 0
@@ -106,7 +106,8 @@ class Scheduler(Generic[Owner]):
                 continue
             is_decoding = start == len(tokens) - 1 == sequence.wanted_from and sequence.generates
             if is_decoding and start < sequence.steady_until and not (sequence.draft_tokens or sequence.embedded):
-                chunks.append(Chunk(start, tokens[start:], sequence.tables, (), sequence.adapter))
+                # This runs for every token, and `Chunk(...)` takes twice as long.
+                chunks.append(tuple.__new__(Chunk, (start, tokens[start:], sequence.tables, (), sequence.adapter)))
                 sequences.append(sequence)
                 logit_rows.append(row)
                 read.append((sequence, start))

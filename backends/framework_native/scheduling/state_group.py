@@ -11,7 +11,7 @@ from typing import Any
 from framework_native.scheduling.block_pool import BlockPool
 from framework_native.scheduling.cache_group import BlockTable, CacheGroup
 from framework_native.scheduling.cache_layout import NO_BLOCK
-from framework_native.scheduling.plan import Plan
+from framework_native.scheduling.plan import StepPlan
 from framework_native.scheduling.sequence import TokenSequence
 
 # A chat's next turn may differ in the prompt's last tokens, where a template opens the reply or its thinking.
@@ -59,7 +59,7 @@ class _StateTable(BlockTable):
     def peak(self, sequence: TokenSequence[Any], longest_chunk: int) -> int:
         return len(self._snapshots) + sequence.draft_tokens + 2
 
-    def extend(self, sequence: TokenSequence[Any], end: int, blocks: list[int], plan: Plan) -> Sequence[int]:
+    def extend(self, sequence: TokenSequence[Any], end: int, blocks: list[int], plan: StepPlan) -> Sequence[int]:
         group, start = self._group, sequence.computed
         if self._can_overwrite(sequence):
             blocks.append(self._states[0])

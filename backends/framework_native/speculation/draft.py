@@ -57,7 +57,7 @@ class DraftModelProposer:
                 break
             length += 1
         draft.proposed = []
-        self.scheduler.settle_drafts(shadow, min(length, len(shadow.tokens)))
+        self.scheduler.settle_drafts(shadow, min(length, len(shadow.tokens), len(sequence.tokens) - 1))
 
         least_chance += self.relative_cost * (1 - least_chance)
         counts = range(1, min(most, _MOST_DRAFT_TOKENS, self.context - len(sequence.tokens)) + 1)

@@ -1,7 +1,7 @@
 """Adds draft tokens to a step, and afterwards rewrites the step as if only the accepted ones had been there."""
 
 from array import array
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Protocol
 
 from framework.backend import Token
@@ -61,17 +61,16 @@ class Speculator:
                 spare -= count
         return counts
 
-    def fill(self, step: ScheduledStep[Writer]) -> Container[Sequence]:
-        """As the step runs, since a draft model takes its time. Returns those that end in draft tokens."""
+    def fill(self, step: ScheduledStep[Writer]) -> None:
+        """As the step runs, since a draft model takes its time."""
         self._counts = {sequence: sequence.draft_tokens for sequence in step.sequences if sequence.draft_tokens}
         if not self._counts:
-            return ()
+            return
         drafts = dict(zip(self._counts, self.proposer.propose(self._counts), strict=True))
         for index, sequence in enumerate(step.sequences):
             if own := drafts.get(sequence):
                 sequence.tokens[-len(own) :] = array("i", own)
                 step.plan.chunks[index] = step.plan.chunks[index]._replace(tokens=sequence.tokens[-len(own) - 1 :])
-        return self._counts
 
     def verify(self, step: ScheduledStep[Writer], tokens: list[Token | None]) -> list[Token | None]:
         """Drops all from a sequence's first rejected token on. Returns the tokens of the rows that are left."""

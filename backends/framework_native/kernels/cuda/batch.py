@@ -6,15 +6,17 @@ Padding writes nothing and sees no key.
 
 import bisect
 import itertools
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from framework_native.kernels.cuda.gpu import Ints
-from framework_native.scheduling.plan import Chunk, Plan
+from framework_native.scheduling.plan import StepPlan
 
 # Each pair of a row count and a table width is a CUDA graph. Few rows wait on the weights, so padding them is free.
 _ROW_BUCKETS = (1, 4, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192, 16384, 32768)
@@ -83,8 +85,9 @@ class Layout(NamedTuple):
         return sizes
 
     def sections(self) -> list[slice]:
-        starts = itertools.accumulate((size + -size % _ALIGNMENT for size in self.sizes()), initial=0)
-        return [slice(start, start + size) for start, size in zip(starts, self.sizes(), strict=False)]
+        sizes = self.sizes()
+        starts = itertools.accumulate([size + -size % _ALIGNMENT for size in sizes], initial=0)
+        return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
 
 
 class Chunks(NamedTuple):
@@ -172,55 +175,61 @@ def padding_only(layout: Layout) -> Ints:
 
 
 def pack(
-    plan: Plan, buckets: Buckets, paging: Paging, adapter_slots: Mapping[str, int] | None = None
+    plan: StepPlan, buckets: Buckets, paging: Paging, adapter_slots: Mapping[str, int] | None = None
 ) -> tuple[Layout, Ints]:
-    decodes = [chunk for chunk in plan.chunks if len(chunk.tokens) == 1]
-    prefills = [chunk for chunk in plan.chunks if len(chunk.tokens) > 1]
-    layout = _layout(decodes, prefills, len(plan.logit_rows), buckets, paging)
-    layout = layout._replace(adapted=any(chunk.adapter is not None for chunk in plan.chunks))
+    """It works a field at a time, since Python has no time for each chunk."""
+    chunks = plan.chunks
+    if is_mixed := max(map(len, map(attrgetter("tokens"), chunks))) > 1:
+        chunks = sorted(chunks, key=lambda chunk: len(chunk.tokens) > 1)
+    first_positions, tokens, tables, _, adapters = zip(*chunks, strict=True)
+    counts = _lengths(tokens)
+    lengths, ends = np.add(first_positions, counts), counts.cumsum()
+    widths = -(-lengths // paging.block_size)  # how many entries of a paged group's table reach each chunk's end
+    split = int(np.count_nonzero(counts == 1))
+    layout = _layout(counts, lengths, widths, split, len(plan.logit_rows), buckets, paging)
+    layout = layout._replace(adapted=adapters.count(None) < len(chunks))
     buffer = padding_only(layout)
     shared, groups = _cut(buffer, layout)
 
-    kinds = (decodes, 0, *shared[4:6]), (prefills, len(decodes), *shared[6:8])
-    for kind, (chunks, first_row, starts, lengths) in enumerate(kinds):
-        if not chunks:
+    rows, owners = int(ends[-1]), np.arange(len(chunks)).repeat(counts)
+    offsets = np.arange(rows) - (ends - counts)[owners]
+    shared.tokens[:rows] = _joined(tokens)
+    shared.positions[:rows] = positions = (lengths - counts)[owners] + offsets
+    kinds = slice(0, split), slice(split, len(chunks))
+    for own, (starts, its_lengths) in zip(kinds, (shared[4:6], shared[6:8]), strict=True):
+        if count := own.stop - own.start:
+            starts[:count], starts[count:], its_lengths[:count] = (ends - counts)[own], ends[own][-1], lengths[own]
+
+    for pages, sections, its_tables in zip(paging.pages, groups, zip(*tables, strict=True), strict=False):
+        blocks, sizes = _joined(its_tables), _lengths(its_tables)
+        firsts = (sizes.cumsum() - sizes)[owners]
+        if pages is None:
+            for section, values in zip(sections, (blocks[firsts + offsets + 1], blocks[firsts], offsets), strict=True):
+                section[:rows] = values
             continue
-        counts = np.array([len(chunk.tokens) for chunk in chunks])
-        ends = first_row + counts.cumsum()
-        starts[0], starts[1 : len(chunks) + 1], starts[len(chunks) + 1 :] = first_row, ends, ends[-1]
-        lengths[: len(chunks)] = [chunk.first_position for chunk in chunks] + counts
-        rows, owners = np.arange(first_row, ends[-1]), np.arange(len(chunks)).repeat(counts)
-        shared.tokens[rows] = [token for chunk in chunks for token in chunk.tokens]
-        shared.positions[rows] = positions = rows + (lengths[: len(chunks)] - ends)[owners]
+        entries, within = np.divmod(positions, paging.block_size)
+        sections[0][:rows] = blocks[firsts + entries] * pages * paging.block_size + within
+        if (sizes > widths).any():
+            blocks = _joined([table[:width] for table, width in zip(its_tables, widths.tolist(), strict=True)])
+        parts = np.split(blocks * pages, [widths[:split].sum()])
+        for own, section, count, part in zip(
+            kinds, sections[1:], (layout.decodes, len(chunks) - split), parts, strict=True
+        ):
+            if len(part):
+                is_filled = np.arange(widths[own].max()) < widths[own, None]
+                section.reshape(count, -1)[: len(is_filled), : is_filled.shape[1]][is_filled] = part
 
-        for group, (pages, sections) in enumerate(zip(paging.pages, groups, strict=True)):
-            if pages is None:
-                targets, sources, offsets = sections
-                targets[rows] = [block for chunk in chunks for block in chunk.tables[group][1:]]
-                sources[rows] = np.array([chunk.tables[group][0] for chunk in chunks])[owners]
-                offsets[rows] = rows - (ends - counts)[owners]
-                continue
-            tables = sections[1 + kind].reshape(len(lengths), -1)
-            for table, chunk in zip(tables, chunks, strict=False):
-                width = _width(chunk, paging)
-                table[:width] = chunk.tables[group][:width]
-            tables *= pages
-            entries, within = np.divmod(positions, paging.block_size)
-            sections[0][rows] = tables[owners, entries] * paging.block_size + within
-
-    places = _places(plan)
+    places = _places(plan) if is_mixed else owners
     shared.selected[: len(plan.logit_rows)] = places[plan.logit_rows]
-    for own, _ in plan.embedded_rows():
-        shared.tokens[places[own]] = 0
+    for given, _ in plan.embedded_rows():
+        shared.tokens[places[given]] = 0
     if layout.adapted:
-        owners = np.array(
-            [-1 if chunk.adapter is None else (adapter_slots or {})[chunk.adapter] for chunk in plan.chunks]
-        )
-        shared.adapters[places] = owners.repeat([len(chunk.tokens) for chunk in plan.chunks])
+        slots = np.array([-1 if digest is None else (adapter_slots or {})[digest] for digest in adapters])
+        shared.adapters[:rows] = slots[owners]
     return layout, buffer
 
 
-def pack_embedded(plan: Plan) -> tuple[Ints, Ints] | None:
+def pack_embedded(plan: StepPlan) -> tuple[Ints, Ints] | None:
     """The batch's rows that are given as vectors, and those vectors' bits."""
     if not (given := plan.embedded_rows()):
         return None
@@ -228,34 +237,41 @@ def pack_embedded(plan: Plan) -> tuple[Ints, Ints] | None:
     return rows, np.concatenate([vectors for _, vectors in given], dtype=np.float32).view(np.int32)
 
 
-def _width(chunk: Chunk, paging: Paging) -> int:
-    """How many entries of a paged group's table reach the chunk's end."""
-    return -(-(chunk.first_position + len(chunk.tokens)) // paging.block_size)
+def _lengths(lists: Sequence[Sequence[int]]) -> Ints:
+    return np.fromiter(map(len, lists), np.int32, len(lists))
 
 
-def _places(plan: Plan) -> Ints:
+def _joined(lists: Sequence[Any]) -> Ints:
+    """Arrays, as the scheduler gives for tokens and paged tables, need no conversion."""
+    if {*map(type, lists)} == {array}:
+        return np.frombuffer(b"".join(lists), np.int32)
+    return np.fromiter(itertools.chain.from_iterable(lists), np.int32)
+
+
+def _places(plan: StepPlan) -> Ints:
     """Where each of the plan's rows is in the batch."""
     counts = np.array([len(chunk.tokens) for chunk in plan.chunks])
     return np.argsort(np.argsort((counts > 1).repeat(counts), kind="stable")).astype(np.int32)
 
 
 def _layout(
-    decodes: Sequence[Chunk], prefills: Sequence[Chunk], selected: int, buckets: Buckets, paging: Paging
+    counts: Ints, lengths: Ints, widths: Ints, decodes: int, selected: int, buckets: Buckets, paging: Paging
 ) -> Layout:
+    """From each chunk's tokens, its sequence's length and its table's width. The first `decodes` have one token."""
     rows = width = 0
     if decodes:
-        width = buckets.widths[bisect.bisect_left(buckets.widths, max(_width(chunk, paging) for chunk in decodes))]
-        rows = next(rows for rows in buckets.rows_at(width) if rows >= len(decodes))
-    if not prefills:
+        width = buckets.widths[bisect.bisect_left(buckets.widths, int(widths[:decodes].max()))]
+        rows = next(rows for rows in buckets.rows_at(width) if rows >= decodes)
+    if decodes == len(counts):
         return Layout.of_decodes(paging.paged, rows, width)
     return Layout(
         paged=paging.paged,
         # The decodes' padding lies over the prefills' rows, and needs rows of its own only where those are few.
-        rows=max(rows, len(decodes) + sum(len(chunk.tokens) for chunk in prefills)),
+        rows=max(rows, int(counts.sum())),
         selected=max(1, selected),
         decodes=rows,
         decode_width=width,
-        prefills=tuple(Prefill(len(chunk.tokens), chunk.first_position + len(chunk.tokens)) for chunk in prefills),
-        first_prefill_row=len(decodes),
-        prefill_width=max(_width(chunk, paging) for chunk in prefills),
+        prefills=tuple(map(Prefill, counts[decodes:].tolist(), lengths[decodes:].tolist())),
+        first_prefill_row=decodes,
+        prefill_width=int(widths[decodes:].max()),
     )

@@ -22,7 +22,7 @@ from framework_native.models.decoder import Decoder
 from framework_native.models.shard import Shard
 from framework_native.parallel import collectives
 from framework_native.scheduling.cache_layout import NO_BLOCK, CacheLayout, Paged
-from framework_native.scheduling.plan import Chunk, Plan
+from framework_native.scheduling.plan import Chunk, StepPlan
 
 _DEFAULT_SHARE_OF_FREE = 0.9
 _RESERVE_BYTES = 384 << 20  # for what the trial does not run: graphs, split-K's partial sums, kernels compiled later
@@ -67,7 +67,7 @@ def _load(blueprint: Blueprint, rank: int, gpu: Gpu) -> tuple[CudaRunner, Loaded
 
     gpu.release_cached_memory()
     free, total = gpu.memory()
-    budget = _budget(options.gpu_memory_utilization, free, total)
+    budget = _budget(options.gpu_memory_utilization, free + blueprint.draft_bytes, total) - blueprint.draft_bytes
     _require(weight_bytes // ranks, budget, "the weights")
     kernels = CudaKernels(gpu.device, dtype)
     model = Decoder(blueprint.architecture, blueprint.weights, kernels, shard, cache, blueprint.only_dtype(dtype))
@@ -153,14 +153,14 @@ def _trial_chunk(length: int, cache: CacheLayout) -> Chunk:
 
 
 def _run_one_token(runner: CudaRunner, cache: CacheLayout) -> None:
-    runner.start(Plan([_trial_chunk(1, cache)], [0]), [SamplingRules(temperature=0).draw(0, 0, [])])()
+    runner.start(StepPlan([_trial_chunk(1, cache)], [0]), [SamplingRules(temperature=0).draw(0, 0, [])])()
 
 
 def _run_largest_step(runner: CudaRunner, cache: CacheLayout, blueprint: Blueprint, sequences: int) -> None:
     """The most rows and the most draws. Longer texts take no more: attention's buffers are fixed."""
     rows = min(blueprint.max_tokens, sequences * blueprint.context)
     lengths = [rows // sequences + (index < rows % sequences) for index in range(sequences)]
-    plan = Plan([_trial_chunk(length, cache) for length in lengths])
+    plan = StepPlan([_trial_chunk(length, cache) for length in lengths])
     plan.logit_rows.extend(range(sequences))
     rules = SamplingRules(logprobs_mode="raw", repetition_penalty=2)
     count = max(sequences, DRAWS_AT_ONCE)

@@ -22,7 +22,7 @@ from framework_native.models.adapter import Adapter
 from framework_native.models.weights import Weights
 from framework_native.parallel import collectives
 from framework_native.scheduling.cache_layout import CacheLayout
-from framework_native.scheduling.plan import Plan
+from framework_native.scheduling.plan import StepPlan
 
 _OUT_OF_MEMORY = (
     "the GPU ran out of memory, perhaps because something else took it after the engine loaded; "
@@ -80,7 +80,7 @@ class CudaRunner:
             self._graphs[layout] = _Graph(inputs, batch, replay, hidden)
         return len(self._graphs)
 
-    def start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
+    def start(self, plan: StepPlan, draws: Sequence[Draw]) -> ReadTokens:
         return self._within_memory(lambda: self._start(plan, draws), StepError, _OUT_OF_MEMORY)
 
     def update_weights(self, weights: Weights) -> int:
@@ -159,7 +159,7 @@ class CudaRunner:
             self.capture_graphs()
         self._asleep = False
 
-    def _start(self, plan: Plan, draws: Sequence[Draw]) -> ReadTokens:
+    def _start(self, plan: StepPlan, draws: Sequence[Draw]) -> ReadTokens:
         for copy in plan.copies:
             self._cache.copy_block(copy)
         layout, packed = pack(plan, self._buckets, self._paging, self._adapters.slots)
