@@ -34,6 +34,6 @@ class EngineStats(_Report):
     preemptions: int = 0
     weight_bytes: int | None = None
     kv_bytes: int | None = None  # KV memory touched so far
-    guessed_tokens: int = 0  # by speculative decoding
-    accepted_tokens: int = 0  # those of them that were right
+    guessed_tokens: int = 0  # draft tokens that speculative decoding proposed
+    accepted_tokens: int = 0  # those of them that were accepted
     steps: int | None = None  # rises while the engine works; None where it does not count
