@@ -32,11 +32,13 @@ from framework.plugins.discovery import registered
 from framework.runtime.async_engine import AsyncEngine, LoopThread, Worker
 from framework.runtime.bare import as_engine
 from framework.runtime.fingerprint import ModelOrigin, unidentified
+from framework.runtime.lanes import SMALL_TASK, run_in_lane
 from framework.runtime.step_loop import Stepper
 from framework.runtime.stepping import SteppingEngine
 
 __all__ = [
     "NEUTRAL_VALUES",
+    "SMALL_TASK",
     "AsyncEngine",
     "Background",
     "Checkpoint",
@@ -82,6 +84,7 @@ __all__ = [
     "parse_answer",
     "registered",
     "require_memory",
+    "run_in_lane",
     "schema_of",
     "torch_dtype",
     "unidentified",

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import FailFast, Field
+from pydantic import Field
 
 from framework.bodies.common import (
     Arguments,
@@ -19,7 +19,7 @@ from framework.contract.errors import UnsupportedError
 
 _KEPT = {
     "name": str,
-    "tool_calls": Annotated[list[dict[str, Any]], FailFast()],
+    "tool_calls": Annotated[list[dict[str, Any]], Field(fail_fast=True)],
     "tool_call_id": str,
     "reasoning_content": str,
 }

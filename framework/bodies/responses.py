@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
-from pydantic import FailFast
+from pydantic import Field
 
 from framework.bodies.common import (
     Arguments,
@@ -27,6 +27,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "conversation": (),
     "prompt": (),
 }
+_Names = Annotated[list[str], Field(fail_fast=True)]
 _ROLES = ("user", "assistant", "system", "developer")
 
 
@@ -45,7 +46,7 @@ def read_responses(
     set_once(config, "max_tokens", fields.get("max_output_tokens"), "max_output_tokens")
     config |= fields.pick(("logprobs", "top_logprobs"))
     # What else it can name belongs to hosted tools, or is reasoning that comes in the clear here.
-    if "message.output_text.logprobs" in fields.get("include", Annotated[list[str], FailFast()], ()):
+    if "message.output_text.logprobs" in fields.get("include", _Names, ()):
         config["logprobs"] = True
 
     text = fields.inner("text")

@@ -62,6 +62,8 @@ def on_deep_stack(task: Callable[[], Result], size: int, timeout: float) -> Resu
 
 
 def _complete(outcome: Future[Result], task: Callable[[], Result]) -> None:
+    if not outcome.set_running_or_notify_cancel():
+        return
     try:
         outcome.set_result(task())
     except BaseException as error:

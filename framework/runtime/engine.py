@@ -30,6 +30,7 @@ from framework.pipeline.prepare.support import Support
 from framework.runtime.batch import Collector, Configs, Outcome, pair_with_configs, raise_failures
 from framework.runtime.fingerprint import fingerprint_of
 from framework.runtime.handle import ChunkStream, InferHandle, require_process
+from framework.runtime.lanes import prepare_in_lane
 from framework.runtime.scoring import Pair, Scoring, shares
 from framework.runtime.search.driver import Searches
 
@@ -187,7 +188,7 @@ class InferEngine(BaseInferEngine, ms_swift.EngineNames):
     async def infer_async(self, infer_request: RequestLike, request_config: ConfigLike = None, **kwargs: Any) -> Any:
         _refuse_keywords(kwargs, known=("request_config",))
         self.require_usable()
-        prepared = await asyncio.to_thread(self._prepare, infer_request, request_config)
+        prepared = await prepare_in_lane(self._prepare, infer_request, request_config)
         (handle,) = self._launch([prepared])
         return ChunkStream(handle) if prepared.stream else await handle
 

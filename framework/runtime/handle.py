@@ -17,8 +17,11 @@ from framework.contract.errors import EngineError, RequestCancelledError, Result
 from framework.contract.metrics import Metric
 from framework.contract.responses import ChatCompletionResponse, ChatCompletionStreamResponse
 from framework.pipeline.output.generation import Generation
+from framework.runtime.lanes import SMALL_TASK, run_in_lane
 
 _NOTEBOOK_SECONDS = 0.2
+_ENTRY_BYTES = 80  # of one logprob
+_STATE_ENTRIES = 16  # a hidden state takes about as long to build as this many
 _calling_back = threading.local()  # its `engine` is the id of the one whose callback this thread is running
 
 
@@ -34,6 +37,15 @@ def _call_back(engine: int, callback: Callable[[], object]) -> None:
         callback()
     finally:
         _calling_back.engine = outer
+
+
+def _reply_size(generation: Generation) -> int:
+    """About how many bytes of logprobs and hidden states it has. Building many would hold up an event loop."""
+    config = generation.request.config
+    per_token = config.logprobs * (1 + (config.top_logprobs or 0)) + config.return_hidden_states * _STATE_ENTRIES
+    written = sum(map(generation.token_count, range(config.n))) if per_token else 0
+    scored = 0 if config.prompt_logprobs is None else generation.prompt_tokens * (1 + config.prompt_logprobs)
+    return _ENTRY_BYTES * (written * per_token + scored)
 
 
 class _Waker:
@@ -106,9 +118,8 @@ class InferHandle:
 
     async def aresult(self, timeout: float | None = None) -> ChatCompletionResponse:
         await self._await(timeout)
-        config = self._generation.request.config
-        if config.top_logprobs or config.prompt_logprobs is not None:  # so many objects would hold up the loop
-            return await asyncio.to_thread(self._finished_response, timeout)
+        if self._response is None and (size := _reply_size(self._generation)) >= SMALL_TASK:
+            return await run_in_lane(functools.partial(self._finished_response, timeout), size)
         return self._finished_response(timeout)
 
     def __await__(self) -> Generator[Any, None, ChatCompletionResponse]:
@@ -188,6 +199,11 @@ class ChunkStream:
     async def __anext__(self) -> ChatCompletionStreamResponse:
         while self._must_wait():
             await self._handle._await(for_chunk=self._next)
+        generation = self._handle._generation
+        if generation.request.config.prompt_logprobs is not None and generation.done and self.ready:
+            is_last = not generation.has_chunk(self._next + 1)  # which has the prompt's logprobs
+            if is_last and (size := _reply_size(generation)) >= SMALL_TASK:
+                return await run_in_lane(functools.partial(self._take, StopAsyncIteration), size)
         return self._take(StopAsyncIteration)
 
     def close(self) -> None:

@@ -15,39 +15,58 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
 from framework import BaseInferEngine, EngineStats, InferError, UnsupportedError
+from framework.bodies import Fields
 from framework_server import descriptions, tokens
-from framework_server.bodies import Fields, parse_body, read_body
-from framework_server.dialects.chat import ChatPlan
-from framework_server.dialects.completions import CompletionPlan
-from framework_server.dialects.sglang import SGLangPlan
-from framework_server.dialects.tgi import TGIPlan
-from framework_server.exchange import Dialect, DialectChoice, GenerationRoute
+from framework_server.apis.chat import ChatHandler
+from framework_server.apis.completions import CompletionHandler
+from framework_server.apis.messages import MessagesHandler, count_tokens
+from framework_server.apis.responses import ResponsesHandler, count_input_tokens
+from framework_server.apis.sglang import SGLangHandler
+from framework_server.apis.tgi import TGIHandler
+from framework_server.exchange import Api, ApiChoice, BodyRoute
 from framework_server.failures import (
     HttpError,
     as_http_error,
+    error_format_for,
     error_response,
-    openai_wording,
-    tgi_wording,
-    wording_for,
+    openai_error,
+    tgi_error,
 )
 from framework_server.guard import Guard, route_path
+from framework_server.handler import RequestContext
 from framework_server.options import ServerOptions
+from framework_server.receiving import parse_body, read_body
 from framework_server.service import Service
-from framework_server.wire import json_response
+from framework_server.wire import json_response, sliced_json_response
 
 _LARGEST_ABORT = 4096  # bytes
 
 
-def _tgi(route: str) -> Dialect:
-    return Dialect(functools.partial(TGIPlan, route=route), tgi_wording)
+def _tgi(route: str) -> Api:
+    return Api(functools.partial(TGIHandler, route=route), tgi_error)
 
 
-_GENERATION: dict[str, DialectChoice] = {
-    "/v1/chat/completions": lambda _: Dialect(ChatPlan, openai_wording),
-    "/v1/completions": lambda _: Dialect(CompletionPlan, openai_wording),
-    "/generate": lambda body: _tgi("/generate") if "inputs" in body else Dialect(SGLangPlan, openai_wording),
+def _tokenizing(action: Callable[[Fields, RequestContext], Any]) -> ApiChoice:
+    def read(fields: Fields, context: RequestContext) -> Any:
+        if context.model.vocabulary is None:
+            raise HttpError(501, "the engine behind this server has no tokenizer")
+        return action(fields, context)
+
+    return lambda _: Api(read)
+
+
+_BODY_ROUTES: dict[str, ApiChoice] = {
+    "/v1/chat/completions": lambda _: Api(ChatHandler),
+    "/v1/completions": lambda _: Api(CompletionHandler),
+    "/v1/responses": lambda _: Api(ResponsesHandler),
+    "/v1/messages": lambda _: Api(MessagesHandler),
+    "/generate": lambda body: _tgi("/generate") if "inputs" in body else Api(SGLangHandler, openai_error),
     "/generate_stream": lambda _: _tgi("/generate_stream"),
     "/": lambda _: _tgi("/"),
+    "/v1/responses/input_tokens": _tokenizing(count_input_tokens),
+    "/v1/messages/count_tokens": _tokenizing(count_tokens),
+    "/tokenize": _tokenizing(tokens.tokenize),
+    "/detokenize": _tokenizing(tokens.detokenize),
 }
 
 
@@ -55,17 +74,21 @@ def build_app(engine: BaseInferEngine, options: ServerOptions) -> FastAPI:
     app = FastAPI(title="framework-infer", version=version("framework-infer"), openapi_url=None, redirect_slashes=False)
     app.state.service = service = Service(engine, options)
     app.router.routes += [
-        Route(path, GenerationRoute(service, path, choice), methods=["POST"]) for path, choice in _GENERATION.items()
+        Route(path, BodyRoute(service, path, choice), methods=["POST"]) for path, choice in _BODY_ROUTES.items()
     ]
     _add_descriptions(app, service)
-    _add_tools(app, service)
+    _add_stored_responses(app, service)
+    _add_controls(app, service)
     _add_monitoring(app, service)
     for kind in (InferError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _explain)
     app.add_middleware(Guard, options=options)
     if options.allowed_origins:  # outside the guard, since a browser's preflight carries no key
         app.add_middleware(
-            CORSMiddleware, allow_origins=options.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
         )
     return app
 
@@ -78,7 +101,7 @@ async def _explain(request: Request, cause: Exception) -> Response:
         error = HttpError(400, "the body broke off")
     else:
         error = as_http_error(cause)
-    return error_response(error, wording_for(path))
+    return error_response(error, error_format_for(path))
 
 
 def _add_descriptions(app: FastAPI, service: Service) -> None:
@@ -102,25 +125,21 @@ def _add_descriptions(app: FastAPI, service: Service) -> None:
         return json_response(next(card for card in cards if card["id"] == name))
 
 
-def _add_tools(app: FastAPI, service: Service) -> None:
-    async def with_body(request: Request, action: Callable[[Fields], Any]) -> Any:
-        async with service.traffic.admit() as ticket:
-            body = await read_body(request, ticket, service.options.max_body_bytes)
-            return await run_in_threadpool(lambda: action(parse_body(body)))
+def _add_stored_responses(app: FastAPI, service: Service) -> None:
+    @app.get("/v1/responses/{response_id}")
+    async def retrieve(response_id: str, request: Request) -> Response:
+        if request.query_params.get("stream", "false") != "false":
+            raise UnsupportedError("a stored response cannot be streamed again")
+        return sliced_json_response(service.store.body(response_id))
 
-    def add_tokenizing(path: str, action: Callable[..., Any]) -> None:
-        @app.post(path)
-        async def answer(request: Request) -> Any:
-            if service.model.vocabulary is None:
-                raise HttpError(501, "the engine behind this server has no tokenizer")
-            return await with_body(request, lambda fields: json_response(action(fields, service.model)))
+    @app.delete("/v1/responses/{response_id}")
+    async def delete(response_id: str) -> Response:
+        service.store.delete(response_id)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
 
-    add_tokenizing("/tokenize", tokens.tokenize)
-    add_tokenizing("/detokenize", tokens.detokenize)
 
+def _add_controls(app: FastAPI, service: Service) -> None:
     async def flush() -> None:
-        if not hasattr(service.engine, "flush_cache"):
-            raise HttpError(501, "the engine behind this server cannot flush its cache")
         try:
             await run_in_threadpool(service.engine.flush_cache)
         except UnsupportedError as error:
@@ -142,9 +161,9 @@ def _add_tools(app: FastAPI, service: Service) -> None:
         fields = parse_body(await read_body(request, None, _LARGEST_ABORT))
         rid, everything = fields.get("rid", str), fields.get("abort_all", bool)
         fields.finish()
-        for job in service.abortable:
-            if everything or job.rid == rid:
-                job.work.interrupt()
+        for call in service.abortable:
+            if everything or call.rid == rid:
+                call.work.interrupt()
         return Response()
 
 

@@ -12,7 +12,7 @@ _MOST_STOPS = 64
 def model_cards(model: ServedModel) -> list[dict[str, Any]]:
     common = {"object": "model", "created": int(time.time()), "owned_by": _OWNER, "max_model_len": model.context}
     # Our own client then sends messages, and does not hold the usage to the ids: a controller's counts every sample.
-    if not model.tells_ids or model.told("controller"):
+    if not model.returns_ids or model.info_field("controller"):
         common["answers_in_ids"] = False
     return [
         {"id": model.name, **common, "root": model.checkpoint, "parent": None},
@@ -35,7 +35,7 @@ def sglang_server(model: ServedModel, version: str) -> dict[str, Any]:
         **sglang_model(model),
         "version": version,
         "context_length": model.context,
-        "dtype": model.told("dtype") or "auto",
+        "dtype": model.info_field("dtype") or "auto",
         "enable_deterministic_inference": model.repeats_seeds,
         "incremental_streaming_output": False,
     }
@@ -46,7 +46,7 @@ def tgi_info(model: ServedModel, version: str) -> dict[str, Any]:
     options = model.options
     return {
         "model_id": model.checkpoint,
-        "model_sha": model.told("revision"),
+        "model_sha": model.info_field("revision"),
         "model_pipeline_tag": "text-generation",  # so `![](...)` in a prompt is only text
         "max_concurrent_requests": options.max_queue,
         "max_best_of": options.max_n,

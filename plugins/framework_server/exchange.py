@@ -1,76 +1,82 @@
-"""One request for generation, from its body to its last byte. However it ends, the engine's work ends with it."""
+"""One request with a body, from its first byte to its reply's last. However it ends, its work ends with it."""
 
 import asyncio
 import contextlib
+import functools
+import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from framework import ChatCompletionResponse, InvalidRequestError, UnsupportedError
-from framework_server.bodies import Fields, parse_body, read_body
-from framework_server.failures import HttpError, Wording, as_http_error, error_response, wording_for
-from framework_server.model import ServedModel
-from framework_server.plan import Plan
-from framework_server.reply_size import limit_reply
+from framework import ChatCompletionResponse, InferError, InvalidRequestError, UnsupportedError
+from framework.backend import SMALL_TASK, run_in_lane
+from framework.bodies import Fields, InputPolicy
+from framework_server.failures import ErrorFormat, HttpError, as_http_error, error_format_for, error_response
+from framework_server.handler import Handler, RequestContext
+from framework_server.images import ImageReader
+from framework_server.receiving import parse_body, read_body
+from framework_server.reply_size import chunks_per_write, limit_reply, reply_bytes
+from framework_server.sending import ReplyWriter
 from framework_server.service import Service
 from framework_server.traffic import Ticket
-from framework_server.wire import DONE, as_events, json_response
+from framework_server.wire import DONE, event_bytes, json_bytes
 
 _CLIENT_LEFT = 499
-_MOST_CHUNKS_A_WRITE = 256
 _GOODBYE_SECONDS = 2  # for an error to reach a client that may have stopped reading
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_LARGEST_SCANNED = 1 << 20  # a body above it is in the last lane anyway
 
 
-class Dialect(NamedTuple):
-    plan: Callable[[Fields, ServedModel], Plan]
-    wording: Wording
+class Api(NamedTuple):
+    read: Callable[[Fields, RequestContext], Any]  # gives a Handler, or the reply's body where nothing is generated
+    error_format: ErrorFormat | None = None  # where it is not the route's
 
 
-DialectChoice: TypeAlias = Callable[[Fields], Dialect]
+ApiChoice: TypeAlias = Callable[[Fields], Api]
 
 
-class GenerationRoute:
+class BodyRoute:
     """An ASGI endpoint, since a Response cannot notice that its client has left before it has begun."""
 
-    def __init__(self, service: Service, path: str, dialect_for: DialectChoice) -> None:
+    def __init__(self, service: Service, path: str, api_for: ApiChoice) -> None:
         self.service = service
         self.path = path
-        self.dialect_for = dialect_for
+        self.api_for = api_for
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await _Exchange(self, scope, receive, send).run()
 
 
 class _Exchange:
-    def __init__(self, route: GenerationRoute, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, route: BodyRoute, scope: Scope, receive: Receive, send: Send) -> None:
         self._route = route
         self._service = route.service
         self._scope, self._receive, self._send = scope, receive, send
-        self._wording = wording_for(route.path)
+        self._error_format = error_format_for(route.path)
         self._began = time.perf_counter()
-        self._head: asyncio.Future[None] | None = None  # of a stream; done once it has been sent
-        self._replied = False
+        self._ticket = Ticket(route.service.traffic)
+        self._writer = ReplyWriter(send)
+        self._writing = asyncio.Lock()  # its calls share the handler and the writer
+        self._is_over = threading.Event()  # for work on other threads
+        self._handler: Handler | None = None
+        self._request_size = 0
 
     async def run(self) -> None:
         status, metrics = 200, self._service.metrics
         try:
-            async with self._service.traffic.admit() as ticket:
-                await self._answer(ticket)
-            metrics.request_seconds.observe(time.perf_counter() - self._began)
+            async with self._service.traffic.admit(self._ticket):
+                await self._answer()
+            if self._handler is not None:
+                metrics.request_seconds.observe(time.perf_counter() - self._began)
         except ClientDisconnect:
             status = _CLIENT_LEFT
         except Exception as cause:
+            self._is_over.set()
             error = as_http_error(cause)
-            status = self._wording(error)[0]
+            status = self._error_format(error)[0]
             if error.status == 500:
                 self._service.health.doubt()
             with contextlib.suppress(TimeoutError, OSError):
@@ -78,106 +84,156 @@ class _Exchange:
                     await self._send_error(error)
         metrics.requests.labels(self._route.path, status).inc()
 
-    async def _answer(self, ticket: Ticket) -> None:
-        service = self._service
-        body = await read_body(Request(self._scope, self._receive), ticket, service.options.max_body_bytes)
-        plan = await run_in_threadpool(self._plan, body)
-        del body
-        ticket.hold_choices(sum(job.choices for job in plan.jobs))
-        abortable = {job for job in plan.jobs if job.rid is not None}
-        service.abortable |= abortable
-        watcher = asyncio.create_task(self._end_when_client_leaves(ticket))
+    async def _answer(self) -> None:
+        service, ticket = self._service, self._ticket
+        with ticket.waiting_for_client():
+            body = await read_body(Request(self._scope, self._receive), ticket, service.options.max_body_bytes)
+        watcher, abortable = asyncio.create_task(self._end_when_client_leaves()), set()
         try:
-            await (self._stream(plan) if plan.jobs[0].config.stream else self._reply_whole(plan))
+            outcome = await self._read(body)
+            del body
+            if not isinstance(outcome, Handler):
+                return await self._writer.send_json(outcome, ticket)
+            self._handler = outcome
+            ticket.hold_choices(sum(call.choices for call in outcome.calls))
+            abortable = {call for call in outcome.calls if call.rid is not None}
+            service.abortable |= abortable
+            await (self._stream(outcome) if outcome.calls[0].config.stream else self._reply_whole(outcome))
         finally:
             watcher.cancel()
             service.abortable -= abortable
 
-    def _plan(self, body: bytearray) -> Plan:
-        fields = parse_body(body)
-        dialect = self._route.dialect_for(fields)
-        self._wording = dialect.wording
-        plan = dialect.plan(fields, self._service.model)
-        limit_reply(plan.jobs, self._service.model)
-        return plan
-
-    async def _end_when_client_leaves(self, ticket: Ticket) -> None:
+    async def _end_when_client_leaves(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-        ticket.end(HttpError(_CLIENT_LEFT, "the client left"))
+        self._ticket.end(HttpError(_CLIENT_LEFT, "the client left"))
 
-    async def _reply_whole(self, plan: Plan) -> None:
-        service = self._service
-        responses: list[ChatCompletionResponse | None] = [None] * len(plan.jobs)
+    async def _read(self, body: bytearray) -> Handler | list[bytes]:
+        """A body that names image URLs is read twice, so that no lane waits for the downloads in between."""
+        images = ImageReader(self._service.options, self._is_over)
+        stored = self._service.store.size_named_in(body) if len(body) <= _LARGEST_SCANNED else 0
+        while True:
+            self._request_size = len(body) + stored + images.downloaded_bytes
+            outcome = await run_in_lane(functools.partial(self._read_once, body, images), self._request_size)
+            if outcome is not None:
+                return outcome
+            while images.missing:
+                self._ticket.hold_bytes(await run_in_threadpool(images.download_next))
+
+    def _read_once(self, body: bytearray, images: ImageReader) -> Handler | list[bytes] | None:
+        service, fields = self._service, parse_body(body)
+        api = self._route.api_for(fields)
+        self._error_format = api.error_format or self._error_format
+        images.start_over()
+        policy = InputPolicy(images.read, service.model.max_messages)
+        try:
+            outcome = api.read(fields, RequestContext(service.model, policy, service.store))
+            if isinstance(outcome, Handler):
+                limit_reply(outcome.calls, service.model)
+        except InferError:
+            if not images.missing:  # or else a placeholder may be the cause
+                raise
+        if images.missing:
+            return None
+        return outcome if isinstance(outcome, Handler) else list(json_bytes(outcome, 8 * len(body)))
+
+    async def _format(self, produce: Callable[[], Iterable[bytes]], size: int) -> list[bytes]:
+        """Anything but a small reply is formatted off the event loop, until the client leaves."""
+        if size < SMALL_TASK:
+            return list(produce())
+
+        def until_over() -> Iterator[bytes]:
+            for data in produce():
+                if self._is_over.is_set():
+                    return
+                yield data
+
+        return await run_in_lane(lambda: list(until_over()), size)
+
+    async def _reply_whole(self, handler: Handler) -> None:
+        service, size = self._service, self._request_size
+        responses: list[ChatCompletionResponse | None] = [None] * len(handler.calls)
 
         async def ask(number: int) -> None:
-            job = plan.jobs[number]
-            responses[number] = response = await service.engine.infer_async(job.request, job.config)
+            nonlocal size
+            call = handler.calls[number]
+            responses[number] = response = await service.engine.infer_async(call.request, call.config)
             service.health.replies += 1
             service.metrics.count(response.usage)
-            if job.config.logprobs and any(each.message.content and each.logprobs is None for each in response.choices):
+            size += reply_bytes(call, service.model, response.usage)
+            if call.config.logprobs and any(
+                each.message.content and each.logprobs is None for each in response.choices
+            ):
                 raise _no_logprobs()
 
-        await self._for_each_job(plan, ask)
-        reply = await run_in_threadpool(lambda: json_response(plan.whole(responses)))
-        self._replied = True
-        await reply(self._scope, self._receive, self._send)
+        await self._for_each_call(handler, ask)
+        data = await self._format(lambda: json_bytes(handler.response_body(responses), size), size)
+        responses.clear()
+        await self._writer.send_json(data, self._ticket)
 
-    async def _stream(self, plan: Plan) -> None:
-        """Every job is checked before any chunk is sent, and the status waits for the first, so it can tell of both."""
+    async def _stream(self, handler: Handler) -> None:
+        """Every call is checked before any chunk is sent, and the status waits for the first, so it covers both."""
         streams: dict[int, Any] = {}
-        finished: set[int] = set()
+        sizes: dict[int, int] = {}  # of the calls that have finished
 
         async def start(number: int) -> None:
-            job = plan.jobs[number]
-            streams[number] = chunks = aiter(await self._service.engine.infer_async(job.request, job.config))
+            call = handler.calls[number]
+            streams[number] = chunks = aiter(await self._service.engine.infer_async(call.request, call.config))
             if hasattr(chunks, "aclose"):
                 closing.push_async_callback(chunks.aclose)
 
         async def relay(number: int) -> None:
             if number in streams:
-                await self._relay(plan, number, streams[number])
-                finished.add(number)
+                sizes[number] = await self._relay(handler, number, streams[number])
 
         async def after_relay(number: int) -> None:
-            if number not in finished:
+            if number not in sizes:
                 await getattr(streams.get(number), "aclose", _nothing)()
-                await self._write(as_events(plan.abort_events(number)))
+                await self._write(handler, lambda: handler.abort_events(number), SMALL_TASK)
 
         async with contextlib.AsyncExitStack() as closing:
-            await self._for_each_job(plan, start)
-            await self._for_each_job(plan, relay, after_relay)
-        await self._write(as_events(plan.last_events()) + (DONE if plan.ends_with_done else b""), last=True)
+            await self._for_each_call(handler, start)
+            await self._for_each_call(handler, relay, after_relay)
+        size = self._request_size + sum(sizes.values()) if handler.names_events else 0
+        await self._write(handler, handler.last_events, size, last=True)
 
-    async def _relay(self, plan: Plan, number: int, chunks: Any) -> None:
-        health, usage = self._service.health, None
-        wants_logprobs = plan.jobs[number].config.logprobs
+    async def _relay(self, handler: Handler, number: int, chunks: Any) -> int:
+        """Returns the size that the call's whole reply has."""
+        service, call = self._service, handler.calls[number]
+        most, written, usage = chunks_per_write(call, service.model), 0, None
         async for first in chunks:
             batch = [first]
-            while getattr(chunks, "ready", False) and len(batch) < _MOST_CHUNKS_A_WRITE:
+            while getattr(chunks, "ready", False) and len(batch) < most:
                 batch.append(await anext(chunks))
-            health.replies += 1
-            usage = batch[-1].usage or usage
-            if wants_logprobs and any(each.delta.content and each.logprobs is None for each in first.choices):
+            service.health.replies += 1
+            if call.config.logprobs and any(each.delta.content and each.logprobs is None for each in first.choices):
                 raise _no_logprobs()
-            if data := as_events(plan.events(number, batch)):
-                await self._write(data)
-            if len(batch) == _MOST_CHUNKS_A_WRITE:
+            size = written if handler.is_cumulative else 0
+            usage = batch[-1].usage or usage
+            if usage is not None and batch[-1].prompt_logprobs is not None:
+                size = reply_bytes(call, service.model, usage)
+            written = await self._write(handler, functools.partial(handler.events, number, batch), size) or written
+            if len(batch) == most:
                 await asyncio.sleep(0)  # nothing above has to wait, and other clients need their turn
-        if usage is not None:
-            self._service.metrics.count(usage)
+        if usage is None:
+            return 0
+        service.metrics.count(usage)
+        return reply_bytes(call, service.model, usage)
 
-    async def _for_each_job(
-        self, plan: Plan, step: Callable[[int], Awaitable[None]], then: Callable[[int], Awaitable[None]] | None = None
+    async def _for_each_call(
+        self,
+        handler: Handler,
+        step: Callable[[int], Awaitable[None]],
+        then: Callable[[int], Awaitable[None]] | None = None,
     ) -> None:
-        """All at once. An abort ends one job's `step`, and an error ends every job's."""
+        """All at once. An abort ends one call's `step`, and an error ends every call's."""
 
         async def run(number: int) -> None:
             try:
-                async with plan.jobs[number].work.until_interrupted():
+                async with handler.calls[number].work.until_interrupted():
                     await step(number)
             except (InvalidRequestError, UnsupportedError) as error:
-                if len(plan.jobs) == 1:
+                if len(handler.calls) == 1:
                     raise
                 kind = UnsupportedError if isinstance(error, UnsupportedError) else InvalidRequestError
                 raise kind(f"prompt {number}: {error}") from None
@@ -185,32 +241,37 @@ class _Exchange:
                 await then(number)
 
         with self._service.health.awaiting_engine():
-            if len(plan.jobs) == 1:
+            if len(handler.calls) == 1:
                 return await run(0)
             try:
                 async with asyncio.TaskGroup() as group:
-                    for number in range(len(plan.jobs)):
+                    for number in range(len(handler.calls)):
                         group.create_task(run(number))
+                        await asyncio.sleep(0)  # so that other clients' requests are prepared in between
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
 
-    async def _write(self, data: bytes, *, last: bool = False) -> None:
-        if self._head is None:
-            self._service.metrics.first_chunk_seconds.observe(time.perf_counter() - self._began)
-            head = {"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]}
-            self._head = asyncio.ensure_future(self._send(head))
-        if not self._head.done():  # several jobs may be writing, and any of them may be cancelled
-            await asyncio.shield(self._head)
-        self._replied = self._replied or last
-        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+    async def _write(
+        self, handler: Handler, events: Callable[[], Iterable[Any]], size: int, *, last: bool = False
+    ) -> int:
+        """Returns how many bytes the events took."""
+        async with self._writing:
+            parts = await self._format(
+                lambda: event_bytes(events(), named=handler.names_events, expected_size=size), size
+            )
+            data = b"".join(parts) + (DONE if last and handler.ends_with_done else b"")
+            if data or last:
+                if not self._writer.has_begun:
+                    self._service.metrics.first_chunk_seconds.observe(time.perf_counter() - self._began)
+                await self._writer.send_events(data, self._ticket, last=last)
+            return len(data)
 
     async def _send_error(self, error: HttpError) -> None:
-        if self._replied:
-            return
-        if self._head is None:
-            await error_response(error, self._wording)(self._scope, self._receive, self._send)
-        else:
-            await self._write(as_events([self._wording(error)[1]]), last=True)
+        if not self._writer.has_begun:
+            await error_response(error, self._error_format)(self._scope, self._receive, self._send)
+        elif not self._writer.has_ended and (handler := self._handler) is not None:
+            events = event_bytes(handler.error_events(error, self._error_format), named=handler.names_events)
+            await self._writer.send_events(b"".join(events), self._ticket, last=True)
 
 
 def _no_logprobs() -> UnsupportedError:

@@ -16,6 +16,15 @@ _LONGEST_MESSAGE = 2000
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 # Until its body is read, /generate may be either's; SGLang's clients know TGI's shape of error too.
 _TGI_PATHS = ("/", "/generate", "/generate_stream", "/info")
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
 class HttpError(InferError):
@@ -26,7 +35,7 @@ class HttpError(InferError):
         self.code = code
 
 
-Wording: TypeAlias = Callable[[HttpError], tuple[int, dict[str, Any]]]
+ErrorFormat: TypeAlias = Callable[[HttpError], tuple[int, dict[str, Any]]]
 
 
 def as_http_error(error: Exception) -> HttpError:
@@ -43,7 +52,7 @@ def as_http_error(error: Exception) -> HttpError:
     return HttpError(500, f"the request failed with {type(error).__name__}; the server's log has the cause")
 
 
-def openai_wording(error: HttpError) -> tuple[int, dict[str, Any]]:
+def openai_error(error: HttpError) -> tuple[int, dict[str, Any]]:
     """SGLang's clients read it too. ms-swift's reads `object` and `message` at the top."""
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
     if error.status == 429:
@@ -52,19 +61,26 @@ def openai_wording(error: HttpError) -> tuple[int, dict[str, Any]]:
     return error.status, {"error": details, "object": "error", "message": error.message}
 
 
-def tgi_wording(error: HttpError) -> tuple[int, dict[str, Any]]:
+def tgi_error(error: HttpError) -> tuple[int, dict[str, Any]]:
     kind = "generation" if error.status >= 500 else "validation"
     if error.status in (429, 503):
         kind = "overloaded"
     return {400: 422, 500: 424}.get(error.status, error.status), {"error": error.message, "error_type": kind}
 
 
-def wording_for(path: str) -> Wording:
+def anthropic_error(error: HttpError) -> tuple[int, dict[str, Any]]:
+    kind = _ANTHROPIC_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    return error.status, {"type": "error", "error": {"type": kind, "message": error.message}}
+
+
+def error_format_for(path: str) -> ErrorFormat:
+    if path.startswith("/v1/messages"):
+        return anthropic_error
     if path == "/generate":
-        return lambda error: (error.status, tgi_wording(error)[1])
-    return tgi_wording if path in _TGI_PATHS else openai_wording
+        return lambda error: (error.status, tgi_error(error)[1])
+    return tgi_error if path in _TGI_PATHS else openai_error
 
 
-def error_response(error: HttpError, wording: Wording) -> Response:
-    status, body = wording(error)
+def error_response(error: HttpError, error_format: ErrorFormat) -> Response:
+    status, body = error_format(error)
     return json_response(body, status, _HEADERS.get(status))

@@ -1,4 +1,4 @@
-"""Who may ask. With a key, whoever has it. With none, any program that can connect, but no web page."""
+"""Who may ask. With a key, whoever has it. With none, any program on this machine, but no web page."""
 
 import hmac
 import ipaddress
@@ -7,7 +7,7 @@ import re
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from framework_server.failures import HttpError, error_response, wording_for
+from framework_server.failures import HttpError, error_format_for, error_response
 from framework_server.options import ServerOptions
 
 
@@ -38,17 +38,24 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and (path := route_path(scope)) != "/health" and (refusal := self._refusal(scope)):
-            app = error_response(refusal, wording_for(path))
+            app = error_response(refusal, error_format_for(path))
         await app(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> HttpError | None:
         headers, options = Headers(scope=scope), self._options
         if options.api_key is not None:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            matches = hmac.compare_digest(given.strip().encode(), options.api_key.get_secret_value().encode())
-            if matches and scheme.lower() == "bearer":
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            given = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+            key = options.api_key.get_secret_value().encode()
+            if any(hmac.compare_digest(each.strip().encode(), key) for each in given):
                 return None
-            return HttpError(401, "the API key is missing or wrong; send Authorization: Bearer KEY", "invalid_api_key")
+            message = "the API key is missing or wrong; send Authorization: Bearer KEY, or x-api-key: KEY"
+            return HttpError(401, message, "invalid_api_key")
+
+        # `serve` refuses such an address at the start, but whoever runs the app themselves picks their own.
+        local = _address((scope.get("server") or ("",))[0])
+        if local is not None and not local.is_loopback and not options.no_api_key:
+            return HttpError(403, "this server has no api_key, and without no_api_key it answers only on loopback")
 
         # A page's GET may have no Origin, but the browser still says that another site caused it.
         origin, site = headers.get("origin"), headers.get("sec-fetch-site", "none")
@@ -58,6 +65,6 @@ class Guard:
         # A site can point its own name at 127.0.0.1, and its pages then count as this server's.
         name = re.sub(r":\d*$", "", headers.get("host", "localhost").lower()).removesuffix(".")
         is_local = name == "localhost" or name.endswith(".localhost") or _address(name) is not None
-        if is_loopback((scope.get("server") or ("",))[0]) and not is_local and name not in options.allowed_hosts:
+        if local is not None and local.is_loopback and not is_local and name not in options.allowed_hosts:
             return HttpError(403, f"the host name {name!r:.80} needs --allowed-host, or an --api-key")
         return None

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from framework import BaseInferEngine, EngineStats, InferRequest, InvalidRequestError, RequestConfig, UnsupportedError
+from framework import EngineStats, InferEngine, InferRequest, InvalidRequestError, RequestConfig, UnsupportedError
 from framework.backend import one_line
 
 logger = logging.getLogger("framework.server")
@@ -22,7 +22,7 @@ _PATIENCE_SECONDS = 0.4  # for the engine, twice over; Kubernetes gives a check 
 class Health:
     """Used only from the server's loop."""
 
-    def __init__(self, engine: BaseInferEngine, stall_seconds: float) -> None:
+    def __init__(self, engine: InferEngine, stall_seconds: float) -> None:
         self.replies = 0  # whoever hears from the engine adds to it
         self._engine = engine
         self._stall_seconds = stall_seconds
@@ -110,12 +110,11 @@ class Health:
 
     def _read_stats(self) -> EngineStats | Exception | None:
         try:
-            stats = getattr(self._engine, "stats", lambda: None)()
+            return self._engine.stats()
         except UnsupportedError:
             return None
         except Exception as error:
             return error
-        return stats if isinstance(stats, EngineStats) else None
 
     async def _watch(self) -> None:
         """So that a stall is timed from when it began, however rarely /health is asked."""
@@ -133,7 +132,7 @@ class Health:
         return self._probe
 
     async def _ask_for_a_token(self) -> None:
-        text = getattr(self._engine, "model_text", None)
+        text = self._engine.model_text
         request = InferRequest(prompt="Hi") if text else InferRequest([{"role": "user", "content": "Hi"}])
         try:
             with contextlib.suppress(InvalidRequestError, UnsupportedError):  # a refusal is a sign of life too

@@ -4,6 +4,7 @@ import base64
 import os
 import re
 import stat
+import threading
 import time
 import urllib.request
 from pathlib import Path
@@ -11,31 +12,56 @@ from typing import Any
 
 import httpx2
 
-from framework import InvalidRequestError
-from framework_server.bodies import shown
+from framework import InvalidRequestError, RequestCancelledError
+from framework.backend import download
+from framework.bodies import shown
 from framework_server.failures import HttpError
-from framework_server.guard import is_loopback
 from framework_server.options import ServerOptions
 
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
 _BARE_BASE64 = ("iVBORw0KGg", "/9j/", "R0lGOD", "UklGR")  # how PNG, JPEG, GIF and WebP begin
+_PLACEHOLDER = b"\x89PNG"
 _LONGEST_NAME = 8192
 _MOST_REDIRECTS = 3
 _DOWNLOAD_SECONDS = 20  # for all of a request's images
 
 
 class ImageReader:
-    """For one request, whose images share the limits. It blocks, so it is used off the server's loop."""
+    """For one request, whose images share the limits. It blocks, so it is used off the server's loop.
 
-    def __init__(self, options: ServerOptions) -> None:
+    `read` gives a placeholder for a URL that is not yet downloaded, and adds it to `missing`.
+    """
+
+    def __init__(self, options: ServerOptions, is_over: threading.Event) -> None:
+        self._is_over = is_over
         self._options = options
+        self.missing: list[str] = []
+        self.downloaded_bytes = 0
+        self._downloads: dict[str, bytes] = {}
         self._count = 0
         self._room = options.max_body_bytes
-        self._deadline = time.monotonic() + _DOWNLOAD_SECONDS
+        self._deadline = 0.0
 
-    def read_all(self, value: Any) -> list[str]:
-        """Takes none, one or a list."""
-        return [self.read(each) for each in (value if isinstance(value, list) else [value] if value else [])]
+    def start_over(self) -> None:
+        self._count, self._room = 0, self._options.max_body_bytes
+
+    def download_next(self) -> int:
+        """Returns its size."""
+        self._deadline = self._deadline or time.monotonic() + _DOWNLOAD_SECONDS
+        self._room = self._options.max_body_bytes - self.downloaded_bytes
+        url = self.missing.pop(0)
+        self._downloads[url] = data = download(
+            url,
+            max_bytes=self._room,
+            deadline=self._deadline,
+            max_redirects=_MOST_REDIRECTS,
+            check_url=self._require_allowed,
+            poll=self._require_wanted,
+        )
+        self.downloaded_bytes += len(data)
+        if len(data) > self._room:
+            raise self._too_large()
+        return len(data)
 
     def read(self, value: Any) -> str:
         self._count += 1
@@ -46,8 +72,11 @@ class ImageReader:
         data = self._bytes_of(value)
         self._room -= len(data)
         if self._room < 0:
-            raise HttpError(413, f"the images come to more than {self._options.max_body_bytes} bytes")
+            raise self._too_large()
         return f"data:image/png;base64,{base64.b64encode(data).decode()}"  # the request corrects the type
+
+    def _too_large(self) -> HttpError:
+        return HttpError(413, f"the images come to more than {self._options.max_body_bytes} bytes")
 
     def _bytes_of(self, text: str) -> bytes:
         if (header := _DATA_URL.match(text)) or text.startswith(_BARE_BASE64):
@@ -57,7 +86,11 @@ class ImageReader:
                 raise InvalidRequestError("an image's base64 is damaged") from None
         if len(text) > _LONGEST_NAME or text.lower().startswith("data:"):
             raise InvalidRequestError("an image is not a PNG, JPEG, GIF or WebP in base64")
-        return self._download(text) if text.lower().startswith(("http://", "https://")) else self._read_file(text)
+        if not text.lower().startswith(("http://", "https://")):
+            return self._read_file(text)
+        if text not in self._downloads and text not in self.missing:
+            self.missing.append(text)
+        return self._downloads.get(text, _PLACEHOLDER)
 
     def _read_file(self, text: str) -> bytes:
         name = urllib.request.url2pathname(text[len("file://") :]) if text.startswith("file://") else text
@@ -76,17 +109,9 @@ class ImageReader:
         with open(path, "rb", opener=lambda name, own: os.open(name, own | flags)) as file:
             return file.read(self._room + 1) if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else None
 
-    def _download(self, text: str) -> bytes:
-        try:
-            url = httpx2.URL(text)
-            for _ in range(_MOST_REDIRECTS + 1):
-                self._require_allowed(url)
-                if isinstance(found := self._get(url), bytes):
-                    return found
-                url = found
-        except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
-            raise InvalidRequestError(f"cannot download the image {shown(text)}: {type(error).__name__}") from None
-        raise InvalidRequestError(f"the image {shown(text)} redirects more than {_MOST_REDIRECTS} times")
+    def _require_wanted(self) -> None:
+        if self._is_over.is_set():
+            raise RequestCancelledError("the request ended during the download")
 
     def _require_allowed(self, url: httpx2.URL) -> None:
         """A host that is named without a port stands for the schemes' own ports."""
@@ -97,27 +122,3 @@ class ImageReader:
             raise InvalidRequestError(
                 f"this server downloads no image from {shown(min(names))}; send a data URL, or see --image-host"
             )
-
-    def _get(self, url: httpx2.URL) -> bytes | httpx2.URL:
-        """The body, or where it redirects to."""
-        is_local = url.host == "localhost" or is_loopback(url.host)
-        with (
-            httpx2.Client(trust_env=not is_local, timeout=self._seconds_left()) as client,
-            client.stream("GET", url, headers={"accept-encoding": "identity"}) as response,
-        ):
-            if response.has_redirect_location:
-                return url.join(response.headers["location"])
-            if not response.is_success:
-                raise InvalidRequestError(f"the image {shown(str(url))} was answered with {response.status_code}")
-            data = bytearray()
-            for part in response.iter_raw():  # never unpacked, so it cannot grow
-                data += part
-                self._seconds_left()
-                if len(data) > self._room:
-                    break
-            return bytes(data)
-
-    def _seconds_left(self) -> float:
-        if (left := self._deadline - time.monotonic()) <= 0:
-            raise InvalidRequestError(f"the images took more than {_DOWNLOAD_SECONDS} s to download")
-        return left

@@ -13,14 +13,18 @@ import uvicorn
 from fastapi import FastAPI
 
 from framework import InvalidRequestError
+from framework_server.connections import KEEP_ALIVE_SECONDS, Connections, raise_descriptor_limit
 from framework_server.guard import is_loopback
+from framework_server.logs import limit_repeats
 from framework_server.service import Service
 
 logger = logging.getLogger("framework.server")
 
 _BACKLOG = 2048
 _GOODBYE_SECONDS = 5  # for the requests that the drain cut off to tell their clients
-_KEEP_ALIVE_SECONDS = 75  # above clients' and proxies' own, or a connection would close as it is reused
+_ACCEPTED_AT_ONCE = 16  # so that idle connections can be closed before the descriptors run out
+_SWITCH_SECONDS = 0.001  # how long another thread may keep the GIL from the event loop, each time that it asks
+_TICKS_A_SECOND = 10  # uvicorn's
 
 
 @contextlib.contextmanager
@@ -32,11 +36,15 @@ def _explaining(host: str, port: int) -> Iterator[None]:
         raise InvalidRequestError(f"cannot listen on {host!r:.80}, port {port}: {cause}") from None
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, *, only_loopback: bool = True) -> socket.socket:
     """It does not listen yet, so a client is refused, not kept waiting, while the model loads."""
     with _explaining(host, port), contextlib.ExitStack() as on_failure:
         # The lowest family is IPv4, which is what clients mean by localhost.
         family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        if only_loopback and not is_loopback(str(address[0])):
+            raise InvalidRequestError(
+                f"other machines can reach {host!r:.80}; set --api-key, or --no-api-key to let anyone use the model"
+            )
         listener = on_failure.enter_context(socket.socket(family, kind, protocol))  # asyncio's NODELAY needs protocol
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
@@ -53,21 +61,33 @@ class DrainingServer(uvicorn.Server):
     """Stops taking connections, lets requests finish for `drain_seconds`, and then ends the rest with an error."""
 
     def __init__(self, app: FastAPI, drain_seconds: float) -> None:
+        self._service: Service = app.state.service
+        self.connections = Connections(self._service.options.max_queue)
         config = uvicorn.Config(
             app,
+            http=self.connections.protocol_class(),
             log_config=None,
             access_log=False,
             server_header=False,
             proxy_headers=False,
             ws="none",
             lifespan="off",
-            backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            backlog=_ACCEPTED_AT_ONCE,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=int(drain_seconds) + _GOODBYE_SECONDS,
         )
         super().__init__(config)
-        self._service: Service = app.state.service
         self._drain_seconds = drain_seconds
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(_BACKLOG)  # asyncio takes one number for the backlog and for how many it accepts at once
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_A_SECOND == 0:
+            self.connections.close_overdue()
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         traffic = self._service.traffic
@@ -84,8 +104,9 @@ def run(app: FastAPI, listener: socket.socket, drain_seconds: float) -> None:
     host, port = listener.getsockname()[:2]
     with _explaining(host, port):
         listener.listen(_BACKLOG)
-    if service.options.api_key is None and not is_loopback(host):
-        logger.warning("there is no --api-key, so anyone who can reach this address can use the model")
+    limit_repeats()
+    raise_descriptor_limit(service.options.max_queue)
+    sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # or each full collection would stall every stream to walk all of torch and transformers
     # uvicorn raises the signal again once it has drained, which would end the process before the engine is closed.
     before = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

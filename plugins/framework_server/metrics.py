@@ -26,7 +26,7 @@ class Metrics:
         def histogram(name: str, text: str) -> Histogram:
             return Histogram(name, text, namespace=_PREFIX, registry=registry, buckets=_SECONDS)
 
-        self.requests = counter("requests", "Generation requests; 499 is a client that left.", "route", "status")
+        self.requests = counter("requests", "Requests with a body; 499 is a client that left.", "route", "status")
         self.request_seconds = histogram("request_seconds", "Time to answer a request in full.")
         self.first_chunk_seconds = histogram("time_to_first_token_seconds", "Time to a stream's first chunk.")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished requests.")

@@ -1,52 +1,62 @@
-"""What the routes need to know of the engine. One that only subclasses BaseInferEngine may tell none of it."""
+"""What the routes need to know of the engine. One that only subclasses BaseInferEngine may report none of it."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from framework import BaseInferEngine, InferEngine, InferRequest, InvalidRequestError, RequestConfig, UnsupportedError
-from framework.backend import ModelText, RepeatSeeds, Vocabulary, fresh_seed, unknown_name
+from framework import InferEngine, InferRequest, InvalidRequestError, RequestConfig, UnsupportedError
+from framework.backend import RepeatSeeds, Vocabulary, fresh_seed, unknown_name
 from framework_server.failures import HttpError
 from framework_server.options import ServerOptions
 
 _NO_NAME = (None, "", "default", "tgi", "dummy")  # what SGLang's, TGI's and the hub's clients send for "whichever"
 _LEAST_TEXT_LIMIT = 1 << 20  # characters; tokenising takes about a second and 200 MB for each million
 _CHARACTERS_PER_TOKEN = 8  # generous
+_MOST_MESSAGES = 1 << 15
 
 
 class ServedModel:
-    def __init__(self, engine: BaseInferEngine, options: ServerOptions) -> None:
+    def __init__(self, engine: InferEngine, options: ServerOptions, default_name: str) -> None:
         self.options = options
-        self._engine: Any = engine
-        self._info = getattr(engine, "info", None)
-        self._capabilities: Any = getattr(engine, "capabilities", None)
-        self.checkpoint: str = self.told("model") or options.served_model_name or type(engine).__name__
+        self.info = engine.info
+        self._engine = engine
+        self._capabilities = engine.capabilities
+        self.checkpoint = engine.info.model or options.served_model_name or default_name
         self.name = options.served_model_name or self.checkpoint
-        self.context: int | None = self.told("max_model_len") or None
-        self._text: ModelText | None = getattr(engine, "model_text", None) if hasattr(engine, "tokenize") else None
+        self.context = engine.info.max_model_len or None
+        self._text = engine.model_text
         self.vocabulary = Vocabulary(self._text.tokenizer, self._text.vocab_size) if self._text else None
         if clashes := {self.name, self.checkpoint} & set(options.adapters):
             raise InvalidRequestError(f"an adapter cannot have the model's name, {min(clashes)!r}")
-        if isinstance(engine, InferEngine) and engine.steered:  # a server's adapters are known only to it
+        if engine.steered:  # a server's adapters are known only to it
             for name in sorted(set(options.adapters) - engine.adapters.keys()):
                 raise InvalidRequestError(f"the engine has no adapter {name!r}; load it with load_adapter")
 
-    def told(self, fact: str) -> Any:
-        """A field of the engine's `info`, or None."""
-        return getattr(self._info, fact, None)
+    def info_field(self, name: str) -> Any:
+        """For those that only some backends' `info` has."""
+        return getattr(self.info, name, None)
 
     def honours(self, option: str) -> bool:
-        return self._capabilities is not None and bool(self._capabilities.honours(option))
+        return self._capabilities.honours(option)
 
     def declines(self, option: str) -> bool:
         """Whether it is known to refuse the option."""
-        return not (self._capabilities is None or self.honours(option) or option in self._capabilities.inexact)
+        return not (self.honours(option) or option in self._capabilities.inexact)
+
+    @property
+    def max_messages(self) -> int:
+        """Each message takes at least a token."""
+        return min(self.context or _MOST_MESSAGES, _MOST_MESSAGES)
+
+    def may_fit(self, request: InferRequest) -> bool:
+        """False where it is so long that tokenising it would most likely be wasted."""
+        return _request_characters(request) <= _CHARACTERS_PER_TOKEN * (self.context or 0)
 
     @property
     def repeats_seeds(self) -> bool:
         return self.honours("seed") and all(caveat.option != "seed" for caveat in self._capabilities.caveats)
 
     @property
-    def tells_ids(self) -> bool:
+    def returns_ids(self) -> bool:
         return self._text is not None and self._text.answers_in_ids
 
     def adapter_for(self, model: str | None, adapter: str | None = None) -> str | None:
@@ -83,7 +93,7 @@ class ServedModel:
 
     def tokenize(self, value: InferRequest | str) -> list[int]:
         """A bare text gets no special token."""
-        self.require_modest(value)
+        self.check_text_size(value)
         return list(self._tokenizing_engine().tokenize(value))
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
@@ -95,9 +105,9 @@ class ServedModel:
     def tokenizer(self) -> Any:
         return self._tokenizing_engine().model_text.tokenizer
 
-    def require_modest(self, value: InferRequest | str) -> None:
+    def check_text_size(self, value: InferRequest | str) -> None:
         """`tokenize` takes any length, where `infer` refuses a hopeless one."""
-        size = len(value) if isinstance(value, str) else _characters({**dict(value), "images": None})
+        size = len(value) if isinstance(value, str) else _request_characters(value)
         if size > self._text_limit:
             raise InvalidRequestError(f"the text has {size} characters, and the limit is {self._text_limit}")
 
@@ -112,6 +122,10 @@ class ServedModel:
 
     def _identity(self, request: InferRequest) -> Sequence[int]:
         return self.prompt_ids(request) or (request.prompt or "").encode()
+
+
+def _request_characters(request: InferRequest) -> int:
+    return _characters([request.messages, request.prompt, request.tools, request.chat_template_kwargs])
 
 
 def _characters(value: Any) -> int:

@@ -44,6 +44,7 @@ class ServerOptions(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     api_key: Annotated[SecretStr, AfterValidator(_key)] | None = None
+    no_api_key: bool = False  # whether other machines may call with no key
     served_model_name: _Name | None = None
     adapters: tuple[_Name, ...] = ()  # of those that the engine has loaded
     image_dirs: tuple[Annotated[Path, AfterValidator(_folder)], ...] = ()
@@ -52,11 +53,16 @@ class ServerOptions(BaseModel):
     allowed_origins: tuple[Annotated[str, _shaped(rf"[a-z-]+://{_NAME}{_PORT}", "http://localhost:3000")], ...] = ()
     max_body_bytes: int = Field(default=defaults.MAX_BODY_BYTES, ge=1)
     max_reply_bytes: int = Field(default=defaults.MAX_REPLY_BYTES, ge=1)
+    max_store_bytes: int = Field(default=defaults.MAX_STORE_BYTES, ge=0)
     max_n: int = Field(default=defaults.MAX_N, ge=1)
     max_images: int = Field(default=defaults.MAX_IMAGES, ge=0)
     max_queue: int = Field(default=defaults.MAX_QUEUE, ge=1)
     request_timeout: _Seconds = defaults.REQUEST_TIMEOUT
     stall_timeout: _Seconds = defaults.STALL_TIMEOUT
+
+    @property
+    def serves_other_machines(self) -> bool:
+        return self.api_key is not None or self.no_api_key
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:

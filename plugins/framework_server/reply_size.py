@@ -2,55 +2,69 @@
 
 from collections.abc import Sequence
 
-from framework import InvalidRequestError
+from framework import InvalidRequestError, UsageInfo
+from framework_server.handler import EngineCall
 from framework_server.model import ServedModel
-from framework_server.plan import Job
 
 _TOKEN_BYTES = 4
 _LOGPROB_BYTES = 80  # each takes about 1 KB of memory while the reply is made
 _FLOAT_BYTES = 20
-_USUAL_WIDTH = 4096  # of a hidden state, for an engine that does not tell
+_USUAL_WIDTH = 4096  # of a hidden state, for an engine that does not report it
+_MOST_CHUNKS_A_WRITE = 256
+_MOST_BYTES_A_WRITE = 1 << 15
+_CHUNK_BYTES = 128
 
 
-def limit_reply(jobs: Sequence[Job], model: ServedModel) -> None:
-    """Refuses a reply that could be too large. Jobs with no `max_tokens` share the room that the others leave."""
+def limit_reply(calls: Sequence[EngineCall], model: ServedModel) -> None:
+    """Refuses a reply that could be too large. Calls with no `max_tokens` share the room that the others leave."""
     limit = model.options.max_reply_bytes
-    widest = sum(max(_per_token(job, model), _per_prompt_token(job)) for job in jobs)
+    widest = sum(max(_per_token(call, model), _per_prompt_token(call)) for call in calls)
     if model.context and widest * model.context <= limit:
         return
-    open_ended = [job for job in jobs if job.config.max_tokens is None]
-    size = sum(_prompt_size(job, model) + _per_token(job, model) * _length(job, model) for job in jobs)
+    open_ended = [call for call in calls if call.config.max_tokens is None]
+    size = sum(_prompt_size(call, model) + _per_token(call, model) * _length(call, model) for call in calls)
     if size > limit:
         raise InvalidRequestError(
             f"the reply could have {size} bytes, and --max-reply-bytes is {limit}; "
             "ask for fewer prompts, choices, tokens, logprobs or hidden states"
         )
-    more = (limit - size) // max(sum(_per_token(job, model) for job in open_ended), 1)
-    for job in open_ended:
-        if (length := _length(job, model) + more) < (model.context or 0):  # a server that tells none has its own limit
-            job.config = job.config.model_copy(update={"max_tokens": length})
+    more = (limit - size) // max(sum(_per_token(call, model) for call in open_ended), 1)
+    for call in open_ended:
+        if (length := _length(call, model) + more) < (model.context or 0):  # a server that tells none has its own limit
+            call.config = call.config.model_copy(update={"max_tokens": length})
 
 
-def _length(job: Job, model: ServedModel) -> int:
-    asked = max(job.config.min_tokens, 1) if job.config.max_tokens is None else job.config.max_tokens
+def reply_bytes(call: EngineCall, model: ServedModel, usage: UsageInfo) -> int:
+    """About how large a finished call's reply is."""
+    output = _per_token(call, model) // call.choices * usage.completion_tokens + _CHUNK_BYTES * call.choices
+    return output + _per_prompt_token(call) * usage.prompt_tokens
+
+
+def chunks_per_write(call: EngineCall, model: ServedModel) -> int:
+    """Chunks are formatted on the event loop, so the larger they are, the fewer go together."""
+    return max(min(_MOST_BYTES_A_WRITE * call.choices // _per_token(call, model), _MOST_CHUNKS_A_WRITE), 1)
+
+
+def _length(call: EngineCall, model: ServedModel) -> int:
+    asked = max(call.config.min_tokens, 1) if call.config.max_tokens is None else call.config.max_tokens
     return min(asked, model.context or asked)
 
 
-def _per_token(job: Job, model: ServedModel) -> int:
-    config = job.config
-    has_logprobs = config.logprobs or config.top_logprobs or job.choices > config.n  # a search ranks by them
+def _per_token(call: EngineCall, model: ServedModel) -> int:
+    config = call.config
+    has_logprobs = config.logprobs or config.top_logprobs or call.choices > config.n  # a search ranks by them
     logprobs = _LOGPROB_BYTES * (1 + (config.top_logprobs or 0)) if has_logprobs else 0
-    state = _FLOAT_BYTES * int(model.told("hidden_size") or _USUAL_WIDTH) if config.return_hidden_states else 0
-    return job.choices * (_TOKEN_BYTES + logprobs + state)
+    state = _FLOAT_BYTES * int(model.info_field("hidden_size") or _USUAL_WIDTH) if config.return_hidden_states else 0
+    return call.choices * (_TOKEN_BYTES + logprobs + state)
 
 
-def _per_prompt_token(job: Job) -> int:
+def _per_prompt_token(call: EngineCall) -> int:
     """Most routes can repeat the prompt, and its logprobs, with each choice."""
-    top, n = job.config.prompt_logprobs, job.config.n
+    top, n = call.config.prompt_logprobs, call.config.n
     return (n - 1) * _TOKEN_BYTES + (0 if top is None else n * _LOGPROB_BYTES * (1 + top))
 
 
-def _prompt_size(job: Job, model: ServedModel) -> int:
-    if not (per_token := _per_prompt_token(job)):
+def _prompt_size(call: EngineCall, model: ServedModel) -> int:
+    if not (per_token := _per_prompt_token(call)):
         return 0
-    return per_token * max(len(model.prompt_ids(job.request) or ()) - job.config.prompt_logprobs_start, 0)
+    return per_token * max(len(model.prompt_ids(call.request) or ()) - call.config.prompt_logprobs_start, 0)

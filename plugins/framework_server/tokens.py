@@ -1,21 +1,26 @@
 """/tokenize and /detokenize: vLLM's and SGLang's bodies, and for /tokenize also TGI's."""
 
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from framework import InferRequest, UnsupportedError
-from framework_server.bodies import Fields
-from framework_server.dialects.conversation import read_conversation
+from framework.bodies import Fields, read_conversation
+from framework_server.handler import RequestContext
 from framework_server.model import ServedModel
 
+_TokenIds = Annotated[list[int], Field(fail_fast=True)]
 
-def tokenize(fields: Fields, model: ServedModel) -> Any:
+
+def tokenize(fields: Fields, context: RequestContext) -> Any:
+    model = context.model
     if "inputs" in fields:
         return _with_offsets(fields, model)
     model.adapter_for(fields.get("model", str))
     wants_strings = fields.get("return_token_strs", bool)
     prompt: InferRequest | str
     if "messages" in fields:
-        prompt = read_conversation(fields, model)
+        prompt = InferRequest(**read_conversation(fields, context.policy))
     else:
         text = fields.require("prompt", str)
         prompt = InferRequest(prompt=text) if fields.get("add_special_tokens", bool, True) else text
@@ -29,7 +34,7 @@ def _with_offsets(fields: Fields, model: ServedModel) -> list[dict[str, Any]]:
     text = fields.require("inputs", str)
     fields.inner("parameters").refuse_unless({"truncate": ()})  # the others bear only on generation
     fields.finish()
-    model.require_modest(text)
+    model.check_text_size(text)
     encoded = model.tokenizer(text, return_offsets_mapping=model.tokenizer.is_fast, verbose=False)
     if "offset_mapping" not in encoded:
         raise UnsupportedError("this model's tokenizer does not tell where its tokens lie; send prompt, not inputs")
@@ -39,9 +44,13 @@ def _with_offsets(fields: Fields, model: ServedModel) -> list[dict[str, Any]]:
     ]
 
 
-def detokenize(fields: Fields, model: ServedModel) -> dict[str, str]:
+def detokenize(fields: Fields, context: RequestContext) -> dict[str, str]:
+    model = context.model
     model.adapter_for(fields.get("model", str))
-    token_ids, skips = fields.require("tokens", list[int]), fields.get("skip_special_tokens", bool, False)
+    token_ids, skips = (
+        fields.require("tokens", _TokenIds),
+        fields.get("skip_special_tokens", bool, False),
+    )
     fields.finish()
     text = model.detokenize(token_ids, skip_special_tokens=skips)
     return {"prompt": text, "text": text}  # vLLM's name, and SGLang's

@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
 
 from framework import InvalidRequestError
 from framework_server.failures import HttpError
 from framework_server.options import ServerOptions
 
 _BODIES_AT_ONCE = 32  # of the largest size; smaller ones share the room
+_SLOW_CLIENT_SECONDS = 2
 
 
 def _full(what: str) -> HttpError:
@@ -43,29 +45,54 @@ class Interruptible:
 
 
 class Ticket:
-    """One request's hold on the server."""
+    """One request's share of the server's queue and memory."""
 
     def __init__(self, traffic: "Traffic") -> None:
         self._traffic = traffic
         self.work = Interruptible()
         self.reason: HttpError | None = None
         self.choices = self.size = 0
+        self._waited = 0.0
+        self._waiting_since: float | None = None
+
+    @contextlib.contextmanager
+    def waiting_for_client(self) -> Iterator[None]:
+        """To send its body, or to read its reply."""
+        self._waiting_since = since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._waiting_since = None
+            self._waited += time.monotonic() - since
+
+    def seconds_stalled(self, now: float) -> float:
+        """All of its waits so far, so that a trickle counts too; but 0 unless it is waiting now."""
+        return 0 if self._waiting_since is None else self._waited + now - self._waiting_since
 
     def hold_choices(self, count: int) -> None:
         traffic, limit = self._traffic, self._traffic.options.max_queue
         if count > limit:
             raise InvalidRequestError(f"the request has {count} choices in all, and --max-queue is {limit}")
-        if traffic.choices - self.choices + count > limit:
-            raise _full(f"--max-queue is {limit}")
+        self._require_room(traffic.choices - self.choices + count - limit, "choices", f"--max-queue is {limit}")
         traffic.choices += count - self.choices
         self.choices = count
 
     def hold_bytes(self, more: int) -> None:
-        traffic = self._traffic
-        if traffic.size + more > _BODIES_AT_ONCE * traffic.options.max_body_bytes:
-            raise _full("it holds too many large requests")
+        traffic, limit = self._traffic, _BODIES_AT_ONCE * self._traffic.options.max_body_bytes
+        self._require_room(traffic.size + more - limit, "size", "it holds too many large requests")
         traffic.size += more
         self.size += more
+
+    def _require_room(self, missing: int, share: str, cause: str) -> None:
+        if missing > 0 and not self._traffic.evict_slow_clients(
+            missing, lambda other: getattr(other, share) * (other is not self)
+        ):
+            raise _full(cause)
+
+    def release(self) -> None:
+        self._traffic.choices -= self.choices
+        self._traffic.size -= self.size
+        self.choices = self.size = 0
 
     def end(self, reason: HttpError) -> None:
         self.reason = self.reason or reason
@@ -85,21 +112,34 @@ class Traffic:
         return len(self._tickets)
 
     @contextlib.asynccontextmanager
-    async def admit(self) -> AsyncIterator[Ticket]:
+    async def admit(self, ticket: Ticket) -> AsyncIterator[None]:
         """Raises the reason if the block is ended early."""
-        ticket, seconds, finished = Ticket(self), self.options.request_timeout, False
+        seconds, finished = self.options.request_timeout, False
         self._tickets.add(ticket)
         try:
             ticket.hold_choices(1)  # so that a full server refuses before it reads a body
             async with ticket.work.until_interrupted(seconds):
-                yield ticket
+                yield
                 finished = True
         finally:
             self._tickets.remove(ticket)
-            self.choices -= ticket.choices
-            self.size -= ticket.size
+            ticket.release()
         if not finished:
             raise ticket.reason or HttpError(504, f"the request took more than {seconds:g} s (--request-timeout)")
+
+    def evict_slow_clients(self, needed: int, share_of: Callable[[Ticket], int]) -> bool:
+        """A full server ends requests that only wait for their clients, the slowest first, if that makes the room."""
+        now = time.monotonic()
+        slow = [each for each in self._tickets if each.seconds_stalled(now) >= _SLOW_CLIENT_SECONDS and share_of(each)]
+        if sum(map(share_of, slow)) < needed:
+            return False
+        slow.sort(key=lambda each: each.seconds_stalled(now))
+        while needed > 0:
+            ticket = slow.pop()
+            needed -= share_of(ticket)
+            ticket.release()
+            ticket.end(_full("this client was too slow to keep its place"))
+        return True
 
     def end_all(self) -> None:
         for ticket in self._tickets:

@@ -30,14 +30,22 @@ PUBLIC = {
         ModelText Vocabulary PreparedRequest Generation Token TokenLogprob TopLogprob FinishReason with_image_parts
         Checkpoint load_pretrained context_length given_tokenizer available_cores available_memory require_memory
         engine_error explain_failures one_line unknown_name ToolFormat WrittenCall
-        as_engine ModelOrigin unidentified StrictModel missing_extra registered Background RepeatSeeds fresh_seed
+        as_engine ModelOrigin unidentified StrictModel missing_extra
+        registered Background run_in_lane SMALL_TASK RepeatSeeds fresh_seed
         load_companions torch_dtype named_tensors unwrapped ImagePrompts PromptImage ControlTokens download
         schema_of parse_answer whole_grammar arguments_schema with_arguments_as ThoughtSplitter merge_delta""",
+    "framework.bodies": """
+        Fields Arguments InputPolicy body_fields read_chat read_completion read_conversation read_responses
+        read_messages messages_from_items read_cache_salt read_schema read_tgi_grammar
+        parse_json checked set_once shown""",
     "framework.sampling": "Draw SamplingRules no_token_error ruled_out sample token_ranks",
     "framework.decoding": "Sequel Writer wait_for_any",
     "framework.commands": "Setup parse_adapters with_controller_flags with_engine_flags with_shared_flags",
     "framework.testing": "check_engine list_checks ConformanceSuite CheckReport CheckResult",
-    "framework_native.describing": "Architecture Experts Settings rotary_decoder",
+    "framework_native.describing": """
+        Architecture Embedding Experts LmHead Mlp PerLayer SelfAttention Settings ShortConv TensorNames
+        read_activation read_rope read_windows rotary_decoder""",
+    "framework_native": "Family",
     "framework_remote": "connect_vllm vllm_capabilities",
     "framework_remote.relay": """
         ChildRequest Constraint OutputDelta adapt_request relay_choice finish_reason scored_token
@@ -48,7 +56,7 @@ PUBLIC = {
     "framework_scaffolding": """
         ScaffoldingLlm ScaffoldingResult RewardModel Controller Generate Likelihood Reward Call Output
         Plain MajorityVote BestOfN StepBeamSearch ConfidenceVote ToolLoop""",
-    **dict.fromkeys(["framework_native", "framework_transformers", "framework_vllm", "framework_ray"], ""),
+    **dict.fromkeys(["framework_transformers", "framework_vllm", "framework_ray"], ""),
 }
 
 

@@ -167,7 +167,7 @@ def test_replies_fit_the_description(served, fits_openai):
         ({"max_tokens": 1, "max_completion_tokens": 2}, "disagree"),
         ({"logit_bias": {"99999": 1}}, "99999"),
         ({"reasoning_effort": "high"}, "reasoning_effort"),
-        ({"store": True}, "store"),
+        ({"verbosity": "low"}, "verbosity"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"response_format": {"type": "xml"}}, "xml"),
         ({"regex": "a", "response_format": {"type": "json_object"}}, "at most one"),

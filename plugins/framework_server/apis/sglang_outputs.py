@@ -1,17 +1,17 @@
-"""SGLang's /generate: one choice's answer. A stream's events each hold the whole of it so far."""
+"""SGLang's /generate: one choice's output. A stream's events each hold the whole of it so far."""
 
 import time
 from dataclasses import dataclass
 from typing import Any
 
 from framework.backend import TokenLogprob, TopLogprob
-from framework_server.dialects.prompts import piece_at
+from framework_server.apis.prompts import prompt_token_at
+from framework_server.handler import EngineCall
 from framework_server.model import ServedModel
-from framework_server.plan import Job
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class OutputOptions:
     """What a prompt asks of its replies, and not of the engine."""
 
     rid: str
@@ -22,21 +22,21 @@ class Wishes:
     interval: int
 
 
-class Answer:
-    def __init__(self, model: ServedModel, job: Job, wishes: Wishes, index: int | None) -> None:
+class SGLangOutput:
+    def __init__(self, model: ServedModel, call: EngineCall, options: OutputOptions, index: int | None) -> None:
         self._model = model
-        self._config = job.config
-        self._wishes = wishes
+        self._config = call.config
+        self._options = options
         self._index = index
         self._began = time.perf_counter()
-        self._prompt = wishes.prompt
+        self._prompt = options.prompt
         self._text = ""
         self._token_ids: list[int] | None = []
         self._count = self._sent = 0
         self._own: list[Any] = []
         self._top: list[Any] = []
         self._hidden: list[list[float]] = []
-        self._told: dict[str, Any] = {}  # what only the end tells
+        self._final_fields: dict[str, Any] = {}  # what only the end tells
         self._finish: dict[str, Any] | None = None
 
     @property
@@ -45,7 +45,7 @@ class Answer:
 
     @property
     def is_due(self) -> bool:
-        return self.ended or self._count - self._sent >= self._wishes.interval
+        return self.ended or self._count - self._sent >= self._options.interval
 
     def add(self, reply: Any, choice: Any, text: str) -> None:
         """Takes a whole response or a chunk, and one of its choices."""
@@ -73,13 +73,13 @@ class Answer:
         if aborted:
             self._finish = {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
         meta = {
-            "id": self._wishes.rid,
+            "id": self._options.rid,
             "finish_reason": self._finish,
             "prompt_tokens": len(self._prompt) if self._prompt else None,
             "completion_tokens": self._count,
             "cached_tokens": 0,
             **self._logprobs(),
-            **self._told,
+            **self._final_fields,
         }
         if self.ended:
             meta |= {"e2e_latency": time.perf_counter() - self._began, "sampling_seed": self._config.seed}
@@ -90,20 +90,20 @@ class Answer:
             "output_ids": self._token_ids or ([] if not self._count else None),
             "meta_info": meta,
         }
-        body |= {"prompt_token_ids": self._prompt} if self._wishes.with_prompt else {}
+        body |= {"prompt_token_ids": self._prompt} if self._options.with_prompt else {}
         return body if self._index is None else {**body, "index": self._index}
 
     def _note(self, reply: Any) -> None:
         self._prompt = getattr(reply, "prompt_token_ids", None) or self._prompt
         if (usage := reply.usage) is not None:
             cached = usage.prompt_tokens_details.cached_tokens
-            self._told |= {"prompt_tokens": usage.prompt_tokens, "cached_tokens": cached}
+            self._final_fields |= {"prompt_tokens": usage.prompt_tokens, "cached_tokens": cached}
         if (version := getattr(reply, "weight_version", None)) is not None:
-            self._told["weight_version"] = str(version)
+            self._final_fields["weight_version"] = str(version)
         if inexact := getattr(reply, "inexact", None):
-            self._told["inexact"] = inexact
+            self._final_fields["inexact"] = inexact
         if reply.prompt_logprobs is not None:
-            self._told |= self._input_logprobs([entry for entry in reply.prompt_logprobs if entry is not None])
+            self._final_fields |= self._input_logprobs([entry for entry in reply.prompt_logprobs if entry is not None])
 
     def _logprobs(self) -> dict[str, Any]:
         if not self._config.logprobs:
@@ -116,13 +116,13 @@ class Answer:
         """`entries` is None while they are still to come."""
         own: list[Any] = []
         top: list[Any] = []
-        start = self._wishes.scores_from
+        start = self._options.scores_from
         if entries is not None and start is not None and start < len(self._prompt or ()):
-            token_id, piece = piece_at(self._model, self._prompt, start)
-            first = [None, token_id, piece.decode(errors="replace") if self._wishes.with_text else None]
+            token_id, token_bytes = prompt_token_at(self._model, self._prompt, start)
+            first = [None, token_id, token_bytes.decode(errors="replace") if self._options.with_text else None]
             own = [first, *map(self._triple, entries)]
             top = [None, *([self._triple(each) for each in entry.top_logprobs] for entry in entries)]
         return {"input_token_logprobs": own, **({"input_top_logprobs": top} if self._config.top_logprobs else {})}
 
     def _triple(self, entry: TopLogprob) -> list[Any]:
-        return [entry.logprob, entry.token_id, entry.token if self._wishes.with_text else None]
+        return [entry.logprob, entry.token_id, entry.token if self._options.with_text else None]

@@ -2,9 +2,7 @@
 
 import codecs
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
-
-from pydantic import Field
+from typing import Any
 
 from framework import (
     ChatCompletionResponse,
@@ -14,13 +12,10 @@ from framework import (
     UnsupportedError,
 )
 from framework.backend import TokenLogprob
-from framework_server.bodies import Fields, set_once
-from framework_server.dialects.openai import OpenAIPlan, prompt_logprobs_body, read_config, remarks, usage_body
-from framework_server.dialects.prompts import as_batch, piece_at, prompt_fields, require_shareable
-from framework_server.model import ServedModel
-from framework_server.plan import Job
-
-_Count = Annotated[int, Field(ge=0)]
+from framework.bodies import Fields, read_completion, set_once
+from framework_server.apis.openai import OpenAIHandler, extra_fields, prompt_logprobs_body, usage_body
+from framework_server.apis.prompts import as_batch, prompt_fields, prompt_token_at, require_shareable
+from framework_server.handler import EngineCall, RequestContext
 
 
 class _Offsets:
@@ -31,44 +26,43 @@ class _Offsets:
         self._hidden = hidden
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def advance(self, token_id: int | None, piece: bytes) -> int:
+    def advance(self, token_id: int | None, token_bytes: bytes) -> int:
         at = self.at
-        self.at += 0 if token_id in self._hidden else len(self._decoder.decode(piece))
+        self.at += 0 if token_id in self._hidden else len(self._decoder.decode(token_bytes))
         return at
 
 
-class CompletionPlan(OpenAIPlan):
+class CompletionHandler(OpenAIHandler):
     id_prefix = "cmpl"
 
-    def __init__(self, fields: Fields, model: ServedModel) -> None:
-        super().__init__(fields, model)
-        given, top, self._echoes = read_config(fields), fields.get("logprobs", _Count), fields.get("echo", bool)
-        self._tells_scores = "prompt_logprobs" in given
-        self._scores_echo = self._echoes and top is not None
+    def __init__(self, fields: Fields, context: RequestContext) -> None:
+        super().__init__(fields, model := context.model)
+        (shared, given), self._echoes = read_completion(fields), fields.get("echo", bool)
+        self._returns_prompt_logprobs = "prompt_logprobs" in given
+        self._scores_echo = self._echoes and "logprobs" in given
         if self._scores_echo:
-            if given["stream"] or given.get("prompt_logprobs_start"):
+            if self._streams or given.get("prompt_logprobs_start"):
                 raise UnsupportedError("echo with logprobs cannot go with stream or prompt_logprobs_start")
-            set_once(given, "prompt_logprobs", top, "logprobs (with echo)")
-        config = RequestConfig(**given, logprobs=top is not None, top_logprobs=top)
+            set_once(given, "prompt_logprobs", given["top_logprobs"], "logprobs (with echo)")
+        config = RequestConfig(**given, stream=self._streams)
         prompts, _ = as_batch("prompt", fields.require("prompt"), model)
         require_shareable(given, prompts, model)
         adds_special = fields.get("add_special_tokens", bool, True)
-        fields.refuse_unless({"suffix": ("",)})
         fields.finish()
 
         requests = []
         for prompt in prompts:
             as_sent = prompt if adds_special or not isinstance(prompt, str) else model.tokenize(prompt)
             requests.append(
-                InferRequest(**prompt_fields("prompt", as_sent), adapter=self._adapter, id=self._request_id)
+                InferRequest(**prompt_fields("prompt", as_sent), **shared, adapter=self._adapter, id=self._request_id)
             )
-        self.jobs = [Job(*pair) for pair in zip(requests, model.configs_for(requests, config), strict=True)]
-        self._settle("text_completion")
+        self.calls = [EngineCall(*pair) for pair in zip(requests, model.configs_for(requests, config), strict=True)]
+        self._finish_setup("text_completion")
         self._echoed = [self._echo(prompt) for prompt in prompts]
         self._special = model.vocabulary.special_ids if model.vocabulary else frozenset()
         self._offsets: dict[int, _Offsets] = {}  # of the choices that have begun
 
-    def whole(self, responses: Sequence[ChatCompletionResponse | None]) -> Any:
+    def response_body(self, responses: Sequence[ChatCompletionResponse | None]) -> Any:
         answered, choices = list(filter(None, responses)), []
         for number, response in enumerate(answered):
             scores = self._scores(response)
@@ -80,7 +74,13 @@ class CompletionPlan(OpenAIPlan):
                     body["logprobs"] = {name: column + own.get(name, []) for name, column in echoed.items()}
                 choices.append(body | scores)
         usage = usage_body([response.usage for response in answered])
-        return {**self._header, "object": "text_completion", "choices": choices, "usage": usage, **remarks(answered)}
+        return {
+            **self._header,
+            "object": "text_completion",
+            "choices": choices,
+            "usage": usage,
+            **extra_fields(answered),
+        }
 
     def events(self, number: int, chunks: Sequence[ChatCompletionStreamResponse]) -> Iterable[Any]:
         prompt = self._prompts[number] if self._prompts else None
@@ -98,12 +98,12 @@ class CompletionPlan(OpenAIPlan):
         return prompt if isinstance(prompt, str) else self._model.detokenize(prompt)
 
     def _scores(self, reply: ChatCompletionResponse | ChatCompletionStreamResponse) -> dict[str, Any]:
-        if self._tells_scores and reply.prompt_logprobs is not None:
+        if self._returns_prompt_logprobs and reply.prompt_logprobs is not None:
             return {"prompt_logprobs": prompt_logprobs_body(reply.prompt_logprobs)}
         return {}
 
     def _choice(self, number: int, choice: Any, message: Any, prompt: list[int] | None) -> dict[str, Any]:
-        config, text, opening = self.jobs[number].config, message.content or "", {}
+        config, text, opening = self.calls[number].config, message.content or "", {}
         index = number * config.n + choice.index
         if index not in self._offsets:
             echoed = self._echoed[number]
@@ -125,17 +125,17 @@ class CompletionPlan(OpenAIPlan):
         }
 
     def _echoed_logprobs(self, number: int, response: ChatCompletionResponse) -> dict[str, list[Any]]:
-        first = piece_at(self._model, response.prompt_token_ids, 0)
+        first = prompt_token_at(self._model, response.prompt_token_ids, 0)
         entries = [entry for entry in (response.prompt_logprobs or ())[1:] if entry is not None]
         if len(entries) + 1 != len(response.prompt_token_ids or ()):
             raise UnsupportedError("the engine did not score the whole prompt")
         text, offsets, places = self._echoed[number], _Offsets(0, frozenset()), []
-        for token_id, piece in [first, *((entry.token_id, bytes(entry.bytes)) for entry in entries)]:
+        for token_id, token_bytes in [first, *((entry.token_id, bytes(entry.bytes)) for entry in entries)]:
             # The tokenizer may have added a BOS, or a space before the first word, which the text does not have.
             is_added = (token_id in self._special or offsets.at == 0) and not text.startswith(
-                piece.decode(errors="ignore"), offsets.at
+                token_bytes.decode(errors="ignore"), offsets.at
             )
-            shown = (b"" if token_id in self._special else piece.removeprefix(b" ")) if is_added else piece
+            shown = (b"" if token_id in self._special else token_bytes.removeprefix(b" ")) if is_added else token_bytes
             places.append(min(offsets.advance(token_id, shown), len(text)))
         columns = self._columns(entries, places[1:])
         opening = {"tokens": self._name(*first), "token_logprobs": None, "top_logprobs": None, "text_offset": 0}
@@ -158,10 +158,10 @@ class CompletionPlan(OpenAIPlan):
             named[f"token_id:{each.token_id}" if name in named else name] = each.logprob
         return dict(sorted(named.items(), key=lambda pair: -pair[1]))
 
-    def _name(self, token_id: int | None, piece: bytes) -> str:
+    def _name(self, token_id: int | None, token_bytes: bytes) -> str:
         if self._names_by_id and token_id is not None:
             return f"token_id:{token_id}"
         try:
-            return piece.decode()
+            return token_bytes.decode()
         except UnicodeDecodeError:  # OpenAI's spelling of a part of a character
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)

@@ -16,12 +16,11 @@ from framework import (
     UnsupportedError,
 )
 from framework.backend import NEUTRAL_VALUES, TokenLogprob
-from framework_server.bodies import Fields
-from framework_server.dialects.constraints import tgi_grammar
-from framework_server.dialects.logprob_modes import after_everything
-from framework_server.dialects.prompts import piece_at
+from framework.bodies import Fields, read_cache_salt, read_tgi_grammar
+from framework_server.apis.logprob_modes import after_everything
+from framework_server.apis.prompts import prompt_token_at
+from framework_server.handler import EngineCall, Handler, RequestContext
 from framework_server.model import ServedModel
-from framework_server.plan import Job, Plan
 
 # Unset, these are neutral, whatever the checkpoint says.
 _SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty", "frequency_penalty")
@@ -31,24 +30,25 @@ _Positive = Annotated[int, Field(ge=1)]
 _Seed = Annotated[int, Field(ge=0)]
 
 
-class TGIPlan(Plan):
+class TGIHandler(Handler):
     ends_with_done = False
 
-    def __init__(self, fields: Fields, model: ServedModel, route: str) -> None:
-        self._model = model
+    def __init__(self, fields: Fields, context: RequestContext, route: str) -> None:
+        self._model = model = context.model
         self._as_list = route == "/"
         streams = fields.get("stream", bool, False) if route == "/" else route == "/generate_stream"
         fields.refuse_unless({"stream": (streams,)})
         text, parameters = fields.require("inputs", str), fields.inner("parameters")
+        salt = read_cache_salt(parameters) | read_cache_salt(fields)
         fields.finish()
 
         self._prefix = text if parameters.get("return_full_text", bool) else ""
         scores = parameters.get("decoder_input_details", bool)
         self._details = parameters.get("details", bool) or scores
         adapter = model.adapter_for(None, parameters.get("adapter_id", str))
-        request = InferRequest(prompt=text, adapter=adapter)
+        request = InferRequest(prompt=text, adapter=adapter, **salt)
         if (kept := parameters.get("truncate", _Positive)) is not None:
-            request = InferRequest(prompt_token_ids=model.tokenize(request)[-kept:], adapter=adapter)
+            request = InferRequest(prompt_token_ids=model.tokenize(request)[-kept:], adapter=adapter, **salt)
         config = _read_config(parameters, stream=streams, prompt_logprobs=0 if scores else None)
         if streams and (scores or config.n > 1):
             raise UnsupportedError("decoder_input_details and best_of cannot be streamed")
@@ -59,12 +59,12 @@ class TGIPlan(Plan):
         # A token's logprob may be null, so an engine that cannot give TGI's kind can still tell its tokens.
         if config.n > 1 or config.top_logprobs or (is_able and (self._details or (streams and model.vocabulary))):
             config = scored
-        self.jobs = [Job(request, model.config_for(request, config))]
-        self._seed = self.jobs[0].config.seed if config.temperature else None
+        self.calls = [EngineCall(request, model.config_for(request, config))]
+        self._seed = self.calls[0].config.seed if config.temperature else None
         self._streamed = _Tokens(model)
         self._text = ""
 
-    def whole(self, responses: Sequence[ChatCompletionResponse | None]) -> Any:
+    def response_body(self, responses: Sequence[ChatCompletionResponse | None]) -> Any:
         (response,) = filter(None, responses)
         best, *others = sorted(response.choices, key=_mean_logprob, reverse=True)
         body: dict[str, Any] = {"generated_text": self._prefix + best.message.content}
@@ -85,7 +85,7 @@ class TGIPlan(Plan):
                 self._text += choice.delta.content or ""
                 events = [
                     {"index": self._streamed.count, "token": token, **top, "generated_text": None, "details": None}
-                    for token, top in self._streamed.read(choice, with_top=bool(self.jobs[0].config.top_logprobs))
+                    for token, top in self._streamed.read(choice, with_top=bool(self.calls[0].config.top_logprobs))
                 ]
                 if choice.finish_reason:
                     if not events:
@@ -100,7 +100,7 @@ class TGIPlan(Plan):
         return {"finish_reason": _finish_reason(choice), **counts, "seed": self._seed}
 
     def _sequence(self, choice: Any, prefill: list[dict[str, Any]]) -> dict[str, Any]:
-        with_top = bool(self.jobs[0].config.top_logprobs)
+        with_top = bool(self.calls[0].config.top_logprobs)
         pairs = list(_Tokens(self._model).read(choice, with_top=with_top))
         return {
             "finish_reason": _finish_reason(choice),
@@ -112,12 +112,12 @@ class TGIPlan(Plan):
         }
 
     def _prefill(self, response: ChatCompletionResponse) -> list[dict[str, Any]]:
-        if self.jobs[0].config.prompt_logprobs is None:
+        if self.calls[0].config.prompt_logprobs is None:
             return []
-        token_id, piece = piece_at(self._model, response.prompt_token_ids, 0)
+        token_id, token_bytes = prompt_token_at(self._model, response.prompt_token_ids, 0)
         entries = filter(None, response.prompt_logprobs or ())
         return [
-            {"id": token_id, "text": piece.decode(errors="replace"), "logprob": None},
+            {"id": token_id, "text": token_bytes.decode(errors="replace"), "logprob": None},
             *({"id": entry.token_id, "text": entry.token, "logprob": entry.logprob} for entry in entries),
         ]
 
@@ -127,7 +127,7 @@ def _read_config(parameters: Fields, **more: Any) -> RequestConfig:
     fields = {name: NEUTRAL_VALUES[name] for name in (*_SAMPLING, *_NOT_OFFERED)} | given
     fields |= {_RENAMED[name]: value for name, value in parameters.pick(_RENAMED).items()}
     if "grammar" in parameters:
-        fields.update([tgi_grammar(parameters.inner("grammar"))])
+        fields.update([read_tgi_grammar(parameters.inner("grammar"))])
     config = RequestConfig(**fields, seed=parameters.get("seed", _Seed), include_stop_str_in_output=True, **more)
     # Naming a temperature or a cut turns sampling on.
     samples = config.temperature != 1 or (config.top_k or 0) > 0 or config.top_p != 1
@@ -173,11 +173,11 @@ class _Tokens:
             self.count += 1
             is_last = at == len(entries)
             if entry is not None:
-                piece: bytes | None = bytes(entry.bytes)
+                token_bytes: bytes | None = bytes(entry.bytes)
             else:
-                piece = self._vocabulary.piece(token_id, self._before) if self._vocabulary else None
-            if piece is not None:
-                own = self._decoder.decode(piece, final=is_last and choice.finish_reason is not None)
+                token_bytes = self._vocabulary.piece(token_id, self._before) if self._vocabulary else None
+            if token_bytes is not None:
+                own = self._decoder.decode(token_bytes, final=is_last and choice.finish_reason is not None)
             else:
                 own = text if is_last else ""
             self._before = [*self._before[-3:], token_id]

@@ -1,4 +1,4 @@
-"""What OpenAI's two routes share. They also take the contract's fields by their own names, and vLLM's."""
+"""What /v1/chat/completions and /v1/completions share."""
 
 import time
 import uuid
@@ -7,49 +7,22 @@ from typing import Any, ClassVar
 
 from framework import UnsupportedError, UsageInfo
 from framework.backend import TokenLogprob
-from framework_server.bodies import Fields, set_once
-from framework_server.dialects.constraints import with_constraint
+from framework.bodies import Fields
+from framework_server.handler import Handler, RequestName
 from framework_server.model import ServedModel
-from framework_server.plan import Plan, RequestName
-
-# Listed, not derived, so that a new field of RequestConfig is never open to clients by accident.
-_CONFIG_FIELDS = (
-    *("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "logit_bias", "seed", "n"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logprobs_mode"),
-    *("stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
-    *("prompt_logprobs", "prompt_logprobs_start", "return_hidden_states", "thinking_token_budget", "split_reasoning"),
-    *("json_schema", "regex", "choices", "grammar", "structured_outputs_regex"),
-    *("num_beams", "length_penalty", "best_of"),
-)
-_HARMLESS = (
-    *("user", "metadata", "safety_identifier", "service_tier", "prediction", "spaces_between_special_tokens"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-)
-_REFUSED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("reasoning_effort", "audio", "web_search_options", "moderation", "function_call"), ()),
-    **dict.fromkeys(("truncate_prompt_tokens", "cache_salt", "allowed_token_ids", "logprob_token_ids"), ()),
-    **dict.fromkeys(("functions", "bad_words", "logits_processors"), ([],)),
-    **dict.fromkeys(("store", "use_beam_search"), (False,)),
-    "extra_body": ({},),
-    "priority": (0,),
-    "modalities": (["text"],),
-    "verbosity": ("medium",),
-}
 
 
-def read_config(fields: Fields) -> dict[str, Any]:
-    """All but the logprobs, which the two routes ask for differently."""
-    fields.allow(*_HARMLESS)
-    fields.refuse_unless(_REFUSED)
-    config = fields.pick(_CONFIG_FIELDS) | {"stream": fields.get("stream", bool, False)}
-    set_once(config, "max_tokens", fields.get("max_completion_tokens"), "max_completion_tokens")
-    return with_constraint(config, fields)
+def reasoning_tokens(usage: UsageInfo) -> int | None:
+    details = getattr(usage, "completion_tokens_details", None)
+    return None if details is None else int(details.reasoning_tokens)
 
 
 def usage_body(usages: Sequence[UsageInfo]) -> dict[str, Any]:
     prompt, completion = sum(each.prompt_tokens for each in usages), sum(each.completion_tokens for each in usages)
+    reasoning = [count for each in usages if (count := reasoning_tokens(each)) is not None]
     return {
         **_counts(prompt, completion),
+        **({"completion_tokens_details": {"reasoning_tokens": sum(reasoning)}} if reasoning else {}),
         "prompt_tokens_details": {"cached_tokens": sum(each.prompt_tokens_details.cached_tokens for each in usages)},
     }
 
@@ -59,10 +32,10 @@ def _counts(prompt: int, completion: int) -> dict[str, int]:
 
 
 def prompt_logprobs_body(entries: Sequence[TokenLogprob | None]) -> list[dict[str, Any] | None]:
-    """vLLM's and ms-swift's shape. A token that is not among the candidates has no rank."""
+    """vLLM's and ms-swift's shape."""
 
     def row(entry: TokenLogprob) -> dict[str, Any]:
-        ranked = [(None, entry), *enumerate(entry.top_logprobs, 1)]
+        ranked = [(getattr(entry, "rank", None), entry), *enumerate(entry.top_logprobs, 1)]
         return {
             str(each.token_id): {"logprob": each.logprob, "rank": rank, "decoded_token": each.token}
             for rank, each in ranked
@@ -71,15 +44,15 @@ def prompt_logprobs_body(entries: Sequence[TokenLogprob | None]) -> list[dict[st
     return [row(entry) if entry else None for entry in entries]
 
 
-class OpenAIPlan(Plan):
+class OpenAIHandler(Handler):
     id_prefix: ClassVar[str]
 
     def __init__(self, fields: Fields, model: ServedModel) -> None:
         self._model = model
         self._adapter = model.adapter_for(fields.get("model", str), fields.get("adapter", str))
         self._request_id = fields.get("request_id", RequestName | int)
-        wishes = [fields.get(name, bool) for name in ("return_token_ids", "return_details")]
-        self._returns_ids = any(wishes)
+        self._returns_ids = True in [fields.get(name, bool) for name in ("return_token_ids", "return_details")]
+        self._streams = fields.get("stream", bool, False)
         self._names_by_id = fields.get("return_tokens_as_token_ids", bool, False)
         options = fields.inner("stream_options")
         self._include_usage = options.get("include_usage", bool)
@@ -96,14 +69,14 @@ class OpenAIPlan(Plan):
         self._open_choices = self._written = 0
         self._prompts: list[list[int] | None] = []
 
-    def _settle(self, stream_object: str) -> None:
-        """Called once `jobs` is set."""
+    def _finish_setup(self, stream_object: str) -> None:
+        """Called once `calls` is set."""
         self._chunk_header = {**self._header, "object": stream_object}
-        self._open_choices = sum(job.config.n for job in self.jobs)
-        if self.jobs[0].config.stream and (self._returns_ids or self._running_usage):  # no chunk tells the prompt
-            self._prompts = [self._model.prompt_ids(job.request) for job in self.jobs]
-            if self._running_usage and not self._model.tells_ids:
-                raise UnsupportedError("continuous_usage_stats needs an engine that tells token ids")
+        self._open_choices = sum(call.config.n for call in self.calls)
+        if self.calls[0].config.stream and (self._returns_ids or self._running_usage):  # no chunk has the prompt
+            self._prompts = [self._model.prompt_ids(call.request) for call in self.calls]
+            if self._running_usage and not self._model.returns_ids:
+                raise UnsupportedError("continuous_usage_stats needs an engine that returns token ids")
 
     def _choice_extras(self, choice: Any) -> dict[str, Any]:
         extras = {"token_ids": choice.token_ids} if self._returns_ids else {}
@@ -120,7 +93,7 @@ class OpenAIPlan(Plan):
             self._open_choices -= choice.finish_reason is not None
             if self._running_usage:
                 self._written += len(choice.token_ids or ())
-        return self._event(choices) | (remarks([chunk]) if chunk.usage is not None else {})
+        return self._event(choices) | (extra_fields([chunk]) if chunk.usage is not None else {})
 
     def _event(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         body: dict[str, Any] = {**self._chunk_header, "choices": choices}
@@ -128,17 +101,17 @@ class OpenAIPlan(Plan):
             body["usage"] = _counts(sum(len(prompt or ()) for prompt in self._prompts), self._written)
         elif self._include_usage:
             body["usage"] = None
-        elif self._include_usage is None and self._open_choices <= 0 and len(self._usages) == len(self.jobs):
+        elif self._include_usage is None and self._open_choices <= 0 and len(self._usages) == len(self.calls):
             body["usage"] = usage_body(list(self._usages.values()))  # ms-swift's client reads it without asking
         return body
 
     def last_events(self) -> Iterable[Any]:
-        if self._include_usage and len(self._usages) == len(self.jobs):
+        if self._include_usage and len(self._usages) == len(self.calls):
             yield {**self._chunk_header, "choices": [], "usage": usage_body(list(self._usages.values()))}
 
 
-def remarks(responses: Sequence[Any]) -> dict[str, Any]:
-    """What the contract tells beside an answer, where there is something to tell."""
+def extra_fields(responses: Sequence[Any]) -> dict[str, Any]:
+    """The contract's `inexact` and `weight_version`, where they are set."""
     inexact = list(dict.fromkeys(name for response in responses for name in getattr(response, "inexact", None) or ()))
     versions = {getattr(response, "weight_version", None) for response in responses} - {None}
     return {

@@ -35,7 +35,7 @@ def prompt_fields(name: str, prompt: Any) -> dict[str, Any]:
     return {"prompt_token_ids": prompt}
 
 
-def piece_at(model: ServedModel, prompt: list[int] | None, position: int) -> tuple[int, bytes]:
+def prompt_token_at(model: ServedModel, prompt: list[int] | None, position: int) -> tuple[int, bytes]:
     """A prompt token's id and bytes."""
     if not prompt or model.vocabulary is None:
         raise UnsupportedError("the prompt's logprobs need an engine with a tokenizer")

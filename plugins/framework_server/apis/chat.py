@@ -3,34 +3,40 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from framework import ChatCompletionResponse, ChatCompletionStreamResponse, ChatMessage, DeltaMessage, RequestConfig
+from framework import (
+    ChatCompletionResponse,
+    ChatCompletionStreamResponse,
+    ChatMessage,
+    DeltaMessage,
+    InferRequest,
+    RequestConfig,
+)
 from framework.backend import TopLogprob
-from framework_server.bodies import Fields
-from framework_server.dialects.conversation import read_conversation
-from framework_server.dialects.openai import OpenAIPlan, prompt_logprobs_body, read_config, remarks, usage_body
-from framework_server.model import ServedModel
-from framework_server.plan import Job
-
-_ROLE = {"role"}
+from framework.bodies import Fields, read_chat
+from framework_server.apis.openai import OpenAIHandler, extra_fields, prompt_logprobs_body, usage_body
+from framework_server.handler import EngineCall, RequestContext
+from framework_server.parts import PartStream
 
 
-class ChatPlan(OpenAIPlan):
+class ChatHandler(OpenAIHandler):
     id_prefix = "chatcmpl"
 
-    def __init__(self, fields: Fields, model: ServedModel) -> None:
-        super().__init__(fields, model)
-        config = RequestConfig(**read_config(fields), **fields.pick(("logprobs", "top_logprobs")))
-        fields.refuse_unless({"echo": (False,)})
-        request = read_conversation(fields, model, adapter=self._adapter, id=self._request_id)
+    def __init__(self, fields: Fields, context: RequestContext) -> None:
+        super().__init__(fields, context.model)
+        arguments = read_chat(fields, context.policy)
         fields.finish()
-        self.jobs = [Job(request, model.config_for(request, config))]
-        self._settle("chat.completion.chunk")
-        self._begun: set[int] = set()
+        config = RequestConfig(**arguments.config, stream=self._streams)
+        request = InferRequest(**arguments.request, adapter=self._adapter, id=self._request_id)
+        self.calls = [EngineCall(request, context.model.config_for(request, config))]
+        self._finish_setup("chat.completion.chunk")
+        self._begun: dict[int, PartStream] = {}
 
-    def whole(self, responses: Sequence[ChatCompletionResponse | None]) -> Any:
+    def response_body(self, responses: Sequence[ChatCompletionResponse | None]) -> Any:
         (response,) = filter(None, responses)
         choices = [
-            self._choice(choice, "message", {"role": "assistant", "refusal": None, **_message(choice.message)})
+            self._choice(
+                choice, "message", {"role": "assistant", "refusal": None, **_message(PartStream(), choice.message)}
+            )
             for choice in response.choices
         ]
         return {
@@ -40,7 +46,7 @@ class ChatPlan(OpenAIPlan):
             "usage": usage_body([response.usage]),
             **self._about_prompt(response.prompt_token_ids),
             **_scores(response),
-            **remarks([response]),
+            **extra_fields([response]),
         }
 
     def events(self, number: int, chunks: Sequence[ChatCompletionStreamResponse]) -> Iterable[Any]:
@@ -49,7 +55,7 @@ class ChatPlan(OpenAIPlan):
             for choice in chunk.choices:
                 if choice.index not in self._begun:
                     yield self._opening(choice.index)
-                choices.append(self._choice(choice, "delta", _message(choice.delta)))
+                choices.append(self._choice(choice, "delta", _message(self._begun[choice.index], choice.delta)))
             body = self._chunk(number, chunk, choices)
             if chunk.prompt_logprobs is not None:
                 body |= _scores(chunk)
@@ -59,7 +65,7 @@ class ChatPlan(OpenAIPlan):
     def _opening(self, index: int) -> dict[str, Any]:
         """The role comes alone, as from OpenAI, whose client would count a first chunk's logprobs twice."""
         about = {} if self._begun else self._about_prompt(self._prompts[0] if self._prompts else None)
-        self._begun.add(index)
+        self._begun[index] = PartStream()
         choice = {
             "index": index,
             "delta": {"role": "assistant", "content": ""},
@@ -69,7 +75,7 @@ class ChatPlan(OpenAIPlan):
         return self._event([choice]) | about
 
     def _about_prompt(self, token_ids: list[int] | None) -> dict[str, Any]:
-        return {"seed": self.jobs[0].config.seed, **({"prompt_token_ids": token_ids} if self._returns_ids else {})}
+        return {"seed": self.calls[0].config.seed, **({"prompt_token_ids": token_ids} if self._returns_ids else {})}
 
     def _choice(self, choice: Any, name: str, message: dict[str, Any]) -> dict[str, Any]:
         logprobs = None
@@ -92,8 +98,26 @@ class ChatPlan(OpenAIPlan):
         return {"token": name, "token_id": entry.token_id, "logprob": entry.logprob, "bytes": entry.bytes}
 
 
-def _message(message: ChatMessage | DeltaMessage) -> dict[str, Any]:
-    return {"content": "", **message.model_dump(mode="json", exclude_none=True, exclude=_ROLE)}
+def _message(parts: PartStream, message: ChatMessage | DeltaMessage) -> dict[str, Any]:
+    """The parts' events for one delta, or for a whole message. This API does not mark where a part closes."""
+    body: dict[str, Any] = {"content": ""}
+    calls: dict[int, dict[str, Any]] = {}
+    for action, part, delta in parts.push(message):
+        if part.kind != "call":
+            if delta:
+                body["content" if part.kind == "text" else "reasoning_content"] = delta
+        elif action == "open":
+            function = {"name": part.name, "arguments": ""}
+            calls[part.index] = {"index": part.call_index, "id": part.call_id, "type": "function", "function": function}
+        elif delta:
+            call = calls.setdefault(part.index, {"index": part.call_index, "function": {"arguments": ""}})
+            call["function"]["arguments"] += delta
+    if calls:
+        body["tool_calls"] = list(calls.values())
+    others = {name: getattr(message, name, None) for name in ("malformed_tool_call", "parse_error")}
+    if message.model_extra:  # a server's own fields
+        others |= message.model_dump(mode="json", include=set(message.model_extra))
+    return body | {name: value for name, value in others.items() if value is not None}
 
 
 def _scores(reply: ChatCompletionResponse | ChatCompletionStreamResponse) -> dict[str, Any]:

@@ -1,1 +1,0 @@
-"""Each API's requests and replies."""
