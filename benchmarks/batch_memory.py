@@ -8,15 +8,21 @@ half way and resumed, in a process of its own.
 
 import argparse
 import csv
+import functools
 import json
 import re
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.errors import BenchmarkError
+from benchmarks.timing import (
+    add_counts,
+    run_command,
+    timed,
+)
 from framework import Capabilities, EngineInfo, EngineStats, InferEngine, run_batch
 from framework.backend import EngineOptions, Generation
 
@@ -53,12 +59,12 @@ def write_input(path: Path, count: int) -> None:
 
 def run_here(source: Path, count: int) -> None:
     output = source.with_name(source.name + ".out")
-    for limit in (count // 2, None):
-        summary = run_batch(Scripted(), source, output, {"seed": 0}, field="question", limit=limit, use_tqdm=False)
-    assert (summary.rows, summary.failed) == (count, 0)
+    job = functools.partial(run_batch, Scripted(), source, output, {"seed": 0}, field="question", use_tqdm=False)
+    both = timed(lambda: [job(limit=limit) for limit in (count // 2, None)])
+    assert (both.result[-1].rows, both.result[-1].failed) == (count, 0)
     # Not getrusage, whose peak starts from the parent's.
     peak_kib = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    print(int(peak_kib) * 1024 / 1e6, time.process_time())
+    print(int(peak_kib) * 1024 / 1e6, both.cpu_seconds)
 
 
 def measure(folder: Path, kind: str, count: int) -> tuple[float, float]:
@@ -69,25 +75,28 @@ def measure(folder: Path, kind: str, count: int) -> tuple[float, float]:
     return megabytes, seconds
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description="A batch job's peak memory, on a file and on one a tenth as long.")
-    parser.add_argument("--rows", type=int, default=100_000)
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
-    parser.add_argument("--run", type=Path, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.run:
-        run_here(arguments.run, arguments.rows)
-        return 0
+def run(given: argparse.Namespace) -> None:
+    if given.run:
+        return run_here(given.run, given.rows)
     ratios = []
     with tempfile.TemporaryDirectory() as folder:
-        for kind in arguments.formats:
-            small, _ = measure(Path(folder), kind, arguments.rows // 10)
-            large, seconds = measure(Path(folder), kind, arguments.rows)
+        for kind in given.formats:
+            small, _ = measure(Path(folder), kind, given.rows // 10)
+            large, seconds = measure(Path(folder), kind, given.rows)
             ratios.append(large / small)
-            cost = f"{seconds / arguments.rows * 1e6:.0f} microseconds of CPU a row"
+            cost = f"{seconds / given.rows * 1e6:.0f} microseconds of CPU a row"
             print(f"{kind:8} {small:.1f} MB, and {large:.1f} MB on ten times the rows: {ratios[-1]:.2f}x; {cost}")
-    return int(max(ratios) > ALLOWED_RATIO)
+    if max(ratios) > ALLOWED_RATIO:
+        raise BenchmarkError(f"memory grew by more than {ALLOWED_RATIO} times")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="A batch job's peak memory, on a file and on one a tenth as long.")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--run", type=Path, help=argparse.SUPPRESS)
+    add_counts(parser, rows=100_000)
+    run_command(parser, run)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

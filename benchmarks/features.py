@@ -1,16 +1,21 @@
-"""What grammars, guessing, image caches and weight updates cost or save on the native engine. Sides take turns."""
+"""What grammars, speculation, image caches and weight updates cost or save on the native engine. Sides take turns."""
 
 import argparse
-import contextlib
 import functools
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 from benchmarks.checkpoint import DEFAULT_MODEL
 from benchmarks.machine import cpu_name
-from framework import InferRequest, load_engine
+from benchmarks.timing import (
+    Timed,
+    add_counts,
+    in_turns,
+    median_seconds,
+    run_command,
+    timed,
+)
+from framework import load_engine
 
 _FLAGS = ["has_running_water", "is_open_to_the_public", "needs_a_permit_to_visit", "was_surveyed_this_year"]
 _FORM = {
@@ -25,14 +30,8 @@ MOSTLY_FREE = {"type": "array", "items": _PERSON | {"required": ["name", "age"]}
 
 def medians(rounds: int, *sides: Callable[[], object]) -> list[float]:
     """Seconds, after a round to warm up."""
-
-    def seconds(side: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        side()
-        return time.perf_counter() - start
-
-    times = [[seconds(side) for side in sides] for _ in range(rounds + 1)]
-    return [statistics.median(column) for column in zip(*times[1:], strict=True)]
+    runs = in_turns({str(number): side for number, side in enumerate(sides)}, rounds)
+    return [median_seconds(own) for own in runs.values()]
 
 
 def grammars(model: str, rounds: int) -> None:
@@ -55,8 +54,8 @@ def grammars(model: str, rounds: int) -> None:
             print(f"masking, {count} at once: {masked:.3f} s against {free:.3f} s, {free / masked:.2f}x the speed")
 
 
-def guessing(model: str, rounds: int) -> None:
-    """Where there is nothing to copy, so that guessing can only cost."""
+def speculation(model: str, rounds: int) -> None:
+    """Where there is nothing to copy, so that proposing draft tokens can only cost."""
     topics = ["the sea", "a train", "winter", "bread", "chess", "rain", "a garden", "glass"]
     config = {"seed": 0, "temperature": 1.0, "max_tokens": 64, "ignore_eos": True}
     with (
@@ -66,8 +65,8 @@ def guessing(model: str, rounds: int) -> None:
         for count in (1, 8):
             prompts = [f"Write about {topic}." for topic in topics[:count]]
             sides = (functools.partial(each.infer, prompts, config, use_tqdm=False) for each in (on, off))
-            guessed, plain = medians(rounds, *sides)
-            print(f"n-gram guessing on free text, {count} at once: {plain / guessed:.3f}x the speed")
+            drafted, plain = medians(rounds, *sides)
+            print(f"n-gram speculation on free text, {count} at once: {plain / drafted:.3f}x the speed")
 
 
 def weights(model: str, rounds: int) -> None:
@@ -85,29 +84,32 @@ def images(model: str, rounds: int) -> None:
     from PIL import Image
 
     with load_engine(model, "native") as engine:
-        first, second = list[float](), list[float]()
+        first, second = list[Timed[Any]](), list[Timed[Any]]()
         for number in range(rounds):
             image = Image.new("RGB", (640, 480), (40 * number % 256, 90, 200))
-            for times, question in ((first, "What colour is this?"), (second, "Is there any text in it?")):
-                start = time.perf_counter()
-                engine.infer([InferRequest([{"role": "user", "content": question}], images=[image])], {"max_tokens": 1})
-                times.append(time.perf_counter() - start)
-    cold, warm = statistics.median(first), statistics.median(second)
+            for runs, question in ((first, "What colour is this?"), (second, "Is there any text in it?")):
+                request = {"messages": [{"role": "user", "content": question}], "images": [image]}
+                runs.append(timed(functools.partial(engine.infer, [request], {"max_tokens": 1})))
+    cold, warm = median_seconds(first), median_seconds(second)
     print(f"first token: {cold:.2f} s for a new image, {warm:.3f} s for a second question, {cold / warm:.0f}x")
 
 
+PARTS = {"grammars": grammars, "speculation": speculation, "weights": weights, "images": images}
+
+
+def run(given: argparse.Namespace) -> None:
+    print(cpu_name())
+    for name in given.only or PARTS:
+        PARTS[name](given.image_model if name == "images" else given.model, given.rounds)
+
+
 def main() -> None:
-    parts = {"grammars": grammars, "guessing": guessing, "weights": weights, "images": images}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts, action="append")
+    parser.add_argument("--only", choices=PARTS, action="append")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--image-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    print(cpu_name())
-    with contextlib.suppress(KeyboardInterrupt):
-        for name in arguments.only or parts:
-            parts[name](arguments.image_model if name == "images" else arguments.model, arguments.rounds)
+    add_counts(parser, rounds=5)
+    run_command(parser, run)
 
 
 if __name__ == "__main__":

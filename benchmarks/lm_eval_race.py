@@ -1,15 +1,24 @@
 """A multiple-choice task through our lm-eval model and through lm-eval's `hf`: python -m benchmarks.lm_eval_race"""
 
 import argparse
+import functools
 import json
 import random
-import statistics
 import tempfile
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.checkpoint import DEFAULT_MODEL, checkpoint_folder
+from benchmarks.timing import (
+    Ratio,
+    add_counts,
+    in_turns,
+    median_seconds,
+    print_header,
+    print_row,
+    run_command,
+    timed,
+)
 from framework.backend import available_cores
 
 # The two ways in which tasks ask. With letters, `hf` too reads a question once for all four choices.
@@ -25,8 +34,7 @@ _NAMES = ("Ada", "Bashir", "Chen", "Dara", "Emil")
 _GOODS = ("apples", "stamps", "marbles", "pencils", "tickets")
 
 
-class Run(NamedTuple):
-    seconds: float
+class Evaluation(NamedTuple):
     accuracy: float
     scores: list[float]
 
@@ -73,78 +81,75 @@ def build_task(folder: Path, style: str, shots: int, rows: list[dict[str, Any]])
     return ConfigurableTask(config=config | STYLES[style])
 
 
-def run(model: Any, task: Any, limit: int | None = None) -> Run:
-    """The whole of lm-eval's evaluation is timed, from a cold prefix cache."""
+def evaluated(model: Any, task: Any, limit: int | None = None) -> Evaluation:
+    """The whole of lm-eval's evaluation is what gets timed."""
     from lm_eval import evaluate
 
-    if hasattr(model, "engine"):
-        model.engine.flush_cache()
-    start = time.perf_counter()
     results = evaluate(model, {"race": task}, limit=limit, bootstrap_iters=0)
-    seconds = time.perf_counter() - start
     scores = [score for sample in results["samples"]["race"] for score, _ in sample["filtered_resps"]]
-    return Run(seconds, results["results"]["race"]["acc,none"], scores)
+    return Evaluation(results["results"]["race"]["acc,none"], scores)
 
 
 def tuned(peers: dict[str, Any], task: Any, batch_sizes: list[int], trial: int) -> str:
     """The dtype at which `hf` is fastest on the first few questions. Each peer is left at its best batch size."""
     best = {}
     for dtype, peer in peers.items():
-        run(peer, task, 1)
+        evaluated(peer, task, 1)
         seconds = {}
         for size in batch_sizes:
             peer.batch_size_per_gpu = size
-            seconds[size] = run(peer, task, trial).seconds
+            seconds[size] = timed(functools.partial(evaluated, peer, task, trial)).seconds
         peer.batch_size_per_gpu = min(seconds, key=seconds.__getitem__)
         best[dtype] = min(seconds.values())
     return min(best, key=best.__getitem__)
 
 
-def parse_arguments() -> argparse.Namespace:
+def new_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--gsm8k", type=Path, help="a JSONL file of GSM8K problems; without it, problems are made up")
-    parser.add_argument("--questions", type=int, default=32)
     parser.add_argument("--shots", type=int, nargs="+", default=[0, 5])
     parser.add_argument("--styles", nargs="+", choices=STYLES, default=list(STYLES))
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"], help="those that hf tries")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4, 16], help="those that hf tries")
     parser.add_argument("--trial", type=int, default=8, help="the questions on which hf tries them")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=available_cores())
-    return parser.parse_args()
+    add_counts(parser, questions=32, rounds=3, threads=available_cores())
+    return parser
 
 
-def main() -> None:
-    given, rng = parse_arguments(), random.Random(0)
+def run(given: argparse.Namespace) -> None:
     import torch
     from lm_eval.models.huggingface import HFLM
 
     from framework_lm_eval import FrameworkLM
 
     torch.set_num_threads(given.threads)
-    model = checkpoint_folder(given.model)
+    model, rng = checkpoint_folder(given.model), random.Random(0)
     peers = {dtype: HFLM(str(model), device="cpu", dtype=dtype) for dtype in given.dtypes}
     ours = {dtype: FrameworkLM(model, backend="native", dtype=dtype, threads=given.threads) for dtype in given.dtypes}
     rows = [as_choices(*each, rng) for each in problems(given.gsm8k, given.questions + max(given.shots), rng)]
     print(f"{given.model}, {given.questions} questions, {given.threads} threads; both sides use hf's best dtype\n")
-    print("| Choices | Shots | dtype | hf's batch | hf, s | Ours, s | Ratio | hf's accuracy | Ours | Largest gap |")
-    print("|---" * 10 + "|")
+    times = "hf, s", "Ours, s", "Ratio"
+    print_header("Choices", "Shots", "dtype", "hf's batch", *times, "hf's accuracy", "Ours", "Largest gap")
     with tempfile.TemporaryDirectory() as folder:
         for style, shots in ((style, shots) for style in given.styles for shots in given.shots):
             task = build_task(Path(folder), style, shots, rows[: given.questions + shots])
             dtype = tuned(peers, task, given.batch_sizes, given.trial)
-            run(ours[dtype], task, 1)
-            rounds = [(run(peers[dtype], task), run(ours[dtype], task)) for _ in range(given.rounds)]
-            seconds = [statistics.median(each.seconds for each in side) for side in zip(*rounds, strict=True)]
-            ratio = statistics.median(theirs.seconds / own.seconds for theirs, own in rounds)
-            theirs, own = rounds[0]
-            gap = max(abs(one - other) for one, other in zip(theirs.scores, own.scores, strict=True))
-            print(
-                f"| {style} | {shots} | {dtype} | {peers[dtype].batch_size} | {seconds[0]:.1f} | {seconds[1]:.1f} "
-                f"| {ratio:.2f} | {theirs.accuracy:.3f} | {own.accuracy:.3f} | {gap:.4f} |",
-                flush=True,
+            evaluated(ours[dtype], task, 1)
+            models = {"hf": peers[dtype], "ours": ours[dtype]}
+            sides = {name: functools.partial(evaluated, each, task) for name, each in models.items()}
+            theirs, own = in_turns(sides, given.rounds, before=ours[dtype].engine.flush_cache, warm_up=False).values()
+            gap = max(
+                abs(one - other) for one, other in zip(theirs[0].result.scores, own[0].result.scores, strict=True)
             )
+            seconds = (f"{median_seconds(side):.1f}" for side in (theirs, own))
+            accuracies = (f"{side[0].result.accuracy:.3f}" for side in (theirs, own))
+            ratio = f"{Ratio.of(theirs, own).median:.2f}"
+            print_row(style, shots, dtype, peers[dtype].batch_size, *seconds, ratio, *accuracies, f"{gap:.4f}")
+
+
+def main() -> None:
+    run_command(new_parser(), run)
 
 
 if __name__ == "__main__":

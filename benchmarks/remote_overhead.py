@@ -9,8 +9,6 @@ import contextlib
 import functools
 import json
 import statistics
-import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +18,16 @@ import httpx2
 from benchmarks.checkpoint import DEFAULT_MODEL
 from benchmarks.errors import BenchmarkError
 from benchmarks.machine import cpu_name
-from framework import InferEngine, InferError, load_engine
+from benchmarks.timing import (
+    Ratio,
+    add_counts,
+    in_turns,
+    median_seconds,
+    print_header,
+    print_row,
+    run_command,
+)
+from framework import InferEngine, load_engine
 
 BARE = "bare httpx"
 
@@ -72,30 +79,15 @@ def run_engine(engine: InferEngine, work: Work) -> list[int]:
     return [(list(result)[-1] if work.stream else result).usage.completion_tokens for result in results]
 
 
-def measure(client: Callable[[Work], list[int]], work: Work) -> tuple[float, float]:
-    """Seconds on the clock, and of this process's CPU."""
-    start, start_cpu = time.perf_counter(), time.process_time()
-    lengths = client(work)
-    if lengths != [work.tokens] * len(work.prompts):
-        raise BenchmarkError(f"expected {len(work.prompts)} outputs of {work.tokens} tokens, got {lengths}")
-    return time.perf_counter() - start, time.process_time() - start_cpu
-
-
 def compare(clients: dict[str, Callable[[Work], list[int]]], work: Work, rounds: int) -> None:
-    names = list(clients)
-    timings: dict[str, list[tuple[float, float]]] = {name: [] for name in names}
-    for name in names:
-        measure(clients[name], work)  # warms the connections and the server's cache
-    for index in range(rounds):
-        first = index % len(names)
-        for name in names[first:] + names[:first]:
-            timings[name].append(measure(clients[name], work))
-    for name, own in timings.items():
-        ratios = [mine[0] / bare[0] for mine, bare in zip(own, timings[BARE], strict=True)]
-        seconds, cpu = (statistics.median(column) for column in zip(*own, strict=True))
-        ratio = f"{statistics.median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    """A first round warms the connections and the server's cache."""
+    runs = in_turns({name: functools.partial(client, work) for name, client in clients.items()}, rounds)
+    for name, own in runs.items():
+        for lengths in (each.result for each in own if each.result != [work.tokens] * len(work.prompts)):
+            raise BenchmarkError(f"expected {len(work.prompts)} outputs of {work.tokens} tokens, got {lengths}")
+        cpu = 1000 * statistics.median(each.cpu_seconds for each in own) / len(work.prompts)
         replies = "streamed" if work.stream else "whole"
-        print(f"| {replies} | {name} | {seconds:.2f} | {ratio} | {1000 * cpu / len(work.prompts):.1f} |", flush=True)
+        print_row(replies, name, f"{median_seconds(own):.2f}", Ratio.of(own, runs[BARE]), f"{cpu:.1f}")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -115,11 +107,7 @@ def run(args: argparse.Namespace) -> None:
         }
         print(f"{with_ids.info.model} on server version {with_ids.info.version}; {cpu_name()}")
         print(f"{args.requests} requests of {args.tokens} tokens, {args.concurrency} at a time, {args.rounds} rounds\n")
-        print(
-            "| Replies | Client | Seconds | Ratio to bare: median (range) | Client CPU ms a request |\n"
-            + "|---" * 5
-            + "|"
-        )
+        print_header("Replies", "Client", "Seconds", "Ratio to bare: median (range)", "Client CPU ms a request")
         for stream in (False, True):
             compare(clients, Work(prompts, args.tokens, stream), args.rounds)
 
@@ -128,15 +116,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.remote_overhead", description=__doc__)
     parser.add_argument("base_url")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="its hub id or folder (default: %(default)s)")
-    for name, default in {"requests": 8, "tokens": 32, "concurrency": 4, "rounds": 9}.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
-    args = parser.parse_args()
-    if min(args.requests, args.tokens, args.concurrency, args.rounds) < 1:
-        parser.error("every count must be at least 1")
-    try:
-        run(args)
-    except (BenchmarkError, InferError, httpx2.HTTPError) as error:
-        sys.exit(f"error: {error}")
+    add_counts(parser, requests=8, tokens=32, concurrency=4, rounds=9)
+    run_command(parser, run, httpx2.HTTPError)
 
 
 if __name__ == "__main__":
