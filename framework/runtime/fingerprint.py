@@ -26,7 +26,17 @@ _MODEL_FILES = re.compile(
 )
 # Every other field of `info` is part of the fingerprint.
 _OPERATIONAL_INFO = frozenset(
-    {"version", "inner_version", "threads", "replicas", "tensor_parallel_size", "cuda_graphs", "matmuls", "hidden_size"}
+    {
+        "version",
+        "inner_version",
+        "threads",
+        "replicas",
+        "tensor_parallel_size",
+        "cuda_graphs",
+        "matmuls",
+        "products",
+        "hidden_size",
+    }
 )
 # For options that no options class declares, such as vLLM's own arguments.
 _OPERATIONAL_NAME = re.compile(

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from framework import InvalidRequestError, load_engine
-from framework_scaffolding.fingerprint import controller_fingerprint
 from framework_scaffolding.llm import Limits, ScaffoldingLlm
 from framework_scaffolding.specs import as_controller
 from framework_scaffolding.tasks import GENERATION
@@ -34,7 +33,3 @@ class ControllerEngine(ScaffoldingLlm):
             inner.close()
             raise
         self._loaded.append(inner)
-        self._controller, self._by_role = controller, workers
-
-    def fingerprint(self) -> dict[str, Any]:
-        return controller_fingerprint(self._controller, self._by_role)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from framework import BaseInferEngine
-from framework.backend import as_engine, unidentified
+from framework import InferEngine
+from framework.backend import unidentified
 from framework_scaffolding.controller import Controller
 from framework_scaffolding.reward import RewardModel
 from framework_scaffolding.specs import arguments_of, name_of
@@ -18,7 +18,7 @@ def controller_fingerprint(controller: object, by_role: Mapping[str, Any]) -> di
     inner = by_role[GENERATION]
     others = {role: worker for role, worker in by_role.items() if worker is not inner}
     arguments = {name: each for name, each in arguments_of(controller).items() if name not in _WORKER_ARGUMENTS}
-    return as_engine(inner).fingerprint() | {
+    return dict(inner.fingerprint()) | {
         "controller": name_of(controller),
         "controller_arguments": arguments,
         "controller's code": unidentified() if _runs_callers_code(controller) else None,
@@ -27,8 +27,8 @@ def controller_fingerprint(controller: object, by_role: Mapping[str, Any]) -> di
 
 
 def _facts(worker: object) -> dict[str, Any]:
-    if isinstance(worker, BaseInferEngine):
-        return {name: fact for name, fact in as_engine(worker).fingerprint().items() if name != "max_model_len"}
+    if isinstance(worker, InferEngine):
+        return {name: fact for name, fact in worker.fingerprint().items() if name != "max_model_len"}
     return worker.fingerprint() if isinstance(worker, RewardModel) else {"function": unidentified()}
 
 

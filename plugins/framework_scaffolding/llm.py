@@ -1,6 +1,7 @@
 """A controller with its workers. It is an engine too."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import version
@@ -10,7 +11,6 @@ from pydantic import Field
 
 from framework import (
     BaseInferEngine,
-    Capabilities,
     EngineInfo,
     EngineStats,
     InferEngine,
@@ -18,8 +18,17 @@ from framework import (
     InvalidRequestError,
     UnsupportedError,
 )
-from framework.backend import AsyncEngine, EngineOptions, Generation, LoopThread, PreparedRequest, StrictModel
+from framework.backend import (
+    AsyncEngine,
+    EngineOptions,
+    Generation,
+    LoopThread,
+    PreparedRequest,
+    StrictModel,
+    as_engine,
+)
 from framework_scaffolding.controller import Controller, ControllerLike, Result
+from framework_scaffolding.fingerprint import controller_fingerprint
 from framework_scaffolding.result import ControllerHandle, ScaffoldingResponse, ScaffoldingResult
 from framework_scaffolding.reward import RewardModel
 from framework_scaffolding.solver import Solver
@@ -52,24 +61,23 @@ class ScaffoldingLlm(AsyncEngine):
         controller = as_controller(controller)
         limits = Limits(max_parallel_requests=max_parallel_requests, timeout=timeout)
         given = dict(workers) if isinstance(workers, Mapping) else {GENERATION: workers}
-        if not isinstance(inner := given.get(GENERATION), BaseInferEngine):
+        if not isinstance(given.get(GENERATION), BaseInferEngine):
             raise InvalidRequestError(f"workers must be an engine, or a dict that has one under {GENERATION!r}")
-        by_role = {"judge": inner} | {
-            role: RewardModel(each) if isinstance(each, str | os.PathLike) else each for role, each in given.items()
-        }
+        self._inner = inner = as_engine(given[GENERATION])
+        by_role = {"judge": inner} | {role: _worker(each) for role, each in (given | {GENERATION: inner}).items()}
+        borrowed = [inner, *(by_role[role] for role, each in given.items() if not isinstance(each, str | os.PathLike))]
         if isinstance(controller, Controller):
             controller.add_workers(by_role)
-        self._inner = inner
+        by_role = {role: _worker(each) for role, each in by_role.items()}  # the controller may have added some
+        self._controller, self._by_role = controller, by_role
         self._given = list(given.values())
-        self._loaded = [each for each in by_role.values() if all(each is not other for other in self._given)]
+        self._loaded = [each for each in by_role.values() if all(each is not other for other in borrowed)]
         pool = Workers(by_role)
         self._solver = Solver(controller, pool, limits.max_parallel_requests, limits.timeout)
-        capabilities = inner.capabilities if isinstance(inner, InferEngine) else Capabilities.everything()
         with LoopThread("framework-controller") as loop:
             loop.at_close(pool.close)
-            super().__init__(loop, self._solver, _info(controller, by_role), capabilities, None, EngineOptions())
-        if isinstance(inner, InferEngine):  # a prompt means here exactly what it means there
-            self.preparer, self.steered = inner.preparer, inner.steered
+            super().__init__(loop, self._solver, _info(controller, by_role), inner.capabilities, None, EngineOptions())
+        self.preparer, self.steered = inner.preparer, inner.steered  # a prompt means here exactly what it means there
 
     @overload
     def generate(self, prompts: str | InferRequest, request_config: Any = None) -> ScaffoldingResponse: ...
@@ -92,8 +100,7 @@ class ScaffoldingLlm(AsyncEngine):
     def check_request(self, request: PreparedRequest) -> None:
         if request.config.n > 1 and (request.config.num_beams > 1 or request.config.best_of):
             raise UnsupportedError("a controller runs once for each choice, so num_beams and best_of need n=1")
-        if isinstance(self._inner, InferEngine):
-            self._inner.check_request(request)
+        self._inner.check_request(request)
 
     def new_handle(self, generation: Generation) -> ControllerHandle:
         return ControllerHandle(generation, self, self._solver.expect(generation))
@@ -101,40 +108,45 @@ class ScaffoldingLlm(AsyncEngine):
     def stats(self) -> EngineStats:
         """The generation engine's, with the problems that have no turn yet counted as waiting."""
         own = super().stats()
-        inner = self._inner.stats() if isinstance(self._inner, InferEngine) else EngineStats(running=own.running)
+        inner = EngineStats(running=own.running)
+        with contextlib.suppress(UnsupportedError):
+            inner = self._inner.stats()
         return inner.model_copy(update={"waiting": inner.waiting + own.waiting, "controllers": own.running})
 
+    def fingerprint(self) -> dict[str, Any]:
+        return controller_fingerprint(self._controller, self._by_role)
+
     def flush_cache(self) -> None:
-        self._full_inner().flush_cache()
+        self._usable_inner().flush_cache()
 
     def score(self, pairs: Iterable[Any], **kwargs: Any) -> list[Any]:
-        return self._full_inner().score(pairs, **kwargs)
+        return self._usable_inner().score(pairs, **kwargs)
 
     async def score_async(self, pairs: Iterable[Any], **kwargs: Any) -> list[Any]:
-        return await self._full_inner().score_async(pairs, **kwargs)
+        return await self._usable_inner().score_async(pairs, **kwargs)
 
     @property
     def weight_version(self) -> int | None:
-        return self._inner.weight_version if isinstance(self._inner, InferEngine) else None
+        return self._inner.weight_version
 
     @property
     def adapters(self) -> Mapping[str, str]:
-        return self._inner.adapters if isinstance(self._inner, InferEngine) else {}
+        return self._inner.adapters
 
     def update_weights(self, weights: Any) -> int:
-        return self._change(self._full_inner().update_weights, weights)
+        return self._change(self._usable_inner().update_weights, weights)
 
     def sleep(self) -> None:
-        self._change(self._full_inner().sleep)
+        self._change(self._usable_inner().sleep)
 
     def wake(self) -> None:
-        self._full_inner().wake()
+        self._usable_inner().wake()
 
     def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
-        self._change(self._full_inner().load_adapter, name, source)
+        self._change(self._usable_inner().load_adapter, name, source)
 
     def unload_adapter(self, name: str) -> None:
-        self._change(self._full_inner().unload_adapter, name)
+        self._change(self._usable_inner().unload_adapter, name)
 
     def close(self) -> None:
         super().close()
@@ -148,11 +160,15 @@ class ScaffoldingLlm(AsyncEngine):
     def _change(self, method: Callable[..., Result], *arguments: Any) -> Result:
         return self.between_requests(lambda: asyncio.to_thread(method, *arguments))
 
-    def _full_inner(self) -> InferEngine:
+    def _usable_inner(self) -> InferEngine:
         self.require_usable()
-        if not isinstance(self._inner, InferEngine):
-            raise UnsupportedError("the generation engine can only generate")
         return self._inner
+
+
+def _worker(given: Any) -> Any:
+    if isinstance(given, str | os.PathLike):
+        return RewardModel(given)
+    return as_engine(given) if isinstance(given, BaseInferEngine) else given
 
 
 def _close(workers: Iterable[Any]) -> None:
@@ -162,17 +178,16 @@ def _close(workers: Iterable[Any]) -> None:
 
 
 def _info(controller: ControllerLike, by_role: Mapping[str, Any]) -> EngineInfo:
-    engine = by_role[GENERATION]
-    unknown = {"backend": type(engine).__name__, "model": "unknown", "max_model_len": 0}
-    inner = engine.info.model_dump() if isinstance(engine, InferEngine) else unknown
-    engines = [each for each in by_role.values() if isinstance(each, BaseInferEngine)]
+    inner = by_role[GENERATION].info.model_dump()
+    engines = [each for each in by_role.values() if isinstance(each, InferEngine)]
     own = {
         "backend": "controller",
         "version": version("framework-infer"),
+        "model": inner["model"] or "unknown",
         "controller": name_of(controller),
         "controller_arguments": arguments_of(controller),
         "inner_backend": inner["backend"],
-        "inner_version": inner.get("version"),
-        "batch_invariant": all(isinstance(each, InferEngine) and each.info.batch_invariant for each in engines),
+        "inner_version": inner["version"] or None,
+        "batch_invariant": all(each.info.batch_invariant for each in engines),
     }
     return EngineInfo.model_validate(inner | own)

@@ -5,25 +5,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from framework import (
-    BaseInferEngine,
     ChatCompletionResponse,
     ChatMessage,
     InferEngine,
     InferHandle,
     InferRequest,
     InvalidRequestError,
-    UnsupportedError,
 )
 from framework.backend import TokenLogprob
 from framework_scaffolding.record import Step
 from framework_scaffolding.tasks import Generate, Output
 
 
-async def generate(engine: BaseInferEngine, task: Generate, step: Step) -> None:
+async def generate(engine: InferEngine, task: Generate, step: Step) -> None:
     if task.until is None:
         return _take(await engine.infer_async(task.request, task.config), step)
-    if not isinstance(engine, InferEngine):
-        raise UnsupportedError(f"the {task.role} engine has no submit, which until needs")
     handle = engine.submit(task.request, task.config)
     try:
         cut = await _watch(handle, task.until)

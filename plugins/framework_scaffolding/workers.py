@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from framework import BaseInferEngine, InferEngine, InvalidRequestError, UnsupportedError
+from framework import InferEngine, InvalidRequestError
 from framework.backend import unknown_name
 from framework_scaffolding.record import Step
 from framework_scaffolding.reward import RewardModel
@@ -40,10 +40,10 @@ class Workers:
             case Call():
                 step.result = await _call(self._calls, task.function, *task.arguments, **task.keywords)
             case Detokenize():
-                step.result = self._full_engine(task.role).detokenize(task.token_ids, skip_special_tokens=True)
+                step.result = self.engine(task.role).detokenize(task.token_ids, skip_special_tokens=True)
 
     async def _score(self, task: Likelihood, step: Step) -> None:
-        engine = self._full_engine(task.role)
+        engine = self.engine(task.role)
         (step.result,) = await engine.score_async([(task.context, task.continuation)])
         context = task.context.tolist() if hasattr(task.context, "tolist") else task.context
         is_ids = isinstance(context, list | tuple) and all(isinstance(each, int) for each in context)
@@ -66,14 +66,9 @@ class Workers:
             raise InvalidRequestError(unknown_name("role", role, self._by_role))
         return self._by_role[role]
 
-    def engine(self, role: str) -> BaseInferEngine:
-        if not isinstance(engine := self._worker(role), BaseInferEngine):
+    def engine(self, role: str) -> InferEngine:
+        if not isinstance(engine := self._worker(role), InferEngine):
             raise InvalidRequestError(f"the {role} worker must be an engine, not {type(engine).__name__}")
-        return engine
-
-    def _full_engine(self, role: str) -> InferEngine:
-        if not isinstance(engine := self.engine(role), InferEngine):
-            raise UnsupportedError(f"the {role} engine can only generate")
         return engine
 
 

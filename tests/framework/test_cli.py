@@ -1,5 +1,6 @@
 import io
 import json
+import logging
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from checks import one
 from scripted import ScriptedEngine
 from seeing import drawn, save_seeing_model
 
-from framework import InferRequest, RequestConfig, load_engine
+from framework import InferError, InferRequest, RequestConfig, load_engine
 from framework.apps.cli import answer, flags, main
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
@@ -142,3 +143,27 @@ def test_a_model_cannot_send_commands_to_the_terminal(capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     answer.show("a\x1b[2J\n")
     assert capsys.readouterr().out == "a\\x1b[2J\n"
+
+
+ESCAPES = "\x1b]0;MARK\x07\x9b2J\u202e"
+
+
+def has_escapes(text):
+    return any(character in text for character in "\x1b\x07\x9b\u202e")
+
+
+def test_no_error_log_or_json_holds_control_characters(cli, monkeypatch, tmp_path, caplog):
+    (source := tmp_path / "p.jsonl").write_text(json.dumps({"messages": [{"role": ESCAPES}]}))
+    for arguments in (["compare", "--input", str(source), "-b", "top_k=1"], ["run", "Hi", "--" + ESCAPES]):
+        status, _, error = cli(*arguments)
+        assert status == 2 and "MARK" in error and not has_escapes(error)
+
+    def load(_):
+        logging.getLogger("another.library").warning("its config says %s", ESCAPES)
+        return ScriptedEngine(ESCAPES)
+
+    monkeypatch.setattr(flags.Setup, "load", load)
+    printed = cli("run", "Hi", "--json", "--max-tokens", "32")[1]
+    assert json.loads(printed)["choices"][0]["message"]["content"] == ESCAPES and not has_escapes(printed)
+    assert "MARK" in caplog.records[-1].getMessage() and not has_escapes(caplog.records[-1].getMessage())
+    assert not has_escapes(str(InferError(ESCAPES)))

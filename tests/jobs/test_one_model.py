@@ -15,6 +15,7 @@ from toy import ToyEngine
 
 from framework import BaseInferEngine, EngineError, InvalidRequestError, load_engine, run_batch
 from framework.backend import EngineOptions
+from framework_scaffolding import BestOfN, ScaffoldingLlm
 
 SHORT = {"max_tokens": 2, "seed": 0}
 
@@ -88,6 +89,20 @@ def test_what_cannot_be_identified_is_not_resumed_unasked(files):
     config = {"logits_processors": [lambda ids, logits: logits]}
     run(files, EchoEngine(), config, overwrite=True)
     refused(files, EchoEngine(), "the logits_processors cannot be identified", config)
+
+
+def test_a_controllers_workers_and_functions_decide_the_answers(files):
+    def llm(score, **workers):
+        return ScaffoldingLlm(BestOfN(n=2, score=score), {"generation": ScriptedEngine("x"), **workers})
+
+    files.write(["a"])
+    with llm("likelihood", other=ScriptedEngine("x")) as first, llm("likelihood", other=EchoEngine()) as second:
+        run(files, first)
+        assert run(files, first).resumed == 1
+        refused(files, second, "other backend was 'scripted'")
+    with llm(lambda request, text: 1) as own:
+        run(files, own, overwrite=True)
+        refused(files, own, "the controller's code cannot be identified")
 
 
 def test_a_backends_new_option_is_recorded_without_being_listed(files):

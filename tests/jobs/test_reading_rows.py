@@ -44,6 +44,7 @@ SAVED = {
     "title.csv": "Prompt,\nSaved today, by me\n,\n" + table() + ",\n\n",
     "joined.csv": table(rows=ROWS[:1]) + "\ufeff" + table(rows=ROWS[1:]),
     "trailing.csv": table().replace('"\n', '",\n').replace("b\n", "b,\n"),
+    "fenced.csv": f"```csv\n{table()}```\n",
     "typed.csv": table().replace("id,", '"id", ').replace("1,", "1, ").replace("2,", "2, "),
     "spaced.csv": table().replace("id,prompt", " id , prompt ,"),
 }

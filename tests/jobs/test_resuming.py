@@ -174,7 +174,12 @@ def test_the_longest_streak_does_not_depend_on_the_order_of_finishing(failed, ra
 
 
 @pytest.mark.parametrize(
-    "refusal", [Reply({"error": "no"}, 401), Reply({"error": {"code": "insufficient_quota"}}, 429)]
+    "refusal",
+    [
+        Reply({"error": "no"}, 401),
+        Reply({"error": "revoked"}, 403),
+        Reply({"error": {"code": "insufficient_quota"}}, 429),
+    ],
 )
 def test_a_refused_key_or_a_spent_quota_stops_the_job(files, refusal):
     class Metered(MockOpenAI):
@@ -187,7 +192,7 @@ def test_a_refused_key_or_a_spent_quota_stops_the_job(files, refusal):
     paths = files.write(list("abcdef"))
     with Metered() as server:
         with load_engine("echo", base_url=server.url, api_key="sk-old") as engine:
-            with pytest.raises(EngineError, match=r"stopped: .*4(01|29)"):
+            with pytest.raises(EngineError, match=r"stopped: .*4(01|03|29)"):
                 run_batch(engine, *paths, max_in_flight=1)
             assert files.read("response") == list("abc")
         server.left = 3

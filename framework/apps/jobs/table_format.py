@@ -35,6 +35,7 @@ class TableFormat:
     delimiter: str
     spaced: bool  # typed as "a, b, c"
     quoted: bool = True
+    fenced: bool = False  # copied from Markdown, with its ``` lines
 
     def unquoted(self) -> Self:
         return replace(self, quoted=False)
@@ -105,6 +106,7 @@ def find_format(top: list[str], name: str, wanted: Collection[str]) -> TableForm
     if _filled(found.header) == 1 and (table := _table_below(top, found, headers)):
         found = table
     _require_no_rows_above(top, found)
+    found = replace(found, fenced=found.header_line > 1 and top[found.header_line - 2].startswith("```"))
     where = f"{name}, line {found.header_line}"
     if any(map(is_undecoded, found.header)):
         raise InvalidRequestError(f"{where}: {NOT_UTF8}")

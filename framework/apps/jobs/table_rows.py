@@ -31,6 +31,8 @@ def table_rows(text: TextIO, name: str, wanted: Collection[str], quoting: Quotin
 
 def _filled_records(table: TableFormat, text: TextIO) -> Iterator[tuple[int, list[str]]]:
     for line, cells in table.records(bounded_lines(text, table.name)):
+        if table.fenced and cells == ["```"]:
+            continue
         if len(table.header) == 1:
             if cells == [""] or any(map(str.strip, cells)):  # a writer quotes an empty cell so that its row stays
                 yield line, cells

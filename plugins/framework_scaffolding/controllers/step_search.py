@@ -44,7 +44,7 @@ class StepBeamSearch(Scoring):
     max_steps: int = Field(default=16, ge=1)  # the last runs on to the end
 
     def add_workers(self, workers: dict[str, Any]) -> None:
-        if (text := getattr(workers[GENERATION], "model_text", None)) and text.encoder_decoder:
+        if (text := workers[GENERATION].model_text) and text.encoder_decoder:
             raise UnsupportedError(f"{self.name} continues its prompt, so it needs a decoder-only model")
         super().add_workers(workers)
 
