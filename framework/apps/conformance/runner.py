@@ -14,6 +14,7 @@ from framework.apps.reporting.records import EngineSummary
 from framework.apps.reporting.rounding import tolerance_for
 from framework.contract.base import BaseInferEngine
 from framework.contract.errors import InvalidRequestError, UnsupportedError, one_line, unknown_name
+from framework.runtime.bare import as_engine
 
 DEFAULT_TIMEOUT = 300.0
 _DETAIL_LENGTH = 600
@@ -62,10 +63,8 @@ def require_timeout(timeout: float) -> None:
 
 class Runner:
     def __init__(self, engine: BaseInferEngine, tolerance: float | None, timeout: float) -> None:
-        if not isinstance(engine, BaseInferEngine):
-            raise InvalidRequestError(f"expected a loaded engine, not {type(engine).__name__}; see load_engine")
         require_timeout(timeout)
-        self.engine = engine
+        self.engine = as_engine(engine)
         self._tolerance = tolerance if tolerance is None else tolerance_for(tolerance)
         self._timeout = timeout
         self._facts: dict[Hashable, Any] = {}

@@ -6,10 +6,10 @@ from typing import Any, TypeVar, cast
 from framework.apps.conformance.outcomes import Broken, Drift, NearTie, Unobservable, expect
 from framework.apps.reporting.rounding import tolerance_for, widened
 from framework.apps.reporting.traces import LOGPROB_WISHES, PLAIN_SAMPLING, Step, keys_of, shared_length, steps_of
-from framework.contract.base import BaseInferEngine
 from framework.contract.errors import BatchError, InferError, InvalidRequestError, UnsupportedError
 from framework.contract.requests import InferRequest, RequestConfig
 from framework.contract.responses import ChatCompletionResponse, ChatCompletionStreamResponse
+from framework.runtime.bare import BareEngine
 from framework.runtime.engine import InferEngine
 
 Fact = TypeVar("Fact")
@@ -35,7 +35,7 @@ def from_ids(token_ids: Sequence[int]) -> InferRequest:
 
 class Subject:
     def __init__(
-        self, engine: BaseInferEngine, tolerance: float | None, facts: dict[Hashable, Any], options: Set[str]
+        self, engine: InferEngine, tolerance: float | None, facts: dict[Hashable, Any], options: Set[str]
     ) -> None:
         self.engine = engine
         self.inexact: set[str] = set()  # those of the check's options that its responses listed
@@ -120,8 +120,6 @@ class Subject:
         """The engine, if it can turn text into ids and back."""
 
         def find() -> InferEngine | None:
-            if not isinstance(self.engine, InferEngine):
-                return None
             try:
                 self.engine.detokenize(self.engine.tokenize("a"))
             except UnsupportedError:
@@ -130,9 +128,10 @@ class Subject:
 
         return self.remember("tokenizer", find)
 
-    @property
-    def info(self) -> Any:
-        return getattr(self.engine, "info", None)
+    def require_full(self, feature: str) -> None:
+        """For a check that, on a bare engine, would test only its wrapper."""
+        if isinstance(self.engine, BareEngine):
+            raise Unobservable(f"only an InferEngine has {feature}")
 
     @property
     def tolerance(self) -> float:
@@ -144,7 +143,7 @@ class Subject:
 
     @property
     def repeats_exactly(self) -> bool:
-        return bool(getattr(self.info, "batch_invariant", False))
+        return self.engine.info.batch_invariant
 
     @property
     def slack(self) -> float:

@@ -123,7 +123,7 @@ def whole_prompt(subject: Subject) -> None:
     if not subject.has_candidates:
         raise Unobservable("the engine reports no top_logprobs")
     ending = " The tide came in, and the tide went out." * 3 + " The secret word is"
-    if (getattr(subject.info, "max_model_len", None) or 256) < 256:
+    if (subject.engine.info.max_model_len or 256) < 256:
         raise Unobservable("the context is too short")
     # Equal in length, so that the positions stay the same.
     first, second = (
@@ -134,7 +134,7 @@ def whole_prompt(subject: Subject) -> None:
 
 @check("A prompt beyond the context is refused, never cut short.")
 def long_prompt(subject: Subject) -> None:
-    context = getattr(subject.info, "max_model_len", None)
+    context = subject.engine.info.max_model_len
     if not context or context > _LONGEST_CONTEXT_TRIED:
         raise Unobservable(f"the engine states no context of up to {_LONGEST_CONTEXT_TRIED} tokens")
     _expect_refusal(subject, subject.prompt("a b " * context), f"{2 * context} words in a context of {context}")
@@ -165,10 +165,8 @@ def _expect_refusal(subject: Subject, request: InferRequest | str, what: str) ->
 
 @check("No option that the engine declares as exact is refused without a caveat.")
 def capabilities(subject: Subject) -> None:
-    stated = getattr(subject.engine, "capabilities", None)
-    declared = set(getattr(stated, "exact", ())) - {
-        each.option for each in getattr(stated, "caveats", ()) if each.refused
-    }
+    stated = subject.engine.capabilities
+    declared = stated.exact - {each.option for each in stated.caveats if each.refused}
     if not declared:
         raise Unobservable("the engine declares no option")
     sampled = {"temperature": 1.0} if subject.accepts(temperature=1.0) else {}

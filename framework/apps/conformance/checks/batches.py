@@ -49,8 +49,7 @@ def threads(subject: Subject) -> None:
 
 @check("With return_exceptions, a bad request fails alone.")
 def batch_errors(subject: Subject) -> None:
-    if not isinstance(subject.engine, InferEngine):
-        raise Unobservable("only an InferEngine has return_exceptions")
+    subject.require_full("return_exceptions")
     good = subject.prompts[0]
     results = subject.infer([good, "", good], subject.config(max_tokens=2), return_exceptions=True)
     failed = [isinstance(result, InferError) for result in results]
@@ -68,8 +67,6 @@ def inputs_unchanged(subject: Subject) -> None:
 
 @check("A cached prompt gets the same answer, and flush_cache forgets it.")
 def prefix_cache(subject: Subject) -> None:
-    if not isinstance(subject.engine, InferEngine):
-        raise Unobservable("only an InferEngine has flush_cache")
     request = subject.prompt("Rain fell on the harbour, and the boats stayed in. " * 2 + "Then")
     flushes = _flush(subject.engine)
     cold, warm = (subject.ask(request, max_tokens=4, **subject.with_candidates) for _ in range(2))

@@ -8,7 +8,6 @@ from framework.apps.conformance.check import check
 from framework.apps.conformance.outcomes import Broken, Unobservable, expect
 from framework.apps.conformance.subject import Subject
 from framework.contract.errors import UnsupportedError
-from framework.runtime.engine import InferEngine
 
 _LONGEST = 1024
 _SHORT = 8
@@ -32,12 +31,10 @@ def closing_stops_work(subject: Subject) -> None:
 
 @check("Cancelling a request stops its work.")
 def cancel_stops_work(subject: Subject) -> None:
-    engine = subject.engine
-    if not isinstance(engine, InferEngine):
-        raise Unobservable("only an InferEngine has submit")
+    subject.require_full("submit")
 
     def start(fields: dict[str, Any]) -> Callable[[], object]:
-        handle = engine.submit(subject.prompts[1], subject.config(**fields))
+        handle = subject.engine.submit(subject.prompts[1], subject.config(**fields))
         chunks = iter(handle)
         next(chunks)
         return lambda: (handle.cancel(), chunks)  # the stream is held, since dropping it would cancel too
@@ -46,7 +43,7 @@ def cancel_stops_work(subject: Subject) -> None:
 
 
 def _expect_work_to_stop(subject: Subject, start: Callable[[dict[str, Any]], Callable[[], object]]) -> None:
-    length = min((getattr(subject.info, "max_model_len", None) or _LONGEST) - _ROOM_FOR_PROMPT, _LONGEST)
+    length = min((subject.engine.info.max_model_len or _LONGEST) - _ROOM_FOR_PROMPT, _LONGEST)
     if length < 16 * _SHORT:
         raise Unobservable("the context is too short")
     endless = {"ignore_eos": True} if subject.accepts(ignore_eos=True) else {}
@@ -85,8 +82,6 @@ def _expect_work_to_stop(subject: Subject, start: Callable[[dict[str, Any]], Cal
 
 
 def _load(subject: Subject) -> int:
-    if not isinstance(subject.engine, InferEngine):
-        return 0
     try:
         stats = subject.engine.stats()
     except UnsupportedError:

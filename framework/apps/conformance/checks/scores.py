@@ -7,9 +7,7 @@ from framework.apps.conformance.check import check
 from framework.apps.conformance.outcomes import Unobservable, expect
 from framework.apps.conformance.subject import Subject, from_ids
 from framework.apps.reporting.traces import Step, steps_of
-from framework.contract.errors import UnsupportedError
 from framework.contract.responses import ChatCompletionResponse, TokenLogprob
-from framework.runtime.engine import InferEngine
 
 _SCORED = 6  # tokens
 
@@ -41,8 +39,7 @@ def no_tokens(subject: Subject) -> None:
 
 @check("score gives each continuation the logprobs that generating it reported.", "logprobs")
 def scoring(subject: Subject) -> None:
-    if not isinstance(engine := subject.engine, InferEngine):
-        raise UnsupportedError("the engine has no score method")
+    engine = subject.engine
     engine.score([("Once upon a", " time")])
     prompt, written, steps = _own_answer(subject)
     whole, rest = engine.score([(prompt, written), (prompt + written[:1], written[1:])])

@@ -8,7 +8,6 @@ from framework.apps.conformance.outcomes import Unobservable, expect
 from framework.apps.conformance.subject import Subject, chat
 from framework.contract.requests import InferRequest
 from framework.contract.responses import ChatCompletionResponse
-from framework.runtime.engine import InferEngine
 
 _SHORT_QUESTIONS = ("Answer with one word: what colour is snow?", "Say hello.")
 
@@ -98,7 +97,7 @@ def stop_within(text: str) -> tuple[int, str]:
 
 def _forcing_eos(subject: Subject) -> list[dict[str, Any]]:
     """For each EOS id, the fields that make it the first token."""
-    if not isinstance(subject.engine, InferEngine) or subject.tokenizer is None:
+    if subject.tokenizer is None:
         return []
     eos_ids = subject.engine.preparer.prepare(subject.prompts[0], subject.config()).stop_ids
     forcing: list[dict[str, Any]] = [{"logit_bias": {token_id: 100}} for token_id in sorted(eos_ids)]
