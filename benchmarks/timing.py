@@ -92,9 +92,10 @@ def run_command(
     parser: argparse.ArgumentParser, run: Callable[[argparse.Namespace], object], *expected: type[Exception]
 ) -> None:
     """Reports a failure in one line."""
+    failures = (BenchmarkError, InferError, *expected)
     try:
         run(parser.parse_args())
-    except (BenchmarkError, InferError, *expected) as error:
+    except failures as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

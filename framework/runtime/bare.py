@@ -56,7 +56,7 @@ class BareEngine(InferEngine):
         return_exceptions: bool | None = None,
         **kwargs: Any,
     ) -> list[Any]:
-        given = {"use_tqdm": use_tqdm, "metrics": metrics}
+        given: dict[str, Any] = {"use_tqdm": use_tqdm, "metrics": metrics}
         infer = functools.partial(self.wrapped.infer, **{k: v for k, v in given.items() if v is not None}, **kwargs)
         if not return_exceptions:
             return infer(infer_requests, request_config)

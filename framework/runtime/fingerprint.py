@@ -140,7 +140,7 @@ def _option(value: object) -> str:
 
 def _model_files(name: str) -> list[Path]:
     try:
-        path = Path(name).expanduser()
+        path = Path(name).expanduser().absolute()
         if path.is_file() or not name:
             return [path] if name else []
         return sorted(each for each in path.iterdir() if _MODEL_FILES.fullmatch(each.name) and each.is_file())

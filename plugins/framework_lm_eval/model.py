@@ -14,8 +14,8 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simpl
 from pydantic import Field
 from tqdm import tqdm
 
-from framework import InferEngine, InferError, InferRequest, InvalidRequestError, RequestConfig, load_engine
-from framework.backend import StrictModel
+from framework import BaseInferEngine, InferError, InferRequest, InvalidRequestError, RequestConfig, load_engine
+from framework.backend import StrictModel, as_engine
 from framework_lm_eval.generating import config_for, text_of
 from framework_lm_eval.greedy import are_greedy
 from framework_lm_eval.prompts import Prompts
@@ -59,12 +59,10 @@ class FrameworkLM(LM):  # type: ignore[misc]
             given.pop(name, None)
         if given.get("device") in (None, "auto"):
             given.pop("device", None)
-        self._owns_engine = not isinstance(pretrained, InferEngine)
+        self._owns_engine = not isinstance(pretrained, BaseInferEngine)
         if given and not self._owns_engine:
             raise InvalidRequestError(f"the engine is already loaded, so {min(given)} cannot apply")
-        engine = load_engine(pretrained, **given) if self._owns_engine else pretrained
-        if not isinstance(engine, InferEngine):
-            raise InvalidRequestError("lm-eval needs a backend that is built on InferEngine")
+        engine = as_engine(load_engine(pretrained, **given) if self._owns_engine else pretrained)
         self.engine = engine
         self._cuts: collections.Counter[str] = collections.Counter()
         self._adapter = settings.peft or settings.adapter

@@ -140,7 +140,8 @@ class ReplicaActor:
         try:
             async for chunk in chunks:
                 self._tell(number, chunk)
-            return await handle
+            response = await handle
+            return response
         finally:
             handle.cancel()
 

@@ -37,7 +37,7 @@ def test_each_row_gets_the_engines_own_answer_and_keeps_its_columns(files, engin
     for index, (row, line) in enumerate(zip(rows, files.read(), strict=True)):
         request = {name: value for name, value in row.items() if name in InferRequest.model_fields}
         (alone,) = engine.infer([request], {"max_tokens": row.get("max_tokens", 5), "seed": row_seed(7, index)})
-        usage = alone.usage.model_dump(exclude={"prompt_tokens_details"})
+        usage = alone.usage.model_dump(include={"prompt_tokens", "completion_tokens", "total_tokens"})
         assert line == {**row, "response": alone.text, "finish_reason": alone.choices[0].finish_reason, "usage": usage}
 
 

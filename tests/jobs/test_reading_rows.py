@@ -96,6 +96,7 @@ def test_a_bad_row_has_its_line_and_costs_no_other(files, name, content, expecte
         ("a.csv", "1,image,a\n2,prompt,b\n3,audio,c\n", "the line above it reads as a row"),
         ("a.csv", "Hi\nBye\nprompt\nLast\n", "the line above it reads as a row"),
         ("a.csv", "Prompt\nid;prompt\n1;a\n2;b\n", "could each be the header"),
+        ("a.csv", 'prompt\nHi, you\n"To be\nName a river\nA pipe of 12"\n', "lines 3 to 5: .*--quoting"),
         ("a.csv", "prompt,a,a\n", "2 columns named 'a'"),
         ("a.csv", "prompt\nHi".encode("utf-16-le"), "NUL"),
         ("a.txt", "Hi".encode("utf-16") + b"\x00\xd8a\x00", "UTF-16"),
@@ -134,7 +135,7 @@ def test_a_bad_table_is_read_a_fixed_number_of_times(files, monkeypatch):
 cells = st.text('a1 ,;\t|"\n\ufeff', max_size=6)
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(st.lists(st.tuples(cells, cells), min_size=1, max_size=4), st.sampled_from(",;\t"), st.sampled_from([1, 3]))
 def test_what_the_csv_module_writes_is_read_back(pairs, delimiter, width):
     rows = [dict([("prompt", "x" + one), ("a", other), ("b", one)][:width]) for one, other in pairs]

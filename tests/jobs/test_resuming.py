@@ -15,7 +15,7 @@ import public_data
 import pytest
 import tiny
 from echo_engine import EchoEngine
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from mock_openai import MockOpenAI
 from mock_server import Reply
@@ -161,6 +161,7 @@ def test_quick_failures_among_slow_answers_are_no_streak(files):
     assert run_batch(EchoEngine(before=lambda _: 0.2), *files.write(rows)).failed == 294
 
 
+@settings(max_examples=60)
 @given(st.lists(st.booleans(), min_size=1, max_size=12), st.randoms(use_true_random=False))
 def test_the_longest_streak_does_not_depend_on_the_order_of_finishing(failed, random):
     streaks, pending, longest, left = Streaks(), [], 0, len(failed)

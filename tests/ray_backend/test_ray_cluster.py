@@ -215,7 +215,7 @@ def test_a_job_that_loses_a_replica_gives_one_engines_responses(replicated, alon
     run_batch(alone, source, tmp_path / "alone.jsonl", config)
     assert output.read_bytes() == (tmp_path / "alone.jsonl").read_bytes()
     assert "a replica died" in caplog.text and "its 0 requests" not in caplog.text
-    assert run_batch(alone, source, output, config).resumed == 60  # the same answers, so the same job
+    assert run_batch(alone, source, output, config, assume_same_engine=True).resumed == 60  # all else is equal
     until(lambda: len(replicas(replicated)) == 2)
     assert_both_replicas_equal(replicated, alone)
 

@@ -41,11 +41,12 @@ class RowRequests:
         data = {*map(usual_name, [*named, *keep]), *(PROMPT_FORMS if named else ())}
         self._meaningful = (REQUEST_FIELDS | CONFIG_FIELDS) - data
         self._is_named = bool(named)
+        self.read_body = row_body_fields
 
     def fields(self, row: Row, *, chat: bool = True) -> dict[str, Any]:
         """The request's and config's fields that the row sets. `chat` is whether the model has a chat template."""
         if not self._is_named and (body := body_of(row)) is not None:
-            fields = row_body_fields(row, body)
+            fields = self.read_body(row, body)
         else:
             fields = self.column_fields(row)
             if row.is_untyped and "prompt" in fields and not self._raw:

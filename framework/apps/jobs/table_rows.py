@@ -3,6 +3,7 @@
 import itertools
 import sys
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import TextIO
 
 from framework.apps.jobs.row import Row
@@ -44,15 +45,22 @@ def _filled_records(table: TableFormat, text: TextIO) -> Iterator[tuple[int, lis
 def _checked_width(table: TableFormat, text: TextIO, doubts_quotes: bool) -> int:
     """The most cells that a row may have: more than the header only where every row ends in a delimiter."""
     narrowest = sys.maxsize
+    is_list = doubts_quotes and len(table.header) == 1 and _is_typed_list(table, text)
     for line, cells in _filled_records(table, text):
         narrowest = min(narrowest, len(cells))
-        if doubts_quotes and any("\n" in cell for cell in cells) and table.swallows_rows(cells):
+        if doubts_quotes and any("\n" in cell for cell in cells) and (is_list or table.swallows_rows(cells)):
             last = line + sum(cell.count("\n") for cell in cells)
             raise InvalidRequestError(
                 f"{table.name}, lines {line} to {last}: these read both as one row with a quoted cell and as rows with "
                 "stray quotes; pass --quoting csv for one row, or --quoting none if quotes are plain text in this file"
             )
     return max(narrowest, len(table.header))
+
+
+def _is_typed_list(table: TableFormat, text: TextIO) -> bool:
+    """Whether a line has a comma outside quotes, which a CSV writer would not leave in a table of one column."""
+    with_commas = replace(table, delimiter=",", header=[*table.header, ""])
+    return any(len(cells) > 1 for _, cells in with_commas.records(bounded_lines(text, table.name)))
 
 
 def _has_no_quoting(table: TableFormat, text: TextIO) -> bool:

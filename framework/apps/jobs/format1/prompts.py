@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from framework.contract.errors import InvalidRequestError, UnsupportedError, one_line
 from framework.contract.requests import InferRequest, RequestConfig
@@ -38,13 +38,13 @@ async def infer(
             update={"stop": [each for each in config.stop if vocabulary.special_id(each) is None]}
         )
     if (ids := await asyncio.to_thread(_changed_ids, engine, fields, request)) is None:
-        response: ChatCompletionResponse = await engine.infer_async(request, config)
-        return response
+        return cast("ChatCompletionResponse", await engine.infer_async(request, config))
     if request.tools:
         raise UnsupportedError("this row's prompt is tokenised differently since its job began; run it in a new job")
     if request.messages and config.split_reasoning is None:
         config = config.model_copy(update={"split_reasoning": True})
-    response = await engine.infer_async(InferRequest(prompt_token_ids=ids, adapter=request.adapter), config)
+    as_ids = InferRequest(prompt_token_ids=ids, adapter=request.adapter)
+    response: ChatCompletionResponse = await engine.infer_async(as_ids, config)
     if request.messages and not request.continue_final_message and vocabulary and vocabulary.hides_first_space:
         for choice in response.choices:  # a reply is decoded on its own
             choice.message.content = choice.message.content.removeprefix(" ")
@@ -79,7 +79,7 @@ def _changed_ids(engine: InferEngine, fields: Mapping[str, Any], request: InferR
     if request.prompt is not None:
         ids = _raw_ids(text.tokenizer, request.prompt)
     elif text.images is None and engine.preparer.chat_template is not None:
-        ids = _chat_ids(engine, fields["messages"], request)
+        ids = _chat_ids(text.tokenizer, engine.preparer.chat_template, fields["messages"], request)
     else:
         return None
     with contextlib.suppress(InvalidRequestError):  # such as for a message that the template drops
@@ -93,9 +93,7 @@ def _raw_ids(tokenizer: Any, prompt: str) -> list[int]:
     return ids[1:] if ids[:2] == [bos, bos] and tokenizer.encode("a")[:1] == [bos] else ids
 
 
-def _chat_ids(engine: InferEngine, written: list[dict[str, Any]], request: InferRequest) -> list[int]:
-    tokenizer, template = engine.model_text and engine.model_text.tokenizer, engine.preparer.chat_template
-    assert tokenizer is not None
+def _chat_ids(tokenizer: Any, template: str, written: list[dict[str, Any]], request: InferRequest) -> list[int]:
     if request.tools and isinstance(shipped := tokenizer.chat_template, dict) and shipped.get("default") == template:
         template = shipped.get("tool_use", template)
     # A `developer` message kept its role.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from framework.apps.jobs.batch_task import BatchTask
-from framework.apps.jobs.format1 import prompts
+from framework.apps.jobs.format1 import bodies, prompts
 from framework.apps.jobs.format1.tables import table_rows
 from framework.apps.jobs.reading import read_rows
 from framework.apps.jobs.record import Difference
@@ -40,6 +40,10 @@ def _table_rows(text: TextIO, name: str, wanted: Collection[str], quoting: objec
 
 
 class _Batch(BatchTask):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._requests.read_body = bodies.body_fields
+
     def rows(self, source: Path) -> Iterator[Row]:
         return read_rows(source, self._requests.wanted, read_table=_table_rows)
 
