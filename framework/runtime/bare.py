@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from framework.contract.base import BaseInferEngine
@@ -14,7 +14,7 @@ from framework.contract.reports import EngineInfo, EngineStats
 from framework.contract.requests import ConfigLike, RequestLike
 from framework.pipeline.output.generation import Generation
 from framework.pipeline.prepare.preparer import ModelText
-from framework.runtime.batch import Configs, pair_with_configs
+from framework.runtime.batch import Configs, Outcome, pair_with_configs
 from framework.runtime.engine import InferEngine
 from framework.runtime.fingerprint import fingerprint_of
 from framework.runtime.handle import InferHandle
@@ -72,6 +72,19 @@ class BareEngine(InferEngine):
 
     async def infer_async(self, infer_request: RequestLike, request_config: ConfigLike = None, **kwargs: Any) -> Any:
         return await self.wrapped.infer_async(infer_request, request_config, **kwargs)
+
+    def infer_iter(
+        self,
+        infer_requests: Iterable[RequestLike],
+        request_config: Configs = None,
+        metrics: Sequence[Metric] | None = None,
+        *,
+        use_tqdm: bool = False,
+        max_in_flight: int = 512,
+    ) -> Iterator[tuple[int, Outcome]]:
+        """One at a time, since it has no handles to wait on."""
+        for index, (request, config, _) in enumerate(pair_with_configs(infer_requests, request_config)):
+            yield index, self.infer([request], config, metrics, use_tqdm=False, return_exceptions=True)[0]
 
     def start(self, generations: Sequence[Generation]) -> None:
         raise self._lacks("has no handles")

@@ -27,6 +27,7 @@ def test_requests_reach_it_as_written_and_fail_alone_when_asked():
     first, failed, last = engine.infer(requests, config, return_exceptions=True)
     assert (first.text, str(failed), last.text) == ("a|1", "it broke", "c|1")
     assert bare.seen == [(request, config) for request in requests]
+    assert [type(each) for _, each in engine.infer_iter(requests, config)] == [type(first), EngineError, type(last)]
     with pytest.raises(EngineError, match="it broke"):
         engine.infer(requests, config)
 
