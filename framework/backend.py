@@ -11,7 +11,6 @@ from framework.contract.seeds import RepeatSeeds, fresh_seed
 from framework.contract.tool_definitions import with_arguments_as
 from framework.pipeline.background import Background
 from framework.pipeline.constraints.grammars import arguments_schema, whole_grammar
-from framework.pipeline.constraints.schemas import schema_of
 from framework.pipeline.loading.checkpoint import Checkpoint, context_length
 from framework.pipeline.loading.companions import load_companions
 from framework.pipeline.loading.failures import explain_failures
@@ -19,12 +18,16 @@ from framework.pipeline.loading.machine import available_cores, available_memory
 from framework.pipeline.loading.named_tensors import named_tensors, unwrapped
 from framework.pipeline.loading.pretrained import load_pretrained
 from framework.pipeline.loading.tokenizers import given_tokenizer
-from framework.pipeline.output.choice import Token, parse_answer
+from framework.pipeline.output.answers import parse_answer
+from framework.pipeline.output.choice import Token
 from framework.pipeline.output.deltas import merge_delta
 from framework.pipeline.output.generation import Generation
 from framework.pipeline.output.thinking import ThoughtSplitter
 from framework.pipeline.prepare.control_tokens import ControlTokens
 from framework.pipeline.prepare.preparer import ModelText, PreparedRequest
+from framework.pipeline.schemas.classes import schema_of
+from framework.pipeline.schemas.enforceable import enforceable_schema
+from framework.pipeline.schemas.validation import schema_problem
 from framework.pipeline.tools.formats import ToolFormat, WrittenCall
 from framework.pipeline.vision.prompts import ImagePrompts, PromptImage
 from framework.pipeline.vocabulary import Vocabulary
@@ -71,6 +74,7 @@ __all__ = [
     "available_memory",
     "context_length",
     "download",
+    "enforceable_schema",
     "engine_error",
     "explain_failures",
     "fresh_seed",
@@ -86,6 +90,7 @@ __all__ = [
     "require_memory",
     "run_in_lane",
     "schema_of",
+    "schema_problem",
     "torch_dtype",
     "unidentified",
     "unknown_name",

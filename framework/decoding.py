@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from concurrent import futures
 from typing import Any, NamedTuple
 
-from framework.contract.errors import EngineError
+from framework.contract.errors import InferError
 from framework.pipeline.background import Background
 from framework.pipeline.constraints.guide import Guide
 from framework.pipeline.output.choice import Token
@@ -164,7 +164,7 @@ class Writer:
         try:
             self._guide = self._guide or Guide(request.guidance)
             return [token, *self._guide.advance(token, room if self._jumps else 0)]
-        except EngineError as error:
+        except InferError as error:
             self.generation.fail(error)
             return [token]
         finally:

@@ -23,6 +23,7 @@ MAX_GRAMMAR_LENGTH = 1 << 20
 MAX_REGEX_LENGTH = 1 << 15
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
+ReasoningEffort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 LogprobsMode: TypeAlias = Literal["raw", "tempered", "processed"]
 
 
@@ -80,6 +81,7 @@ class InferRequest(StrictModel, ms_swift.RequestNames):
     images: list[Annotated[str, BeforeValidator(as_data_url)]] = Field(default_factory=list, max_length=MAX_IMAGES)
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: ReasoningEffort | None = None  # how long the model is asked to think
     id: str | int | None = None
     tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: ToolChoice = "auto"
@@ -109,6 +111,8 @@ class InferRequest(StrictModel, ms_swift.RequestNames):
             raise ValueError("give exactly one of messages, prompt and prompt_token_ids")
         if self.messages is None and (self.continue_final_message or self.chat_template_kwargs):
             raise ValueError("continue_final_message and chat_template_kwargs apply only to messages")
+        if self.messages is None and self.reasoning_effort:
+            raise ValueError("reasoning_effort applies only to messages")
         if self.images and self.messages and all(message["role"] != "user" for message in self.messages):
             raise ValueError("images go with the last user message, and there is none")
         gather_images(self.messages or (), self.images)  # for a field that was assigned later

@@ -48,7 +48,13 @@ class Relayed(Generation):
             return True
 
     def chunk(self, number: int) -> ChatCompletionStreamResponse:
-        return self._chunks[number].model_copy(update=self.header)
+        chunk, config = self._chunks[number].model_copy(update=self.header), self.request.config
+        if isinstance(config.json_schema, type) and (choice := chunk.choices[0]).finish_reason == "stop":
+            text = "".join(each.text for each in self._chunks[: number + 1] if each.choices[0].index == choice.index)
+            answer = parse_answer(config, text, choice.stop_reason)  # the replica has only the class's schema
+            reasons = {"finish_reason": answer.finish_reason, "stop_reason": answer.stop_reason}
+            chunk.choices = [choice.model_copy(update=reasons)]
+        return chunk
 
     def response(self) -> ChatCompletionResponse:
         if self.error is not None:
@@ -84,11 +90,12 @@ class Relayed(Generation):
         own = {**self.header, "config": self.request.config}
         if updates:  # a replica that was restarted took them in fewer steps
             own["weight_version"] = updates
-        if isinstance(schema := self.request.config.json_schema, type):
+        if isinstance(self.request.config.json_schema, type):
             for choice in response.choices:
                 if choice.finish_reason == "stop":
                     message = choice.message
-                    message.parsed, message.parse_error = parse_answer(schema, message.content, choice.stop_reason)
+                    answer = parse_answer(self.request.config, message.content, choice.stop_reason)
+                    message.parsed, message.parse_error, choice.finish_reason, choice.stop_reason = answer
         with self.lock:
             if self.done:
                 return

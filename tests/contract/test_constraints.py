@@ -50,8 +50,9 @@ def test_a_pydantic_class_comes_back_as_an_object(engine):
     assert engine.infer(["Hi"], response.config)[0].text == response.text
     assert one(engine, "Hi", json_schema=Pet, max_tokens=3).parsed is None
     assert one(engine, "Hi", json_schema={"const": 100}, stop="0").parsed is None
-    message = one(engine, "Hi", json_schema=Picky).choices[0].message
-    assert message.parsed is None and "too old" in message.parse_error
+    (choice,) = one(engine, "Hi", json_schema=Picky).choices
+    assert (choice.finish_reason, choice.message.parsed) == ("content_filter", None)
+    assert "too old" in choice.message.parse_error
 
 
 @pytest.mark.parametrize(
@@ -171,8 +172,8 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema cannot be enforced: .*uniqueItems"),
-        ({"json_schema": record(a={"not": DIGIT})}, "json_schema cannot be enforced: .*not"),
+        ({"json_schema": {"unevaluatedItems": False}}, "json_schema cannot be enforced: .*unevaluatedItems"),
+        ({"json_schema": {"pattern": "(?=(a{999}){999})"}}, "repeats over"),
         ({"json_schema": {"type": "string", "format": "postcode"}}, "postcode"),
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "minimum"),
@@ -205,7 +206,7 @@ def test_a_grammar_that_gives_up_fails_alone(engine):
     wide = f'start: /[0-9]{{4}}/ "-" ({" | ".join(f"r{n}" for n in range(2100))})\n'
     configs = [{"grammar": wide + "\n".join(f'r{n}: "x" "{n}" r{n}?' for n in range(2100))}, plain]
     failed, good = engine.infer(["Hi"] * 2, configs, return_exceptions=True)
-    assert isinstance(failed, EngineError) and "the constraint cannot go on" in str(failed)
+    assert isinstance(failed, InvalidRequestError) and "the constraint cannot go on" in str(failed)
     assert token_ids(good) == token_ids(one(engine, "Hi", **plain)) and is_idle(engine)
 
 

@@ -43,12 +43,17 @@ def streamed(engine, request, **config):
     return choice
 
 
-def test_a_call_cut_at_any_token_is_not_a_call():
+def test_a_call_cut_at_any_token_is_never_whole():
     engine = ScriptedEngine(CALL, chat_template=TEMPLATE)
     for length in range(1, len(engine.script) - len("\n</tool_call>") - 1):
         choice = streamed(engine, asking(tools=TOOLS), max_tokens=length)
-        assert (choice.finish_reason, choice.message.tool_calls) == ("length", None)
-        assert choice.message.content == engine.detokenize(engine.script[:length])
+        written, message = engine.detokenize(engine.script[:length]), choice.message
+        assert choice.finish_reason == "length" and bool(message.malformed_tool_call) == ("<tool_call>" in written)
+        if '"set_timer"' in written:
+            (call,) = message.tool_calls
+            assert message.content == "" and '{"minutes": 12'.startswith(call.function.arguments)
+        else:
+            assert (message.content, message.tool_calls) == (written, None)
     choice = streamed(engine, asking(tools=TOOLS))
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", "")

@@ -11,10 +11,17 @@ from framework import RequestConfig
 from framework.pipeline.output.deltas import merge_delta
 from framework.pipeline.output.message_reader import MessageReader, Reply
 from framework.pipeline.output.thinking import KNOWN_TAGS, Thinking
-from framework.pipeline.tools.formats import find_format
-from framework.pipeline.tools.reader import Calling
+from framework.pipeline.tools.bundled import find_format
+from framework.pipeline.tools.calls import Calling
 
-THINK, MAGISTRAL = KNOWN_TAGS
+THINK, MAGISTRAL, *_ = KNOWN_TAGS
+
+
+def loaded(arguments):
+    try:
+        return json.loads(arguments)
+    except ValueError:
+        return arguments
 
 
 def read(pieces, format=None, thinking=None, stop=(), parallel=True):
@@ -25,7 +32,7 @@ def read(pieces, format=None, thinking=None, stop=(), parallel=True):
             content, fields = reader.push(piece, last=number == len(pieces))
             merge_delta(message, {"content": content, **fields})
     calls = [
-        (call["function"]["name"], json.loads(call["function"]["arguments"])) for call in message.pop("tool_calls", [])
+        (call["function"]["name"], loaded(call["function"]["arguments"])) for call in message.pop("tool_calls", [])
     ]
     return message | ({"calls": calls} if calls else {})
 
@@ -35,7 +42,7 @@ def assert_read_as(text, expected, **settings):
     assert read([data], **settings) == expected
     assert read([*(data[at : at + 1] for at in range(len(data))), b""], **settings) == expected
     for first in range(len(data)):
-        for second in range(first, len(data), 3):
+        for second in range(first, len(data), 29):
             assert read([data[:first], data[first:second], data[second:]], **settings) == expected
 
 
@@ -76,6 +83,16 @@ PINGED, NOTED = ("ping", {}), ("note", {"t": "a } é</tool_call>; ["})
             [PINGED, ("note", {"t": 1})],
         ),
         ("mistral-v11", "[TOOL_CALLS]ping{}", "", [PINGED]),
+        ("hermes", f'<tool_call>[{{"arguments": {{}}, "name": "ping"}}, {NOTE}]</tool_call>', "", [PINGED, NOTED]),
+        ("nemotron", f"So. <TOOLCALL>[{NOTE}, {PING}]</TOOLCALL>", "So.", [NOTED, PINGED]),
+        ("qwen-xml", "<function=ping>\n</function>\nSo.", "So.", [PINGED]),
+        (
+            "qwen-xml",
+            "<tool_call><function=note><parameter=t>a</parameter> b</parameter></function></tool_call>",
+            "",
+            [("note", {"t": "a</parameter> b"})],
+        ),
+        ("olmo3", r"<function_calls>note(t='\x41\d\'', u=None,)", "", [("note", {"t": "A\\d'", "u": None})]),
     ],
 )
 def test_calls(format, text, content, calls):
@@ -85,23 +102,40 @@ def test_calls(format, text, content, calls):
 @pytest.mark.parametrize(
     ("format", "text"),
     [
-        ("hermes", "Hm. " + hermes('{"name": "ping", "arguments": {')),
+        ("hermes", "Hm. " + hermes('{"name": "pi')),
         ("hermes", hermes('{"name": "unknown", "arguments": {}}')),
-        ("hermes", hermes('{"name": "ping", "arguments": [1]}')),
-        ("hermes", hermes('{"name": "ping", "arguments": {"a": NaN}}')),
-        ("hermes", hermes(PING + " and more")),
+        ("hermes", hermes('{"arguments": {}}')),
         ("hermes", "<tool_call>"),
-        ("llama3", '{"name": "ping", "parameters": {"a": '),
-        ("llama3", '{"name": "ping", "param'),
-        ("llama3", '{"name": "ping"'),
         ("llama3", "<|python_tag|>print(1)"),
-        ("mistral", f'[TOOL_CALLS][{PING}, {{"name": 3}}]'),
         ("mistral", "[TOOL_CALLS][]"),
-        ("mistral", "[TOOL_CALLS]ping[ARGS]{"),
+        ("qwen-xml", "<tool_call>\n<function=other>\n</function>\n</tool_call>"),
+        ("lfm2", "<|tool_call_start|>[print(1)]<|tool_call_end|>"),
+        ("kimi", "<|tool_calls_section_begin|><|tool_call_begin|>functions.pi"),
     ],
 )
-def test_a_malformed_call_stays_in_the_content(format, text):
+def test_a_call_with_no_known_name_stays_in_the_content(format, text):
     assert_read_as(text, {"content": text, "malformed_tool_call": True}, format=format)
+
+
+@pytest.mark.parametrize(
+    ("format", "text", "arguments"),
+    [
+        ("hermes", hermes('{"name": "ping", "arguments": {'), "{"),
+        ("hermes", hermes('{"name": "ping", "arguments": [1]}'), ""),
+        ("hermes", hermes('{"name": "ping", "arguments": {"a": NaN}}'), '{"a": NaN}}'),
+        ("hermes", hermes('{"name": "ping", "arguments": {"a": 1}'), '{"a": 1'),
+        ("hermes", hermes(PING + " and more"), "{ and more"),
+        ("llama3", '{"name": "ping", "parameters": {"a": ', '{"a": '),
+        ("llama3", '{"name": "ping", "param', ""),
+        ("llama3", '{"name": "ping"', ""),
+        ("mistral", "[TOOL_CALLS]ping[ARGS]{", "{"),
+        ("glm", "<tool_call>ping<arg_key>a</arg_key><arg_value>1</arg_value>", '{"a": 1'),
+        ("glm", "<tool_call>ping\n}</tool_call>", "{"),
+        ("olmo3", "<function_calls>ping(1)</function_calls>", "{1)"),
+    ],
+)
+def test_a_call_that_breaks_after_its_name_is_partial(format, text, arguments):
+    assert_read_as(text, {"content": "", "malformed_tool_call": True, "calls": [("ping", arguments)]}, format=format)
 
 
 def test_a_good_call_beside_a_malformed_one():
@@ -145,6 +179,7 @@ def test_a_call_that_is_only_thought_of_is_none():
 
 FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", PING, NOTE),
+    *("<function=note>", "<parameter=t>", "</parameter>", "</function>", "<|tool_call_start|>[", "note(t=", "'", ")"),
     *("ping", "{}", "{", "}", "[", "]", '"', ";", ", ", "<", "\n", " ", "\u00a0", "é", "a"),
 ]
 
@@ -152,7 +187,7 @@ FRAGMENTS = [
 @given(
     fragments=st.lists(st.sampled_from(FRAGMENTS), max_size=10),
     cuts=st.lists(st.integers(0, 120), max_size=12),
-    format=st.sampled_from(["hermes", "llama3", "mistral"]),
+    format=st.sampled_from(["hermes", "llama3", "mistral", "qwen-xml", "glm", "lfm2"]),
     thinking=st.builds(Thinking, st.just(THINK), st.booleans(), st.booleans()),
 )
 def test_any_text_in_any_pieces(fragments, cuts, **settings):

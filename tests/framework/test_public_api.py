@@ -33,6 +33,7 @@ PUBLIC = {
         as_engine ModelOrigin unidentified StrictModel missing_extra
         registered Background run_in_lane SMALL_TASK RepeatSeeds fresh_seed
         load_companions torch_dtype named_tensors unwrapped ImagePrompts PromptImage ControlTokens download
+        enforceable_schema schema_problem
         schema_of parse_answer whole_grammar arguments_schema with_arguments_as ThoughtSplitter merge_delta""",
     "framework.bodies": """
         Fields Arguments InputPolicy body_fields read_chat read_completion read_conversation read_responses

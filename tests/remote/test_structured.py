@@ -104,7 +104,7 @@ def test_an_answer_that_the_request_cuts_is_not_blamed_on_the_server(engine):
 @pytest.mark.parametrize(
     ("request_", "config", "kind", "message"),
     [
-        ("Hi", {"json_schema": {"type": "array", "uniqueItems": True}}, InvalidRequestError, "uniqueItems"),
+        ("Hi", {"json_schema": {"unevaluatedItems": False}}, InvalidRequestError, "unevaluatedItems"),
         ("Hi", {"json_schema": {"$ref": "other.json"}}, InvalidRequestError, "cannot be enforced"),
         ("Hi", {"regex": "(["}, InvalidRequestError, "regex|cannot be enforced"),
         ("Hi", {"logits_processors": [max]}, UnsupportedError, "logits_processors"),

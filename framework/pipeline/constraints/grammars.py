@@ -1,14 +1,18 @@
-"""Words a request's constraint and tool calls as one llguidance grammar."""
+"""A request's constraint and tool calls as one llguidance grammar."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from framework.contract.errors import InvalidRequestError, one_line
-from framework.contract.requests import CONSTRAINTS, MAX_GRAMMAR_LENGTH, InferRequest, RequestConfig
-from framework.pipeline.constraints.schemas import for_llguidance, schema_of
+from framework.contract.errors import InvalidRequestError, UnsupportedError, one_line
+from framework.contract.requests import CONSTRAINTS, InferRequest, RequestConfig
+from framework.pipeline.constraints.calls import CallGrammar
+from framework.pipeline.constraints.lark import LarkBuilder, literal
 from framework.pipeline.output.message_reader import Reply
+from framework.pipeline.schemas.classes import schema_of
+from framework.pipeline.schemas.enforceable import for_llguidance
+from framework.pipeline.tools.calls import Calling
+from framework.pipeline.tools.layouts import CallLayout
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -25,26 +29,30 @@ def must_call(request: InferRequest) -> bool:
 def whole_grammar(
     request: InferRequest, config: RequestConfig, reply: Reply, special_id: Callable[[str], int | None]
 ) -> str:
-    parts: list[dict[str, Any]] = []
-
-    def refer(part: dict[str, Any]) -> str:
-        if part not in parts:
-            parts.append(part)
-        return f"@part{parts.index(part)}"
-
-    def embed(value: Any) -> str:
-        if not isinstance(value, str):
-            return refer({"json_schema": for_llguidance(value)})
-        return _literal(value) if (token := special_id(value)) is None else f"<[{token}]>"
-
-    answers = [] if must_call(request) else [refer(_answer(config))]
-    if reply.calling is not None:
-        functions = [tool["function"] for tool in request.tools]
-        tools = {each["name"]: arguments_schema(each) for each in functions if each["name"] in reply.calling.names}
-        answers.append(reply.calling.format.grammar(tools, reply.calling.parallel, embed))
+    """What follows any thinking. For a reply that is not `constrained`, it holds only the calls of strict tools."""
+    lark, calling = LarkBuilder(special_id, request.cache_salt), reply.calling
+    if not reply.constrained and calling is not None and isinstance(calling.format, CallLayout):
+        return lark.grammar(CallGrammar(lark, calling.format, calling).among_text(reply.channels))
+    # A grammar that names special tokens writes its own headers.
+    channels = reply.channels if reply.thinking and "<[" not in (config.grammar or "") else None
+    header = lark.markup(channels.answer) if channels else ""
+    answers = [] if must_call(request) else [f"{header} {lark.part(_answer(config))}"]
+    if calling is not None:
+        answers.append(_calls(lark, calling))
     space = '" "? ' if reply.spaced else ""
-    named = [{"name": f"part{index}", **part} for index, part in enumerate(parts)]
-    return _as_json({"grammars": [{"lark_grammar": f"start: {space}answer\nanswer: {' | '.join(answers)}"}, *named]})
+    return lark.grammar(
+        f"{space}{lark.rule(' | '.join(answers))} {lark.optional(channels.last_end if channels else '')}"
+    )
+
+
+def _calls(lark: LarkBuilder, calling: Calling) -> str:
+    if calling.format is None:
+        raise UnsupportedError(
+            "no grammar is known for this model's tool calls, so none can be forced; tool_format can name a format"
+        )
+    if isinstance(calling.format, CallLayout):
+        return CallGrammar(lark, calling.format, calling).forced()
+    return calling.format.grammar(calling.schemas, calling.parallel, lark.embed)
 
 
 def _answer(config: RequestConfig) -> dict[str, Any]:
@@ -59,7 +67,7 @@ def _answer(config: RequestConfig) -> dict[str, Any]:
                 raise ValueError("it ends in a lone backslash")
             return {"lark_grammar": f"start: /{regex_to_lark(config.regex, 'd')}/"}
         if config.choices is not None:
-            return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, config.choices))}"}
+            return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(literal, config.choices))}"}
         grammar = config.grammar or ""
         return {"lark_grammar": gbnf_to_lark(grammar) if _GBNF_RULE.search(grammar) else grammar}
     except Exception as error:  # the GBNF reader raises several kinds
@@ -71,18 +79,3 @@ def arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
     schema = {"type": "object", **(function.get("parameters") or _NO_PARAMETERS)}
     lists_all = "properties" in schema and not {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"} & schema.keys()
     return {"additionalProperties": False, **schema} if lists_all else schema
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _as_json(grammar: Any) -> str:
-    try:
-        text = json.dumps(grammar, ensure_ascii=False, allow_nan=False)
-        size = len(text.encode())
-    except (TypeError, ValueError) as error:
-        raise InvalidRequestError(f"the constraint is not JSON or Unicode: {one_line(error)}") from None
-    if size > 2 * MAX_GRAMMAR_LENGTH:
-        raise InvalidRequestError(f"the constraint has {size} bytes; the limit is {2 * MAX_GRAMMAR_LENGTH}")
-    return text

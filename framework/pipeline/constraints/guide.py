@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from framework.contract.errors import EngineError
+from framework.contract.errors import InvalidRequestError
 from framework.pipeline.constraints.compiler import Compiled, explain
 from framework.pipeline.constraints.thought_tokens import ThoughtTokens, mask_of
 from framework.pipeline.output.thinking import Thinking, ThoughtSplitter
@@ -41,12 +41,13 @@ class Guide:
         self._thought_length = 0
         self._due: Sequence[int] = ()  # the rest of a tag that must be written
         self._settle()
+        # The rest of the opening tag, while the output could be that tag as well as an answer.
+        self._opening = guidance.thought_tokens.opening if self._thoughts and self._is_answering else []
         self.mask: bytes | None
         if self._start is None or not self._is_answering:
             self.mask = self._next_mask()
         else:
-            opener = guidance.thought_tokens.opening[:1] if self._thoughts else ()
-            self.mask = self._mask(opener, int.from_bytes(self._start.mask, "little"))
+            self.mask = self._mask(self._opening[:1], int.from_bytes(self._start.mask, "little"))
 
     def advance(self, token: int, longest_jump: int) -> list[int]:
         """Takes `token`, then the tokens that must follow it, and returns those."""
@@ -62,7 +63,7 @@ class Guide:
     @property
     def is_complete(self) -> bool:
         """Whether only an EOS token can follow."""
-        return self._matcher is not None and self._is_answering and self._matcher.is_stopped()
+        return self._matcher is not None and self._is_answering and not self._opening and self._matcher.is_stopped()
 
     @property
     def _is_answering(self) -> bool:
@@ -76,21 +77,23 @@ class Guide:
             return None
         if self._thoughts is not None and not self._is_answering:
             return self._guidance.thought_tokens.masks[self._thoughts.closer_so_far]
-        return self._mask(self._guidance.eos_ids) if self.is_complete else self._matcher.compute_bitmask()
+        mask = self._mask(self._guidance.eos_ids) if self._matcher.is_stopped() else self._matcher.compute_bitmask()
+        return self._mask(self._opening[:1], int.from_bytes(mask, "little")) if self._opening else mask
 
     def _forced(self) -> Sequence[int]:
-        if self._due or self._matcher is None or self.is_complete or not self._is_answering:
+        if self._due or self._opening or self._matcher is None or self.is_complete or not self._is_answering:
             return self._due[:1]
         return self._matcher.compute_ff_tokens()[: 1 if self._thoughts else None]
 
     def _consume(self, tokens: Sequence[int]) -> None:
         """Several only where the thinking is over."""
+        self._opening = self._opening[1:] if self._opening[:1] == tokens[:1] else []
         if self._due:
             self._due = self._due[1:]
         elif self._matcher is not None and self._thoughts is None:
             self._matcher.consume_tokens(list(tokens))
         elif self._matcher is not None and self._is_answering and not self._matcher.try_consume_tokens(list(tokens)):
-            self._due = self._guidance.thought_tokens.opening[1:]
+            self._due = self._opening
         self._require_sound()
         if (thoughts := self._thoughts) is not None:
             before = thoughts.state
@@ -109,7 +112,7 @@ class Guide:
                 self._due = guidance.thought_tokens.ending
             return
         if thoughts.state == "gap" and self._matcher is not None:  # all of it, or the answer would lose a first newline
-            self._due = guidance.vocabulary.spell(thoughts.gap_left)
+            self._due = guidance.thought_tokens.spell(thoughts.gap_left)
         self._thoughts = None
 
     def _new_matcher(self) -> "LLMatcher | None":
@@ -120,4 +123,4 @@ class Guide:
 
     def _require_sound(self) -> None:
         if self._matcher is not None and self._matcher.is_error():
-            raise EngineError(f"the constraint cannot go on: {explain(self._matcher)}")
+            raise InvalidRequestError(f"the constraint cannot go on: {explain(self._matcher)}")

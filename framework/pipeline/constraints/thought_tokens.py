@@ -4,6 +4,7 @@ import functools
 from collections.abc import Collection, Iterable
 
 from framework.pipeline.output.thinking import Tags
+from framework.pipeline.tools.marks import split_at_marks
 from framework.pipeline.vocabulary import Vocabulary
 
 
@@ -21,12 +22,12 @@ class ThoughtTokens:
 
     @functools.cached_property
     def opening(self) -> list[int]:
-        return self._spell(self._tags.open, self._tags.open)
+        return self.spell(self._tags.lead + self._tags.open)
 
     @functools.cached_property
     def ending(self) -> list[int]:
         """What cuts thinking short."""
-        return self._spell(self._tags.ending, self._tags.close)
+        return self.spell(self._tags.ending)
 
     @functools.cached_property
     def masks(self) -> list[bytes]:
@@ -47,7 +48,8 @@ class ThoughtTokens:
             )
         return masks
 
-    def _spell(self, text: str, tag: str) -> list[int]:
-        spell, (before, _, after) = self._vocabulary.spell, text.partition(tag)
-        special = self._vocabulary.special_id(tag)
-        return spell(text) if special is None else [*spell(before), special, *spell(after)]
+    def spell(self, text: str) -> list[int]:
+        pieces = split_at_marks(text, self._vocabulary.special_id)
+        return [
+            token for each in pieces for token in ([each] if isinstance(each, int) else self._vocabulary.spell(each))
+        ]

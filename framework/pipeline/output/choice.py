@@ -1,12 +1,10 @@
 """One choice as it grows: its tokens, its text, and the rules that end it."""
 
 import codecs
-import json
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from framework.contract.errors import one_line
 from framework.contract.responses import (
     ChatCompletionResponseChoice,
     ChoiceLogprobs,
@@ -15,6 +13,7 @@ from framework.contract.responses import (
     TokenLogprob,
     TopLogprob,
 )
+from framework.pipeline.output.answers import ParsedAnswer, parse_answer
 from framework.pipeline.output.deltas import merge_delta
 from framework.pipeline.output.message_reader import MessageReader
 from framework.pipeline.prepare.preparer import PreparedRequest
@@ -45,16 +44,6 @@ def prompt_logprob_entry(vocabulary: Vocabulary, token: Token, before: Sequence[
     return PromptLogprob(**dict(logprob_entry(vocabulary, token, before)), rank=token.rank or next(places, None))
 
 
-def parse_answer(schema: Any, content: str, stop_reason: str | int | None) -> tuple[Any, str | None]:
-    """For a choice that ended with `stop`: its object, or else why it has none."""
-    try:
-        if stop_reason is not None:
-            raise ValueError(f"the stop {stop_reason!r} cut the answer")
-        return json.loads(content) if isinstance(schema, dict) else schema.model_validate_json(content), None
-    except Exception as error:  # a class's validators may raise anything
-        return None, one_line(error)
-
-
 class Choice:
     """It grows in steps, and each step is one chunk of a stream."""
 
@@ -65,6 +54,7 @@ class Choice:
         self.finish_reason: FinishReason | None = None
         self.first_token_time = self.last_token_time = 0.0
         self._stop_reason: str | int | None = None
+        self._answer: ParsedAnswer | None = None
         self._request = request
         self._reader = MessageReader(request.reply, request.config, index)
         self._fields: dict[int, dict[str, Any]] = {}  # what some steps added to the message besides content
@@ -83,12 +73,14 @@ class Choice:
 
     def describe(self, start: int, end: int, *, ends: bool) -> dict[str, Any]:
         """The fields that a response's choice and a chunk's have in common, for some of the steps."""
+        answer = self._parsed_answer() if ends else None
+        reasons = (answer.finish_reason, answer.stop_reason) if answer else (self.finish_reason, self._stop_reason)
         return {
             "index": self.index,
             "token_ids": self._token_ids(start, end),
             "logprobs": ChoiceLogprobs(content=self._logprobs(start, end)) if self._request.config.logprobs else None,
-            "finish_reason": self.finish_reason if ends else None,
-            "stop_reason": self._stop_reason if ends else None,
+            "finish_reason": reasons[0] if ends else None,
+            "stop_reason": reasons[1] if ends else None,
         }
 
     def delta(self, step: int) -> dict[str, Any]:
@@ -98,10 +90,18 @@ class Choice:
         message: dict[str, Any] = {}
         for fields in self._fields.values():
             merge_delta(message, fields)
-        message["content"] = content = "".join(self.texts)
-        if (schema := self._request.config.json_schema) is not None and self.finish_reason == "stop":
-            message["parsed"], message["parse_error"] = parse_answer(schema, content, self._stop_reason)
+        message["content"] = "".join(self.texts)
+        for call in message.get("tool_calls", ()):
+            call.pop("index", None)
+        if answer := self._parsed_answer():
+            message.update(parsed=answer.parsed, parse_error=answer.parse_error)
         return message
+
+    def _parsed_answer(self) -> ParsedAnswer | None:
+        """Once the choice has ended. The reader's thread checks it, so that the backend's need not."""
+        if self._answer is None and self._request.config.json_schema is not None and self.finish_reason == "stop":
+            self._answer = parse_answer(self._request.config, "".join(self.texts), self._stop_reason)
+        return self._answer
 
     def _end(self, reason: FinishReason, stop_reason: str | int | None) -> None:
         if self.stopped:

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from framework.contract.requests import RequestConfig
+from framework.pipeline.output.channels import Channels, ChannelSplitter
+from framework.pipeline.output.response_template import Templated, TemplateSplitter
 from framework.pipeline.output.text_stream import TextStream
 from framework.pipeline.output.thinking import Thinking, ThoughtSplitter
-from framework.pipeline.tools.reader import Calling, CallReader
+from framework.pipeline.tools.calls import Calling
+from framework.pipeline.tools.reader import CallReader
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +19,8 @@ class Reply:
 
     thinking: Thinking | None = None
     calling: Calling | None = None
+    channels: Channels | None = None
+    templated: Templated | None = None  # where only the checkpoint's response template can read it
     marks: frozenset[int] = frozenset()  # special tokens that these are told by, and so are not skipped
     constrained: bool = False
     spaced: bool = False  # its grammar allows a first space, which is no part of the text
@@ -28,12 +33,31 @@ class Reply:
 
 class MessageReader:
     def __init__(self, reply: Reply, config: RequestConfig, choice: int) -> None:
-        self._thoughts = ThoughtSplitter(reply.thinking, config.stop) if reply.thinking else None
         self._thought_text = TextStream()
         self._text = TextStream(config.stop, config.include_stop_str_in_output)
         self._calls = CallReader(reply.calling, choice) if reply.calling else None
         self._is_before_space = reply.spaced
-        self.has_calls = False
+        self._thoughts: ThoughtSplitter | ChannelSplitter | TemplateSplitter | None = None
+        thinking = reply.thinking
+        if reply.templated:
+            self._thoughts = TemplateSplitter(
+                reply.templated, self._calls.log if self._calls else None, splits=bool(thinking)
+            )
+        elif reply.channels:
+            self._thoughts = ChannelSplitter(
+                reply.channels, in_thought=bool(thinking and thinking.opened), splits=bool(thinking)
+            )
+        elif thinking:
+            self._thoughts = ThoughtSplitter(thinking, config.stop)
+
+    @property
+    def has_calls(self) -> bool:
+        """Whether a call is whole."""
+        return self._calls is not None and self._calls.log.has_whole_call
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._thoughts is not None and self._thoughts.state == "thought"
 
     @property
     def stopped_by(self) -> str | None:
@@ -65,8 +89,6 @@ class MessageReader:
                 self._thoughts = None
         text = self._text.push(piece, may_stop=may_stop, last=last, skipped=skipped)
         if self._calls is not None:
-            text = self._calls.push(text)
-            if last or self.stopped_by is not None:
-                rest, more = self._calls.finish()
-                text, fields, self.has_calls = text + rest, fields | more, "tool_calls" in more
+            text, more = self._calls.push(text, last or self.stopped_by is not None)
+            fields |= more
         return text, fields

@@ -9,14 +9,20 @@ class Tags(NamedTuple):
     open: str
     close: str
     gap: str  # what models write between the closing tag and the answer
+    lead: str = ""  # what they write before the opening tag
 
     @property
     def ending(self) -> str:
         """What cuts thinking short."""
-        return self.gap[:1] + self.close + self.gap
+        return "\n" * self.gap.startswith("\n") + self.close + self.gap
 
 
-KNOWN_TAGS = (Tags("<think>", "</think>", "\n\n"), Tags("[THINK]", "[/THINK]", ""))
+KNOWN_TAGS = (
+    Tags("<think>", "</think>", "\n\n"),
+    Tags("[THINK]", "[/THINK]", ""),
+    Tags("<|channel>thought", "<channel|>", ""),
+    Tags("◁think▷", "◁/think▷", ""),
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,7 @@ class Thinking:
     expected: bool = False  # the model is known to think, so it may do so after spaces, or before a constraint
 
 
-def held_back(text: bytes, marks: Sequence[bytes], blanks: bytes) -> int:
+def _held_back(text: bytes, marks: Sequence[bytes], blanks: bytes) -> int:
     """Where the end of `text` begins that could still become one of the marks, with the blanks before it."""
     starts = range(max(0, len(text) - max(map(len, marks)) + 1), len(text))
     cut = next((start for start in starts if any(mark.startswith(text[start:]) for mark in marks)), len(text))
@@ -40,7 +46,7 @@ class ThoughtSplitter:
 
     def __init__(self, thinking: Thinking, stops: Sequence[str] = ()) -> None:
         self.state: Literal["undecided", "thought", "gap", "answer"] = "thought" if thinking.opened else "undecided"
-        self._open, self._close, self._gap = (tag.encode() for tag in thinking.tags)
+        self._open, self._close, self._gap = (tag.encode() for tag in thinking.tags[:3])
         self._expected = thinking.expected
         self._stops = stops
         self._held = b""
@@ -85,7 +91,7 @@ class ThoughtSplitter:
         if closed or last:
             self.state = "gap" if closed else "thought"
             return thought.rstrip(b"\n"), rest
-        cut = held_back(thought, [self._close], b"\n")
+        cut = _held_back(thought, [self._close], b"\n")
         self._held, self._has_thought = thought[cut:], self._has_thought or cut > 0
         return thought[:cut], b""
 

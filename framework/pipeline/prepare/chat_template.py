@@ -14,13 +14,13 @@ from framework.contract.requests import InferRequest
 from framework.contract.tool_definitions import with_arguments_as
 from framework.pipeline.output.thinking import KNOWN_TAGS
 from framework.pipeline.prepare.control_tokens import ControlTokens
-
-Message = Mapping[str, Any]
+from framework.pipeline.prepare.effort import effort_variables
+from framework.pipeline.prepare.histories import THOUGHT_KEYS, Histories, Message
 
 _MARK = f"q{secrets.token_hex(6)}z"  # put into a message, to see where the template writes it
 _MARKS = re.compile(rf"{_MARK}(\d+)x")
 _QUESTION = {"role": "user", "content": "Seven quick foxes"}
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+_THINKS = re.compile("think|thought|reasoning", re.IGNORECASE)
 _KEPT_SHAPES = 4096
 
 
@@ -45,6 +45,10 @@ class ChatTemplate:
             self._source = tokenizer.chat_template or None
         self.controls = ControlTokens(tokenizer, filter(None, [self._source, self._tools_source]), control_ids)
         self._shown_shapes: set[int] = set()
+        self._histories = {
+            source: Histories(source or "", functools.partial(self._shows_calls, source))
+            for source in (self._source, self._tools_source)
+        }
 
     def source(self, *, tools: bool) -> str | None:
         return (tools and self._tools_source) or self._source
@@ -97,7 +101,7 @@ class ChatTemplate:
         for name, value in request.chat_template_kwargs.items():
             if name == "messages" or name in inspect.signature(self._tokenizer.apply_chat_template).parameters:
                 raise InvalidRequestError(f"chat_template_kwargs cannot set {name!r}")
-            is_so = name == "enable_thinking" and value is False and not any(t.open in source for t in KNOWN_TAGS)
+            is_so = name == "enable_thinking" and value is False and not _THINKS.search(source)
             if not (is_so or re.search(rf"\b{re.escape(name)}\b", source)):
                 raise InvalidRequestError(f"chat_template_kwargs sets {name!r}, which the chat template does not use")
 
@@ -139,7 +143,7 @@ class ChatTemplate:
     def _prefill(self, request: InferRequest, messages: Sequence[Message], fresh: str, opened: str) -> str:
         """What follows the prompt of a fresh reply. Templates write a finished turn otherwise, and trim it."""
         content: str = messages[-1]["content"]
-        if reasoning := next(filter(None, map(messages[-1].get, _REASONING)), None):
+        if reasoning := next(filter(None, map(messages[-1].get, THOUGHT_KEYS)), None):
             whole = self._up_to_end(request, messages)
             if whole.startswith(fresh) and str(reasoning).strip() in whole[len(fresh) :]:
                 return whole[len(fresh) :]
@@ -203,25 +207,38 @@ class ChatTemplate:
 
         return not shows(_QUESTION) and shows(_in_parts(_QUESTION))
 
+    def _shows_calls(self, source: str | None) -> bool:
+        call = {"id": "call00000", "type": "function", "function": {"name": _MARK, "arguments": {_MARK: _MARK}}}
+        messages = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        try:
+            return _MARK in self._render_form(messages, chat_template=source, tokenize=False)
+        except Exception:  # then it is for the template to say what it wants
+            return True
+
     def _apply(self, request: InferRequest, messages: Sequence[Message], **arguments: Any) -> Any:
         arguments = {"chat_template": self.source(tools=bool(request.tools)), "tokenize": False, **arguments}
-        render = functools.partial(
-            self._tokenizer.apply_chat_template,
-            tools=request.tools or None,
-            return_dict=False,
-            **arguments,
-            **request.chat_template_kwargs,
-        )
+        source = arguments["chat_template"]
+        variables = effort_variables(request.reasoning_effort, source or "").values | request.chat_template_kwargs
+        errors: list[Exception] = []
+        try:
+            for form in self._histories[source].forms(messages, request.tools):
+                try:
+                    return self._render_form(form, tools=request.tools or None, **arguments, **variables)
+                except Exception as error:  # a template may raise anything
+                    errors.append(error)
+        except (TypeError, ValueError, RecursionError) as error:  # a call's arguments are not JSON
+            errors.append(error)
+        reason = self.controls.unescape(_MARKS.sub("", one_line(errors[-1])))
+        raise InvalidRequestError(f"the chat template refused the messages: {reason}") from errors[-1]
+
+    def _render_form(self, messages: Sequence[Message], /, **arguments: Any) -> Any:
+        render = functools.partial(self._tokenizer.apply_chat_template, return_dict=False, **arguments)
         if self._wants_parts:
             messages = [_in_parts(message) for message in messages]
         try:
-            try:
-                return render([with_arguments_as(dict, message) for message in messages])
-            except TypeError:  # a few templates join a call's arguments as text
-                return render([with_arguments_as(str, message) for message in messages])
-        except Exception as error:  # a template may raise anything
-            reason = self.controls.unescape(_MARKS.sub("", one_line(error)))
-            raise InvalidRequestError(f"the chat template refused the messages: {reason}") from error
+            return render([with_arguments_as(dict, message) for message in messages])
+        except TypeError:  # a few templates join a call's arguments as text
+            return render([with_arguments_as(str, message) for message in messages])
 
 
 def _read_template(template: str) -> str:

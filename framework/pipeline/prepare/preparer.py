@@ -185,7 +185,7 @@ class TokenPreparer:
             text.generation_config if options.generation_config == "auto" else {}
         )
         self._replies = ReplyPlanner(
-            self.encoder, self.vocabulary, self._eos_ids, options.tool_format, support, steered
+            text.tokenizer, self.encoder, self.vocabulary, self._eos_ids, options.tool_format, support, steered
         )
 
     def prepare(self, value: RequestLike, given: ConfigLike, repeats: RepeatSeeds | None = None) -> PreparedRequest:

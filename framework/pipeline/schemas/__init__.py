@@ -1,0 +1,1 @@
+"""JSON schemas: what a grammar can hold of one, and checking the rest afterwards."""
