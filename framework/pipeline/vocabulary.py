@@ -51,6 +51,7 @@ class Vocabulary:
         self._opaque = steps is None  # its tokens may be parts of characters, and only `decode` knows
         self._byte_fallback = steps is None or "ByteFallback" in steps
         self._is_tokenwise = self._byte_level or (steps is not None and steps <= _TOKENWISE_STEPS)
+        self._later_pieces: dict[int, bytes] = {}  # of such a vocabulary's tokens, anywhere but at a text's start
         self.plain_texts: dict[int, str] = {}  # filled by `learn_plain_text`
 
     def learn_plain_text(self, token_id: int) -> None:
@@ -122,13 +123,20 @@ class Vocabulary:
 
     def piece(self, token_id: int, before: Sequence[int]) -> bytes:
         """Needs the last few tokens before, since many tokenizers drop a word's space when they decode it alone."""
+        if not (self._byte_level or (before and self._is_tokenwise)):
+            return self._piece_after(token_id, before)
+        if (piece := self._later_pieces.get(token_id)) is None:
+            piece = self._later_pieces[token_id] = self._piece_after(token_id, before)
+        return piece
+
+    def _piece_after(self, token_id: int, before: Sequence[int]) -> bytes:
         token = self._tokens.get(token_id)
         if token is None:
             return b""
         if self._byte_level:
-            if token_id in self._added or any(character not in _ALPHABET for character in token):
+            if token_id in self._added or not _ALPHABET.keys() >= {*token}:
                 return token.encode()
-            return bytes(_ALPHABET[character] for character in token)
+            return bytes(map(_ALPHABET.__getitem__, token))
         if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
         # An id with no token decodes to nothing, and would leave this one looking like the first.

@@ -17,6 +17,13 @@ def engine(request):
     return ScriptedEngine(tokenizer=request.param(), chat_template="{{ messages[0].content }}")
 
 
+@settings(max_examples=50)
+@given(st.lists(st.sampled_from(["good", "night", " ", "é", "🙂", "\n"]), max_size=8).map("".join))
+def test_remembered_pieces_join_to_the_tokenizers_own_text(engine, text):
+    token_ids = engine.tokenize(text)
+    assert engine.detokenize(token_ids) == engine.tokenizer.decode(token_ids, skip_special_tokens=True)
+
+
 @settings(max_examples=25)
 @given(st.data(), st.lists(st.sampled_from(["t g", "d", "🙂", " night "]), max_size=2), st.integers(0, 6))
 def test_the_shortcut_for_plain_tokens_changes_no_chunk(engine, data, stops, min_tokens):
