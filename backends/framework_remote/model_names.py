@@ -73,7 +73,7 @@ def _is_copy_of_repository(asked: str, served: str) -> bool:
 
 def require_model(asked: str, name: str, source: str) -> None:
     """For a server that calls its model `name`, and loaded it from `source`. Many answer to any name."""
-    if any(is_same_model(asked, each) for each in (name, source)) or _is_copy_of_repository(asked, source):
+    if any(fits(asked, each) for fits in (is_same_model, _is_copy_of_repository) for each in {name, source}):
         return
     loaded = "" if source == name else f" (from {source!r:.200})"
     raise LoadError(

@@ -112,16 +112,16 @@ class RemoteWorker:
             async for delta in deltas:
                 if delta.model != named and delta.model and isinstance(delta.model, str):
                     named = delta.model
-                    self._believe(endpoint.quote(named), generation, endpoint, child)
+                    self._believe(named, generation, endpoint, child)
                 yield delta
 
     def _believe(self, name: str, generation: Generation, endpoint: Endpoint, child: ChildRequest) -> None:
         """A hosted API's reply names a dated version or a deployment's model, so there the name is passed on."""
         server = self._client.server
         if server.states_model:
-            expected = (server.model, *server.aliases, child.adapter)
-            has_changed = name not in {endpoint.quote(each) for each in expected if each}
+            has_changed = name not in (server.model, *server.aliases, child.adapter)
         else:
+            name = name if name == server.model else endpoint.quote(name)
             if self._first_name is None and not name.startswith(server.model):
                 logger.warning("%r was asked for, and the server answers as %r", server.model, name)
             self._first_name = first = self._first_name or name
@@ -129,4 +129,4 @@ class RemoteWorker:
             has_changed = is_same_model(server.model, first) and not name.startswith((first, server.model))
             generation.header["model"] = name
         if has_changed:
-            raise ModelChangedError(f"{endpoint.url} answered as {name!r}, and no longer as {server.model!r}")
+            raise ModelChangedError(f"{endpoint.url} answered as {name!r:.200}, and no longer as {server.model!r}")

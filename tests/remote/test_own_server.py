@@ -77,3 +77,21 @@ def test_a_server_whose_engine_gives_no_ids_gets_the_messages(folder, hosted, ke
     card = {"id": "m", "owned_by": "framework-infer", "root": str(folder), "answers_in_ids": False}
     hosted.routes["/v1/models"] = lambda _: {"data": [card]}
     assert one(keep(load_engine("m", base_url=hosted.url)), "Say this").text == "Say this"
+
+
+@pytest.mark.parametrize("options", [{"backend": "anthropic"}, {"api": "responses"}], ids=["messages", "responses"])
+def test_the_same_answer_on_the_other_apis(folder, local, url, keep, options):
+    def seen(response):
+        choice = response.choices[0]
+        calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
+        return choice.message.content, calls, choice.finish_reason, response.usage.total_tokens
+
+    engine, config = keep(load_engine(folder, base_url=url, **options)), {"seed": 3, "temperature": 1, "max_tokens": 90}
+    forced = asking(tool_choice="walk", cache_salt="me")
+    message = one(engine, forced, **config).choices[0].message
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "far"}
+    second_turn = InferRequest([*forced.messages, message, result], tools=forced.tools, tool_choice="none")
+    for request, more in [("Hi", {"max_tokens": 9}), ("Hi", {"json_schema": Verdict}), (forced, {}), (second_turn, {})]:
+        expected = seen(one(local, request, **config | more))
+        assert seen(one(engine, request, **config | more)) == expected
+        assert seen(engine.submit(request, config | more).result()) == expected

@@ -108,7 +108,6 @@ def test_ollama_is_known_by_its_own_route(hosted, connect):
         connect().submit("Hi", {"logit_bias": {1: 1}})
 
 
-@pytest.mark.skipif("reasoning_effort" not in InferRequest.model_fields, reason="no such field")
 def test_reasoning_effort_is_sent(hosted, connect):
     one(connect(), InferRequest([HI], reasoning_effort="low"))
     assert hosted.bodies(CHAT)[0]["reasoning_effort"] == "low"

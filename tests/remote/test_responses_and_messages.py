@@ -61,7 +61,6 @@ def test_stops(api, stop, text):
         assert (response.text, response.choices[0].stop_reason) == (text, stop)
 
 
-@pytest.mark.skipif("reasoning_effort" not in InferRequest.model_fields, reason="no such field")
 def test_a_tool_loop_carries_the_reasoning_from_turn_to_turn(api):
     engine, server, route = api
     for response in both_ways(engine, asking(reasoning_effort="high")):
@@ -178,7 +177,6 @@ def test_a_stream_that_ends_early_is_no_answer(api):
         engine.submit("one two").result()
 
 
-@pytest.mark.skipif("reasoning_effort" not in InferRequest.model_fields, reason="no such field")
 def test_lm_evals_settings_reach_a_reasoning_model(hosted, connect):
     engine, config = connect(generation_config="neutral"), {"temperature": 0, "stop": "o t", "max_tokens": 9}
     for response in engine.infer(["one two three"] * 4, config, use_tqdm=False):
@@ -229,7 +227,6 @@ def test_anthropics_key_goes_only_to_the_server_it_belongs_to(keep, claude, monk
         engine.submit("Hi").result()
 
 
-@pytest.mark.skipif("reasoning_effort" not in InferRequest.model_fields, reason="no such field")
 def test_anthropics_limits_and_ways_of_thinking(claude, connect):
     engine = connect(backend="anthropic", base_url=claude.url, generation_config="neutral")
     one(engine, "Hi"), one(engine, InferRequest(HI, reasoning_effort="none"), max_tokens=99_000)

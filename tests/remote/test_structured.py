@@ -8,7 +8,7 @@ import tiny
 from checks import one, token_ids, wait_until
 from mock_sglang import MockSGLang
 from mock_tgi import MockTGI
-from steering_cases import CASES, TOOLS_TEMPLATE, Verdict, asking
+from steering_cases import CASES, TOOLS, TOOLS_TEMPLATE, Verdict, asking
 
 from framework import (
     BatchError,
@@ -257,3 +257,29 @@ def test_replacing_an_adapter_waits_for_its_requests_and_takes_a_new_name(engine
     assert [path for _, path in used] == ["/adapters/old", "/adapters/new"] and used[0][0] != used[1][0]
     engine.unload_adapter("a")
     assert server.adapters == engine.adapters == {}
+
+
+def test_what_no_grammar_can_hold_is_not_sent_and_is_checked_afterwards(engine, server):
+    schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    for text, finish in (("[1,2]", "stop"), ("[1,1]", "content_filter")):
+        server.script = [*engine.tokenize(text), tiny.EOS]
+        assert one(engine, "Hi", json_schema=schema).choices[0].finish_reason == finish
+    assert "uniqueItems" not in server.bodies("/generate")[0]["sampling_params"]["json_schema"]
+
+
+def test_a_strict_call_that_does_not_fit_is_flagged(engine, server):
+    server.script = [*engine.tokenize('<tool_call>{"name": "walk", "arguments": {"unit": 3}}</tool_call>'), tiny.EOS]
+    response = one(engine, InferRequest([{"role": "user", "content": "Hi"}], tools=[{**TOOLS[1], "strict": True}]))
+    assert (response.choices[0].message.malformed_tool_call, response.inexact) == (True, ["strict"])
+
+
+@pytest.mark.parametrize(("channel", "thought"), [("analysis", "hm"), ("final", None)])
+def test_a_constraint_and_a_forced_call_hold_on_a_model_with_channels(folder, keep, server, channel, thought):
+    marks = "{# <|start|>assistant<|channel|>analysis<|message|><|end|><|channel|>final<|message|> #}"
+    template = marks + "{{ tools | length if tools }}{{ messages[-1].content }}:"
+    engine = keep(load_engine(folder, "sglang", base_url=server.url, chat_template=template))
+    server.script = engine.tokenize(f"<|channel|>{channel}<|message|>hm<|end|>")
+    message = one(engine, "Hi", choices=["yes"], seed=1).choices[0].message
+    assert (message.reasoning_content, message.content) == (thought, "yes")
+    message = one(engine, asking(tool_choice="walk"), seed=1).choices[0].message
+    assert (message.reasoning_content, message.content, message.tool_calls[0].function.name) == (thought, "", "walk")

@@ -103,7 +103,7 @@ class AnthropicClient(TextAPIClient):
         }
 
     async def parse(self, replies: AsyncGenerator[Any], child: ChildRequest) -> AsyncGenerator[OutputDelta]:
-        reader, effort = EventReader(), child.reasoning_effort
+        reader, effort = EventReader(), child.request.source.reasoning_effort
         inexact = {}
         if effort not in (None, "none") and not self.server.adaptive_thinking:
             inexact["reasoning_effort"] = "this model takes only a thinking budget, which stands in for it"
@@ -111,7 +111,7 @@ class AnthropicClient(TextAPIClient):
             inexact["reasoning_effort"] = "the lowest effort is low"
         async for event in replies:
             if (delta := reader.read(event)) is not None:
-                delta.inexact, inexact = inexact, {}
+                delta.inexact, inexact = {**delta.inexact, **inexact}, {}
                 yield delta
 
     def _schema(self, schema: Mapping[str, Any]) -> Any:
@@ -119,7 +119,7 @@ class AnthropicClient(TextAPIClient):
 
     def _thinking(self, child: ChildRequest, max_tokens: int) -> tuple[dict[str, Any] | None, dict[str, Any]]:
         """The `thinking` field, and its part of `output_config`."""
-        effort, budget = child.reasoning_effort, child.request.config.thinking_token_budget
+        effort, budget = child.request.source.reasoning_effort, child.request.config.thinking_token_budget
         if effort == "none" or (budget == 0 and not self._is_own):
             return {"type": "disabled"}, {}
         output = {"effort": "low" if effort == "minimal" else effort} if effort else {}

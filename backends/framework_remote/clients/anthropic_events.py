@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from framework.backend import FinishReason, merge_delta
+from framework_remote.clients.openai_replies import inexact_in
 from framework_remote.relay.types import OutputDelta, finish_reason
 
 _FINISHES: Mapping[str, FinishReason] = {
@@ -48,6 +49,7 @@ class EventReader:
                     finish_reason(ending["stop_reason"], _FINISHES),
                     ending.get("stop_sequence"),
                 )
+                delta.inexact = inexact_in(event)
                 if explanation := (ending.get("stop_details") or {}).get("explanation"):
                     delta.fields = {"refusal": explanation}
                 return delta

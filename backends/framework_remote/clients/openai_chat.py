@@ -91,7 +91,7 @@ def _without_index(call: Any) -> Any:
 
 def _route_key(request: PreparedRequest) -> tuple[bool, str | None]:
     """What decides whether a model takes a request on the chat route."""
-    return bool(request.source.tools), ChildRequest(request=request).reasoning_effort
+    return bool(request.source.tools), request.source.reasoning_effort
 
 
 class OpenAIChatClient(TextAPIClient):
@@ -223,7 +223,7 @@ class OpenAIChatClient(TextAPIClient):
             "top_logprobs": config.top_logprobs,
             **{name: getattr(source, name) for name in _TEMPLATE_FIELDS},
         }
-        if (effort := child.reasoning_effort) and self.server.kind == "llama.cpp":  # it reads no such field
+        if (effort := source.reasoning_effort) and self.server.kind == "llama.cpp":  # it reads no such field
             variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
             fields["chat_template_kwargs"] = variables | source.chat_template_kwargs
         elif effort:

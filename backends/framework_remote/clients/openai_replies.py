@@ -30,9 +30,14 @@ def read_envelope(reply: Mapping[str, Any]) -> OutputDelta:
         cached_tokens=_count(usage.get("prompt_tokens_details") or {}, "cached_tokens"),
         reasoning_tokens=_count(usage.get("completion_tokens_details") or {}, "reasoning_tokens"),
         model=reply.get("model"),
-        inexact={name: "the server says so" for name in reply.get("inexact") or () if isinstance(name, str)},
+        inexact=inexact_in(reply),
         extra={name: value for name, value in reply.items() if name not in _STANDARD and value is not None},
     )
+
+
+def inexact_in(reply: Mapping[str, Any]) -> dict[str, str]:
+    """This project's server lists them."""
+    return {name: "the server says so" for name in reply.get("inexact") or () if isinstance(name, str)}
 
 
 def only_choice(reply: Mapping[str, Any]) -> Mapping[str, Any]:

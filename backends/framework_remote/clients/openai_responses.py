@@ -7,7 +7,7 @@ from framework import InferRequest, UnsupportedError
 from framework.backend import NEUTRAL_VALUES, FinishReason, PreparedRequest, with_image_parts
 from framework_remote import capabilities
 from framework_remote.clients.history import turns
-from framework_remote.clients.openai_replies import token_logprob
+from framework_remote.clients.openai_replies import inexact_in, token_logprob
 from framework_remote.clients.openai_tools import response_format
 from framework_remote.clients.text_api import TextAPIClient, require_plain_chat
 from framework_remote.endpoint import Endpoint
@@ -56,7 +56,7 @@ class ResponsesClient(TextAPIClient):
             "top_logprobs": config.top_logprobs or None,
             "seed": child.seed(None) if self._is_own else None,
             "include": [name for name, is_wanted in included.items() if is_wanted] or None,
-            "reasoning": child.reasoning_effort and {"effort": child.reasoning_effort},
+            "reasoning": source.reasoning_effort and {"effort": source.reasoning_effort},
             "text": schema and {"format": {"type": "json_schema", **schema}},
             "cache_salt" if self.isolates_cache else "prompt_cache_key": child.cache_salt,
         }
@@ -193,5 +193,6 @@ def _ending(response: Mapping[str, Any]) -> OutputDelta:
         cached_tokens=(usage.get("input_tokens_details") or {}).get("cached_tokens"),
         reasoning_tokens=(usage.get("output_tokens_details") or {}).get("reasoning_tokens"),
         model=response.get("model"),
+        inexact=inexact_in(response),
         extra={name: response[name] for name in _KEPT if response.get(name) is not None},
     )

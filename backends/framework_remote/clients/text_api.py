@@ -18,7 +18,7 @@ from framework_remote.server_info import ServerInfo
 # Reasoning models sample in their own way. Which models, and at which efforts, only the server's refusal tells.
 _SAMPLING_FIELDS = ("temperature", "top_p", "top_k")
 _STOP_FIELDS = ("stop", "stop_sequences")
-_IS_REFUSED = re.compile(r"unsupported|not support|deprecated|may only be set|must be unset|cannot both", re.IGNORECASE)
+_IS_REFUSED = re.compile(r"unsupported|not support|deprecated|may only be set|must be unset", re.IGNORECASE)
 
 
 def _overlap(stops: Sequence[str]) -> bool:
@@ -109,7 +109,7 @@ class TextAPIClient(ServerClient):
 
     def _refused_for(self, child: ChildRequest) -> set[str]:
         has_budget = child.request.config.thinking_token_budget is not None
-        return self._refused.setdefault((child.reasoning_effort, has_budget), set())
+        return self._refused.setdefault((child.request.source.reasoning_effort, has_budget), set())
 
     def _without_refused(self, body: dict[str, Any], child: ChildRequest) -> tuple[dict[str, Any], dict[str, str]]:
         """Any other field than the sampling ones is left out only where that changes nothing."""

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from framework import EngineError, InferRequest
+from framework.backend import schema_problem
 from framework_remote.relay.constraints import callable_functions, must_call
 from framework_remote.relay.types import OutputDelta
-from framework_remote.relay.validation import schema_problem
 
 
 @dataclass
@@ -27,6 +27,9 @@ class _ToolCall:
     @property
     def arguments(self) -> dict[str, Any] | None:
         """None until they are a whole JSON object."""
+        last = next(filter(None, map(str.strip, reversed(self.parts))), "")
+        if not last.endswith("}"):  # so that a long call is not parsed again for each part
+            return None
         if self._parsed[0] != len(self.parts):
             value = None
             with contextlib.suppress(ValueError, RecursionError):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from framework import InferRequest, InvalidRequestError
-from framework.backend import PreparedRequest, ToolFormat, WrittenCall, arguments_schema, schema_of
+from framework.backend import PreparedRequest, ToolFormat, WrittenCall, enforceable_schema, schema_of
 
 _REGEX_SYNTAX = frozenset(r"\.+*?()|[]{}^$")
 _WRAPPER = "tool_calls"
@@ -27,10 +27,11 @@ def constraint_of(request: PreparedRequest) -> Constraint | None:
     if not request.reply.constrained:
         return None
     if calling is not None and isinstance(calling.format, _BareCalls):
-        tools = {each["name"]: arguments_schema(each) for each in callable_functions(request.source)}
+        tools = {name: enforceable_schema(schema) for name, schema in calling.schemas.items()}
         return Constraint("json_schema", calling.format.schema(tools, calling.parallel))
+    schema = schema_of(config)
     given = {
-        "json_schema": schema_of(config),
+        "json_schema": schema and enforceable_schema(schema),  # the rest is checked in the finished message
         "regex": config.regex,
         "choices": config.choices,
         "grammar": config.grammar,
@@ -46,7 +47,7 @@ def callable_functions(source: InferRequest) -> list[dict[str, Any]]:
 
 
 def as_regex(constraint: Constraint) -> str:
-    """Escapes no more than it must, since servers' regex dialects differ on what else may be."""
+    """Escapes no more than it must, since servers' regex engines differ on what else may be."""
     if constraint.kind == "regex":
         return str(constraint.value)
     escaped = ("".join("\\" * (each in _REGEX_SYNTAX) + each for each in text) for text in constraint.value)
@@ -60,6 +61,8 @@ def with_bare_calls(request: PreparedRequest, *, needs_properties: bool) -> Prep
     reply = dataclasses.replace(
         request.reply, calling=dataclasses.replace(calling, format=_BareCalls(needs_properties))
     )
+    if reply.thinking is None:  # so nothing writes a channel's header
+        reply = dataclasses.replace(reply, channels=None)
     return dataclasses.replace(request, reply=reply)
 
 

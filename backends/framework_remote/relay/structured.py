@@ -18,7 +18,6 @@ def adapt_request(
         require_two_phases(request)
     if not request.reply.constrained:
         return request
-    require_enforceable(request)
     if request.reply.calling is not None:
         if not must_call(request.source):
             raise UnsupportedError("this backend cannot choose between a tool call and a constrained answer")
@@ -26,7 +25,9 @@ def adapt_request(
         masks_logprobs = any(each.option == "logprobs" and each.applies(as_sent) for each in capabilities.caveats)
         if masks_logprobs and (request.config.logprobs or request.config.best_of):
             raise UnsupportedError("this backend has no raw logprobs for a forced tool call")
-    return with_bare_calls(request, needs_properties=needs_properties)
+    request = with_bare_calls(request, needs_properties=needs_properties)
+    require_enforceable(request)
+    return request
 
 
 def structured(ask: Generate, child: ChildRequest, vocabulary: Vocabulary | None) -> AsyncGenerator[OutputDelta]:

@@ -44,6 +44,8 @@ class _ThinkingPhase:
         self._child, self._vocabulary, self._tags = child, vocabulary, thinking.tags
         self._splitter = ThoughtSplitter(thinking)
         self._budget = child.request.config.thinking_token_budget
+        channels = child.request.reply.channels
+        self._header = channels.answer if channels and child.constraint else ""  # a server's constraint allows none
         self._text = bytearray()
         self._spent = 0
         self._end_if_spent()
@@ -76,14 +78,15 @@ class _ThinkingPhase:
         self._end(self._text[start:end].decode(errors="ignore") + self._tags.gap)
 
     def discard(self) -> None:
-        self.tokens, self.is_over = [], True
+        self.tokens = []
+        self._end("")
 
     def _end_if_spent(self) -> None:
         if self._splitter.state == "thought" and self._budget is not None and self._spent >= self._budget:
             self._end(self._tags.ending)
 
     def _end(self, text: str) -> None:
-        self.tokens += map(Token, self._vocabulary.spell(text, special_tokens=True))
+        self.tokens += map(Token, self._vocabulary.spell(text + self._header, special_tokens=True))
         self.is_over = True
 
 

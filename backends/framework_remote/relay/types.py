@@ -41,10 +41,6 @@ class ChildRequest:
         return salt and hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
 
     @property
-    def reasoning_effort(self) -> str | None:
-        return getattr(self.request.source, "reasoning_effort", None)
-
-    @property
     def min_tokens(self) -> int:
         """With no stop id to ban, it bears only on stop strings, and a server would ban EOS for it."""
         return self.request.config.min_tokens if self.request.stop_ids else 0

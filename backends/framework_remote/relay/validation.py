@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from framework import EngineError, InvalidRequestError
-from framework.backend import PreparedRequest, Vocabulary, one_line, whole_grammar
+from framework.backend import PreparedRequest, Vocabulary, schema_problem, whole_grammar
 from framework_remote.relay.constraints import Constraint, must_call
 from framework_remote.relay.types import ChildRequest, OutputDelta
 
@@ -47,35 +47,6 @@ def _compiled(grammar: str) -> Any:
 def _links(parts: list[dict[str, Any]]) -> int:
     """Each Lark rule has a line of its own."""
     return sum(part.get("lark_grammar", "").count("\n") + json.dumps(part).count("$ref") for part in parts)
-
-
-def schema_problem(value: Any, schema: Mapping[str, Any]) -> str | None:
-    import jsonschema
-    import referencing
-
-    own = {keyword: functools.partial(_text_fits, keyword) for keyword in ("pattern", "format")}
-    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-    kind = jsonschema.validators.extend(kind, own)  # type: ignore[no-untyped-call]
-    schema = {key: each for key, each in schema.items() if key != "$schema"}  # which would bring the stock kind back
-    # An empty registry, so that a `$ref` is never downloaded.
-    validator = kind(schema, registry=referencing.Registry())
-    try:
-        error = next(validator.iter_errors(value), None)
-    except Exception as failure:  # a schema that is not valid may raise anything
-        return f"the schema cannot be applied ({one_line(failure)})"
-    return None if error is None else f"{error.validator} does not hold at {error.json_path}"
-
-
-def _text_fits(keyword: str, validator: Any, rule: str, value: Any, schema: Any) -> Any:
-    """Through llguidance, since Python's `re` can take exponential time, and holds up every other thread meanwhile."""
-    import jsonschema
-
-    if isinstance(value, str):
-        grammar = {"json_schema": {"type": "string", keyword: rule}}
-        matcher = _compiled(json.dumps({"grammars": [grammar]})).deep_copy()
-        written = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f").encode(errors="replace")
-        if not matcher.consume_tokens(list(written)):
-            yield jsonschema.ValidationError(keyword)
 
 
 class _Validator:
