@@ -5,6 +5,7 @@ from framework_native.models.blocks.attention import SelfAttention
 from framework_native.models.blocks.ends import Embedding, LmHead
 from framework_native.models.blocks.experts import Experts
 from framework_native.models.blocks.mlp import Mlp
+from framework_native.models.blocks.recurrent import GatedDeltaNet, Mamba2
 from framework_native.models.blocks.short_conv import ShortConv
 from framework_native.models.names import TensorNames
 from framework_native.models.rope import read_rope
@@ -15,7 +16,9 @@ __all__ = [
     "Architecture",
     "Embedding",
     "Experts",
+    "GatedDeltaNet",
     "LmHead",
+    "Mamba2",
     "Mlp",
     "PerLayer",
     "SelfAttention",

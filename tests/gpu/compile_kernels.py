@@ -36,10 +36,13 @@ QWEN |= {"head_dim": 128, "num_hidden_layers": 1, "vocab_size": 8208}
 GPT2 = {"n_embd": 320, "n_head": 4, "n_layer": 1, "vocab_size": 8209}  # heads of 80, and nothing aligned
 EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
 CONVOLVED = {"num_hidden_layers": 2, "layer_types": ["full_attention", "conv"], "block_auto_adjust_ff_dim": False}
+DELTA = {"num_hidden_layers": 2, "layer_types": ["full_attention", "linear_attention"], "head_dim": 256}
+DELTA |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 ODDITIES = {"window": 100, "softcap": 30.0, "rope": Rope((0.5,) * 48)}  # part of each head turns
 CASES = [
     ("lfm2", QWEN | CONVOLVED, {"dtype": "bfloat16"}, {}),
     ("qwen3_moe", QWEN | EXPERTS, {"dtype": "float16", "batch_invariant": True}, ODDITIES),
+    ("qwen3_5_text", QWEN | DELTA, {"dtype": "bfloat16", "batch_invariant": True}, {}),
     ("gpt2", GPT2, {"dtype": "float32"}, {}),
 ]
 EPILOGUES = [{"gated": True, "activation": "silu"}, {}, {"in_float32": True}]

@@ -45,6 +45,45 @@ class Mixture:
     mlp_out: Stack
 
 
+@dataclass(frozen=True)
+class GroupNorm:
+    """An RMSNorm of each `size` consecutive columns."""
+
+    weight: Vector  # for all the columns, or for one group and shared by all
+    size: int
+    epsilon: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrence:
+    """A layer of Gated DeltaNet, which has a `norm`, or of Mamba-2, which has a `skip`.
+
+    A row holds queries, keys, values, gates, each head's step, and for Gated DeltaNet each head's beta. The first three
+    go through the convolution and SiLU. Then for each head, whose state S is a [key_dim, value_dim] matrix:
+
+        dt = softplus(step + step_bias);  S *= exp(-exp(log_decay_rate) * dt)
+        Gated DeltaNet:  S += outer(k, sigmoid(beta) * (v - k @ S));  result = norm(q @ S) * silu(gates)
+        Mamba-2:         S += outer(k, dt * v);                       result = (q @ S + skip * v) * silu(gates)
+
+    Gated DeltaNet first scales k to length 1, and q to length 1 / sqrt(key_dim).
+    """
+
+    convolution: Convolution  # its state is followed by the heads'
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    log_decay_rates: Vector  # this, `step_bias` and `skip` have a value for each head
+    step_bias: Vector
+    skip: Vector | None = None
+    norm: GroupNorm | None = None
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution."""
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+
+
 class Operations(Protocol):
     """The calls of one forward pass. They may be recorded once and replayed, so a model cannot branch on rows."""
 
@@ -85,6 +124,14 @@ class Operations(Protocol):
 
     def short_conv(self, rows: Rows, convolution: Convolution) -> Rows:
         """c * (conv(b * x) + bias), where each row is b, c and x side by side. Reads and writes the chunks' states."""
+
+    def recur(self, rows: Rows, recurrence: Recurrence) -> Rows:
+        """The heads' results side by side. Reads and writes the chunks' states, and may overwrite `rows`."""
+
+    def group_norm(self, rows: Rows, norm: GroupNorm) -> Rows: ...
+
+    def gate(self, rows: Rows, gates: Rows) -> Rows:
+        """rows * sigmoid(gates), which have as many columns or one."""
 
     def experts(self, rows: Rows, mixture: Mixture, norm: Norm | None, activation: Activation) -> Rows:
         """Each chosen expert's weighted MLP of norm(rows), best first, side by side. Another rank's gives zeros."""

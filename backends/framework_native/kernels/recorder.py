@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from framework_native.kernels import _cpu
-from framework_native.kernels.operations import Activation, Attention, Convolution, Mixture, Rope
+from framework_native.kernels.operations import Activation, Attention, Convolution, GroupNorm, Mixture, Recurrence, Rope
 from framework_native.parallel import collectives
 
 
@@ -72,6 +72,31 @@ class Recorder:
     def short_conv(self, rows: Value, convolution: Convolution) -> Value:
         (group, layer), weights = convolution.cache, (convolution.weights, convolution.bias)
         return self._record(_cpu.Program.short_conv, Value(rows.width // 3), self._caches[group], layer, rows, *weights)
+
+    def recur(self, rows: Value, recurrence: Recurrence) -> Value:
+        convolution, norm = recurrence.convolution, recurrence.norm
+        return self._record(
+            _cpu.Program.recur,
+            Value(recurrence.heads * recurrence.value_dim),
+            self._caches[convolution.cache.group],
+            convolution.cache.layer,
+            rows,
+            recurrence.key_heads,
+            recurrence.key_dim,
+            convolution.weights,
+            convolution.bias,
+            recurrence.log_decay_rates,
+            recurrence.step_bias,
+            recurrence.skip,
+            *((None, 0.0) if norm is None else (norm.weight, norm.epsilon)),
+        )
+
+    def group_norm(self, rows: Value, norm: GroupNorm) -> Value:
+        output = Value(rows.width, rows.selected)
+        return self._record(_cpu.Program.group_norm, output, rows, norm.weight, norm.size, norm.epsilon)
+
+    def gate(self, rows: Value, gates: Value) -> Value:
+        return self._record(_cpu.Program.gate, Value(rows.width, rows.selected), rows, gates)
 
     def experts(self, rows: Value, mixture: Mixture, norm: _cpu.Norm | None, activation: Activation) -> Value:
         return self._record(

@@ -13,12 +13,13 @@ from torch.nn import functional
 
 from framework import sampling
 from framework.backend import Token
+from framework_native.kernels import reference_states
 from framework_native.kernels.inline import InlineRunner
-from framework_native.kernels.operations import Activation, Attention, Convolution, Mixture, Rope
+from framework_native.kernels.operations import Activation, Attention, Convolution, GroupNorm, Mixture, Recurrence, Rope
 from framework_native.kernels.runner import Model
 from framework_native.kernels.weights import INT8_BLOCK, LoraDelta, Weight
 from framework_native.parallel import collectives
-from framework_native.scheduling.cache_layout import NO_BLOCK, CacheLayout, CachePlace, Paged
+from framework_native.scheduling.cache_layout import CacheLayout, CachePlace, Paged
 from framework_native.scheduling.plan import Chunk, StepPlan
 
 _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
@@ -257,17 +258,18 @@ class _Operations:
         return torch.cat(outputs).flatten(1)
 
     def short_conv(self, rows: Tensor, convolution: Convolution) -> Tensor:
-        (before, after, values), states = rows.chunk(3, dim=1), self._layer(convolution.cache)
-        weights, outputs = convolution.weights.view(-1, values.shape[1]), []
-        for chunk, inputs in zip(self._plan.chunks, (before * values).split(self._lengths), strict=True):
-            read, *written = chunk.tables[convolution.cache.group]
-            state = states.new_zeros(states.shape[1]) if read == NO_BLOCK else states[read]
-            windows = torch.cat([state.view(len(weights) - 1, -1), inputs]).unfold(0, len(weights), 1).mT
-            outputs.append((windows * weights).sum(1))
-            for block, window in zip(written, windows, strict=True):
-                if block != NO_BLOCK:
-                    states[block] = window[1:].flatten()
-        return after * (torch.cat(outputs) if convolution.bias is None else torch.cat(outputs) + convolution.bias)
+        before, after, values = rows.chunk(3, dim=1)
+        states = self._layer(convolution.cache)
+        return after * reference_states.convolve(before * values, convolution, self._plan.chunks, states)
+
+    def recur(self, rows: Tensor, recurrence: Recurrence) -> Tensor:
+        return reference_states.recur(rows, recurrence, self._plan.chunks, self._layer(recurrence.convolution.cache))
+
+    def group_norm(self, rows: Tensor, norm: GroupNorm) -> Tensor:
+        return reference_states.group_norm(rows, norm)
+
+    def gate(self, rows: Tensor, gates: Tensor) -> Tensor:
+        return rows * gates.sigmoid()
 
     def experts(self, rows: Tensor, mixture: Mixture, norm: _Norm | None, activation: Activation) -> Tensor:
         weights, chosen = self.linear(rows, mixture.router, norm=norm).softmax(-1).topk(mixture.chosen)

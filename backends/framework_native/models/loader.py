@@ -60,11 +60,19 @@ class Loader:
             table = Linear.whole(read.removesuffix(".weight"), size, self.model.hidden_size)
             self.matrix([table.with_outputs(self.shard.part(size))])
         slots[name] = slots[read]
-        return slots[name].matrix
+        return slots[name].matrices[0]
 
     def matrix(self, parts: Sequence[Linear], gated: bool = False) -> Matrix:
         """The parts' outputs follow one another. A gated matrix has two parts: the gate, then up."""
-        take, kernels, slots = functools.cache(self._take), self.kernels, self.slots.by_name  # parts share modules
+        return self._matrix(parts, gated, functools.cache(self._take))  # parts share modules
+
+    def matrices(self, *parts: Sequence[Linear]) -> list[Matrix]:
+        """Several that each hold some of one module."""
+        take = functools.cache(self._take)
+        return [self._matrix(each, False, take) for each in parts]
+
+    def _matrix(self, parts: Sequence[Linear], gated: bool, take: Callable[..., torch.Tensor]) -> Matrix:
+        kernels, slots = self.kernels, self.slots.by_name
         weights, biases = [], []
         for part in parts:
             weights.append(part.own_weight(take(f"{part.module}.weight", *part.saved_shape)))
@@ -76,7 +84,7 @@ class Loader:
         first = 0
         for part in parts:
             slot = slots[f"{part.module}.weight"]
-            slot.matrix = matrix
+            slot.matrices.append(matrix)
             slot.writes.append(functools.partial(_write, kernels.write_weights, matrix, first, part.own_weight))
             if part.biased:
                 write_bias = functools.partial(_write, kernels.write_bias, matrix, first, part.own_outputs)

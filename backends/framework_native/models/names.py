@@ -13,6 +13,7 @@ _WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|\b(_orig_mod|_checkpoint_wrappe
 class TensorNames:
     prefix: str  # some checkpoints leave it out
     buffers: tuple[str, ...] = ()  # endings of saved tensors that are not weights
+    unused: str | None = None  # the pattern that starts the names of weights that inference does not use
     renames: tuple[tuple[str, str], ...] = ()  # patterns of other layouts' names, and what replaces them
     vision: str | None = None  # the pattern that starts the names of a vision tower and its connector
 
@@ -24,6 +25,9 @@ class TensorNames:
         for pattern, replacement in self.renames:
             name = re.sub(pattern, replacement, name)
         return name.removeprefix(self.prefix)
+
+    def skips(self, own_name: str) -> bool:
+        return own_name.endswith(self.buffers) or bool(self.unused and re.match(self.unused, own_name))
 
 
 class Stacked(NamedTuple):

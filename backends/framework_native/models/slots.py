@@ -16,7 +16,7 @@ from framework_native.models.linear import Linear
 class Slot:
     shape: tuple[int, ...]
     writes: list[Callable[[torch.Tensor], None]] = field(default_factory=list)  # none where this rank holds none of it
-    matrix: Matrix | None = None
+    matrices: list[Matrix] = field(default_factory=list)  # that hold some of it
 
 
 @dataclass
@@ -39,8 +39,9 @@ class Slots:
                 )
         grown: dict[int, int] = {}
         for slot, entry in chosen.values():
-            if slot.matrix is not None and (growth := self.kernels.growth(slot.matrix, entry.readable_dtype())):
-                grown[id(slot.matrix)] = growth
+            for matrix in slot.matrices:
+                if growth := self.kernels.growth(matrix, entry.readable_dtype()):
+                    grown[id(matrix)] = growth
         if grown:  # a matrix is held twice while it is widened
             needed = sum(grown.values()) + max(grown.values())
             require_memory(needed, "keeping the new weights in float32", "give them in the checkpoint's dtype")

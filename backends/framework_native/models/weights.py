@@ -32,7 +32,7 @@ class Weights:
         for entry in entries:
             if (name := names.own_name(entry.key)) is None:
                 self._vision.append(entry)
-            elif not name.endswith(names.buffers):
+            elif not names.skips(name):
                 for own, part in _unstacked(entry, stacked[name]) if name in stacked else [(name, entry)]:
                     if (other := self.unread.setdefault(own, part)) is not part:
                         raise InvalidRequestError(f"the weights hold {own} twice: in {other.key} and in {entry.key}")

@@ -131,6 +131,21 @@ struct ConvTask {
   float* output;
 };
 
+constexpr Index kScanTokens = 16;
+
+// One head of a recurrent layer, for up to kScanTokens tokens. Each token's inputs are `stride` after the last's.
+struct ScanTask {
+  const float *queries, *keys, *values, *gates, *steps;
+  const float* betas;  // null: Mamba-2's rule, and not the delta rule
+  Index stride, tokens, key_dim, value_dim;
+  float log_decay_rate, step_bias, skip;
+  Norm norm;
+  float* const* states;  // where the state is before each token, and after the last; neighbours may be equal
+  float* staged;         // scratch, [tokens][2][key_dim]
+  float* output;
+  Index output_stride;
+};
+
 struct Isa {
   const char* name;
   Index lanes, tile_rows;
@@ -153,6 +168,11 @@ struct Isa {
   // Folds partial results into the totals of the spans before them. A total starts with a zero sum of weights.
   void (*merge_span)(float* totals, const float* partials, Index rows, Index padded_head_dim, Index stride);
   void (*convolve)(const ConvTask& task);
+  // SiLU of the convolution of an input that has one part. The output may be the input.
+  void (*convolve_silu)(const ConvTask& task);
+  void (*scan)(const ScanTask& task);
+  // from * sigmoid(gates)
+  void (*gate)(const float* from, const float* gates, Index count, bool one_gate, float* to);
   // NaN if any value is.
   float (*maximum)(const float* values, Index count);
   // Lists the places of the values that reach `bar`, in order; returns how many.

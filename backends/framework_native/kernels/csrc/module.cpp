@@ -198,6 +198,17 @@ NB_MODULE(_cpu, module) {
            })
       .def("fold", [](Program& program, Rows output, Rows input,
                       std::optional<Rows> residual) { program.fold(output, input, residual.value_or(Rows{})); })
+      .def(
+          "recur",
+          [](Program& program, Rows output, const StateCache& cache, Index layer, Rows input, Index key_heads,
+             Index key_dim, Vector conv_weights, std::optional<Vector> conv_bias, Vector log_decay_rates,
+             Vector step_bias, std::optional<Vector> skip, std::optional<Vector> norm, float epsilon) {
+            program.recur({output, input, &cache, layer, key_heads, key_dim, conv_weights, conv_bias.value_or(Vector{}),
+                           log_decay_rates, step_bias, skip.value_or(Vector{}), norm.value_or(Vector{}), epsilon});
+          },
+          nb::keep_alive<1, 3>())
+      .def("group_norm", &Program::group_norm)
+      .def("gate", &Program::gate)
       .def("cap", &Program::cap)
       .def("select", &Program::select)
       .def("call", &Program::call)

@@ -144,6 +144,32 @@ void Program::add_cached(Rows output, const Operation& operation) {
 void Program::write_kv(const KvWrite& write) { add_cached(write.qkv, write); }
 void Program::attend(const Attention& attention) { add_cached(attention.output, attention); }
 void Program::short_conv(const ShortConv& conv) { add_cached(conv.output, conv); }
+void Program::recur(const Recurrence& recurrence) { add_cached(recurrence.output, recurrence); }
+
+void Program::group_norm(Rows output, Rows input, Vector weight, Index size, float epsilon) {
+  require(input.width == output.width && input.capacity >= output.capacity && size > 0 && weight.size > 0 &&
+              weight.size % size == 0 && input.width % size == 0,
+          "a group norm does not fit its input and output");
+  add(output, [=, this](const ForwardBatch&, Index rows) {
+    runtime.pool.for_each(rows, [&](Index row, int) {
+      for (Index at = 0; at < input.width; at += size) {
+        const Norm norm = {weight.data + at % weight.size, nullptr, epsilon, false, size};
+        runtime.isa.normalise(input[row] + at, size, norm, output[row] + at);
+      }
+    });
+  });
+}
+
+void Program::gate(Rows output, Rows input, Rows gates) {
+  require(input.width == output.width && (gates.width == 1 || gates.width == input.width) &&
+              std::min(input.capacity, gates.capacity) >= output.capacity,
+          "gates do not fit their input and output");
+  add(output, [=, this](const ForwardBatch&, Index rows) {
+    runtime.pool.for_each(rows, [&](Index row, int) {
+      runtime.isa.gate(input[row], gates[row], input.width, gates.width == 1, output[row]);
+    });
+  });
+}
 
 void Program::experts(const Experts& experts) {
   experts.check();

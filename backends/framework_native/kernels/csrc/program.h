@@ -8,6 +8,7 @@
 #include "attention.h"
 #include "experts.h"
 #include "forward_batch.h"
+#include "recurrence.h"
 #include "runtime.h"
 #include "short_conv.h"
 
@@ -32,6 +33,11 @@ class Program {
   void write_kv(const KvWrite& write);
   void attend(const Attention& attention);
   void short_conv(const ShortConv& conv);
+  void recur(const Recurrence& recurrence);
+  // An RMSNorm of each `size` consecutive columns.
+  void group_norm(Rows output, Rows input, Vector weight, Index size, float epsilon);
+  // input * sigmoid(gates), which have as many columns or one.
+  void gate(Rows output, Rows input, Rows gates);
   void experts(const Experts& experts);
   // The sum, from left to right, of the pieces of `input` that are as wide as `output`, plus `residual`.
   void fold(Rows output, Rows input, Rows residual);

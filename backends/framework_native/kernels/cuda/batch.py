@@ -112,6 +112,7 @@ class StateBatch(NamedTuple):
     targets: Tensor  # the block that gets the state after it
     sources: Tensor  # the block that has the state before its chunk
     offsets: Tensor  # how many of its chunk's rows come before it
+    prefill_starts: Tensor  # not for each row: each prefill's first row, then the row after the last
 
 
 class _Shared(NamedTuple):
@@ -148,7 +149,8 @@ class Batch(NamedTuple):
         batch = cls(layout, shared.tokens, shared.positions, shared.selected, shared.adapters, {}, {})
         for group, sections in enumerate(groups):
             if not layout.paged[group]:
-                batch.states[group] = StateBatch(layout, *sections)
+                targets, sources, offsets = sections
+                batch.states[group] = StateBatch(layout, targets, sources, offsets, shared.prefill_starts)
                 continue
             slots, decodes, prefills = sections
             batch.paged[group] = PagedBatch(

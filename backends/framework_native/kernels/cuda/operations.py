@@ -13,9 +13,10 @@ from framework_native.kernels.cuda.batch import Batch
 from framework_native.kernels.cuda.cache import Cache
 from framework_native.kernels.cuda.grouped import Groups
 from framework_native.kernels.cuda.matmul_choice import Matmuls
+from framework_native.kernels.cuda.recurrence import group_norm, recur, sigmoid_gate
 from framework_native.kernels.cuda.short_conv import short_conv
 from framework_native.kernels.cuda.weights import Matrix, Norm
-from framework_native.kernels.operations import Activation, Attention, Convolution, Mixture, Rope
+from framework_native.kernels.operations import Activation, Attention, Convolution, GroupNorm, Mixture, Recurrence, Rope
 from framework_native.parallel import collectives
 
 
@@ -115,6 +116,18 @@ class CudaOperations:
         batch, states = self._batch.states[convolution.cache.group], self._cache.states[convolution.cache]
         return short_conv(rows, convolution, batch, states, self._cache.state_stride)
 
+    def recur(self, rows: Tensor, recurrence: Recurrence) -> Tensor:
+        place = recurrence.convolution.cache
+        return recur(
+            rows, recurrence, self._batch.states[place.group], self._cache.states[place], self._cache.state_stride
+        )
+
+    def group_norm(self, rows: Tensor, norm: GroupNorm) -> Tensor:
+        return group_norm(rows, norm, self._toolkit.dtype)
+
+    def gate(self, rows: Tensor, gates: Tensor) -> Tensor:
+        return sigmoid_gate(rows, gates)
+
     def experts(self, rows: Stream, mixture: Mixture, norm: Norm | None, activation: Activation) -> Tensor:
         inputs = self._inputs(rows, norm)
         scores = self._toolkit.matmuls.linear(inputs, mixture.router, in_float32=True)  # 16 bits would tie experts
@@ -150,5 +163,7 @@ class CudaOperations:
         return normed
 
 
-def _onto(residual: Stream | None, rows: Tensor) -> Tensor | Stream:
+def _onto(residual: Tensor | Stream | None, rows: Tensor) -> Tensor | Stream:
+    if isinstance(residual, Tensor):  # another part of the same block's result
+        return residual.float() + rows
     return rows if residual is None else Stream(residual.sum(), rows)

@@ -1,4 +1,4 @@
-"""The gated short convolution. A program works on one row, and finds the earlier inputs in the rows or in a state."""
+"""Causal convolutions. A program works on one row, and finds the earlier inputs in the rows or in a state."""
 
 import torch
 import triton
@@ -15,8 +15,21 @@ _EVERYTHING, _ALL_BUT_OVERWRITES, _OVERWRITES = map(tl.constexpr, range(3))
 
 def short_conv(rows: Tensor, convolution: Convolution, batch: StateBatch, states: Tensor, stride: int) -> Tensor:
     """`stride` is how many floats apart the states of neighbouring block numbers are."""
-    channels = rows.shape[1] // 3
-    output = torch.empty(len(rows), channels, dtype=rows.dtype, device=rows.device)
+    return _convolve(rows, rows.new_empty(len(rows), rows.shape[1] // 3), True, convolution, batch, states, stride)
+
+
+def silu_conv(
+    rows: Tensor, channels: int, convolution: Convolution, batch: StateBatch, states: Tensor, stride: int
+) -> Tensor:
+    """SiLU of the convolution of the first `channels` columns, in float32."""
+    output = rows.new_empty(len(rows), channels, dtype=torch.float32)
+    return _convolve(rows, output, False, convolution, batch, states, stride)
+
+
+def _convolve(
+    rows: Tensor, output: Tensor, gated: bool, convolution: Convolution, batch: StateBatch, states: Tensor, stride: int
+) -> Tensor:
+    channels = output.shape[1]
     for phase in (_ALL_BUT_OVERWRITES, _OVERWRITES) if batch.layout.prefills else (_EVERYTHING,):
         _short_conv[len(rows), triton.cdiv(channels, _BLOCK)](
             rows,
@@ -29,6 +42,8 @@ def short_conv(rows: Tensor, convolution: Convolution, batch: StateBatch, states
             batch.targets,
             phase.value,
             stride,
+            gated,
+            rows.shape[1],
             channels,
             len(convolution.weights) // channels,
             _BLOCK,
@@ -48,6 +63,8 @@ def _short_conv(
     targets: tl.tensor,
     phase: tl.tensor,
     STRIDE: tl.constexpr,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -63,9 +80,10 @@ def _short_conv(
     total = tl.zeros([BLOCK], tl.float32)
     for tap in tl.static_range(TAPS):
         in_chunk = offset + tap >= TAPS - 1
-        earlier = rows + (row + tap - (TAPS - 1)) * 3 * CHANNELS + columns
-        gate = tl.load(earlier, mask=inside & in_chunk, other=0.0).to(tl.float32)
-        fresh = gate * tl.load(earlier + 2 * CHANNELS, mask=inside & in_chunk, other=0.0).to(tl.float32)
+        earlier = rows + (row + tap - (TAPS - 1)) * WIDTH + columns
+        fresh = tl.load(earlier, mask=inside & in_chunk, other=0.0).to(tl.float32)
+        if GATED:
+            fresh *= tl.load(earlier + 2 * CHANNELS, mask=inside & in_chunk, other=0.0).to(tl.float32)
         held = states + source * STRIDE + (offset + tap) * CHANNELS + columns
         value = tl.where(in_chunk, fresh, tl.load(held, mask=inside & (in_chunk == 0) & (source >= 0), other=0.0))
         total = tl.fma(value, tl.load(weights + tap * CHANNELS + columns, mask=inside, other=0.0), total)
@@ -74,5 +92,8 @@ def _short_conv(
             tl.store(states + target * STRIDE + (tap - 1) * CHANNELS + columns, value, mask=inside & saves)
     if bias is not None:
         total += tl.load(bias + columns, mask=inside, other=0.0)
-    gate = tl.load(rows + (row * 3 + 1) * CHANNELS + columns, mask=inside, other=0.0).to(tl.float32)
+    if GATED:
+        gate = tl.load(rows + row * WIDTH + CHANNELS + columns, mask=inside, other=0.0).to(tl.float32)
+    else:
+        gate = tl.sigmoid(total)
     tl.store(output + row * CHANNELS + columns, gate * total, mask=inside)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from framework_native.kernels.operations import Attention, Rope, Rows
+from framework_native.kernels.operations import Attention, Operations, Rope, Rows
 from framework_native.models.blocks.block import Block, ForwardPass, LoadedBlock, load_projection
 from framework_native.models.linear import Linear
 from framework_native.models.loader import Loader
@@ -19,6 +19,7 @@ class SelfAttention(Block):
     scale: float | None = None  # of the scores; by default 1 / sqrt(head_dim)
     window: int | None = None  # how many positions a token sees, its own included
     softcap: float | None = None
+    gated: bool = False  # each head's queries are followed by as many gates, whose sigmoids multiply its result
     norm: str | None = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one that holds all three
     query_norm: str | None = None  # of each head
@@ -34,7 +35,7 @@ class SelfAttention(Block):
     def linears(self, hidden_size: int) -> list[Linear]:
         """Queries, keys, values, and the output."""
         queries, keys = self.query_heads * self.head_dim, self.kv_heads * self.head_dim
-        sizes = queries, keys, keys
+        sizes = queries * (1 + self.gated), keys, keys
 
         def projection(name: str, outputs: int) -> Linear:
             return Linear.whole(self.module(name), outputs, hidden_size, self.qkv_bias, self.transposed)
@@ -54,7 +55,13 @@ class SelfAttention(Block):
         queries = [self._columns(each.query_heads(self)) for each in shard.everyone()]
         keys = self._columns(shard.kv_heads(self))
         norm = self.load_norm(loader, self.norm)
-        qkv = loader.matrix([query.with_outputs(queries[shard.rank]), key.with_outputs(keys), value.with_outputs(keys)])
+        kv, gates = [key.with_outputs(keys), value.with_outputs(keys)], None
+        if self.gated:
+            own = shard.query_heads(self)
+            halves = query.split(*[self.head_dim] * 2 * self.query_heads)[2 * own.start : 2 * own.stop]
+            qkv, gates = loader.matrices([*halves[::2], *kv], halves[1::2])
+        else:
+            qkv = loader.matrix([query.with_outputs(queries[shard.rank]), *kv])
         attention = Attention(
             cache=loader.cache_place(),
             query_heads=len(shard.query_heads(self)),
@@ -70,7 +77,12 @@ class SelfAttention(Block):
             rotated = operations.write_kv(operations.linear(hidden, qkv, norm=norm), angles, attention)
             return operations.attend(rotated, attention)
 
-        return LoadedBlock(attend, self.load_output(loader, load_projection(loader, out, queries)))
+        output = self.load_output(loader, load_projection(loader, out, queries))
+
+        def gate_and_output(operations: Operations, inner: Rows, hidden: Rows) -> Rows:
+            return output(operations, operations.gate(inner, operations.linear(hidden, gates, norm=norm)), hidden)
+
+        return LoadedBlock(attend, gate_and_output if self.gated else output)
 
     def _columns(self, heads: range) -> range:
         return range(heads.start * self.head_dim, heads.stop * self.head_dim)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from framework_native.kernels.operations import Activation, Mixture, Operations, Rows
 from framework_native.models.blocks.block import Block, ForwardPass, LoadedBlock
+from framework_native.models.blocks.mlp import Mlp
 from framework_native.models.linear import Linear
 from framework_native.models.loader import Loader
 from framework_native.models.names import Stacked
@@ -19,6 +20,13 @@ class Experts(Block):
     norm: str | None = "post_attention_layernorm"
     router: str = "mlp.gate"
     experts: str = "mlp.experts"  # each, after its number, has a gate_proj, an up_proj and a down_proj
+    shared: Mlp | None = None  # an expert that every token goes through, after this block's norm
+    shared_gate: str | None = None  # a projection to one value, whose sigmoid multiplies that expert's activations
+
+    def linears(self, hidden_size: int) -> list[Linear]:
+        """The shared expert's, and then any gate of it."""
+        gate = [Linear.whole(self.module(self.shared_gate), 1, hidden_size)] if self.shared_gate else []
+        return [*self.shared.linears(hidden_size), *gate] if self.shared else []
 
     def stacked_tensors(self, hidden_size: int) -> dict[str, Stacked]:
         """transformers saves each expert's matrices apart, but in memory holds all of a layer's in two tensors."""
@@ -34,7 +42,8 @@ class Experts(Block):
         }
 
     def most_ranks(self) -> tuple[int, str]:
-        return self.count, "experts"
+        own = self.count, "experts"
+        return own if self.shared is None else min(own, self.shared.most_ranks())
 
     def load(self, loader: Loader) -> LoadedBlock:
         shard, hidden_size = loader.shard, loader.model.hidden_size
@@ -67,7 +76,24 @@ class Experts(Block):
                 results = operations.all_reduce(results)
             return operations.fold(results, mixture.chosen, residual)
 
-        return LoadedBlock(route, self.load_output(loader, combine))
+        if self.shared is None:
+            return LoadedBlock(route, self.load_output(loader, combine))
+        expand, project = self.shared.load_halves(loader, norm)
+        gate = loader.matrix(self.linears(hidden_size)[-1:]) if self.shared_gate else None
+
+        def combine_both(operations: Operations, both: Rows, residual: Rows | None) -> Rows:
+            results, shared = both
+            return combine(operations, results, project(operations, shared, residual))
+
+        output = self.load_output(loader, combine_both)
+
+        def share(operations: Operations, results: Rows, hidden: Rows) -> Rows:
+            shared = expand(operations, hidden)
+            if gate is not None:
+                shared = operations.gate(shared, operations.linear(hidden, gate, norm=norm))
+            return output(operations, (results, shared), hidden)
+
+        return LoadedBlock(route, share)
 
     def _expert(self, number: int, hidden_size: int) -> tuple[Linear, Linear, Linear]:
         module = self.module(f"{self.experts}.{number}")

@@ -1,9 +1,11 @@
 """The dense feed-forward block."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from framework_native.kernels.operations import Activation, Rows
-from framework_native.models.blocks.block import Block, ForwardPass, LoadedBlock, load_projection
+from framework_native.kernels.operations import Activation, Operations, Rows
+from framework_native.kernels.weights import Norm
+from framework_native.models.blocks.block import Block, LoadedBlock, Project, load_projection
 from framework_native.models.linear import Linear
 from framework_native.models.loader import Loader
 
@@ -37,12 +39,18 @@ class Mlp(Block):
         return self.size, "units in an MLP"
 
     def load(self, loader: Loader) -> LoadedBlock:
+        expand, project = self.load_halves(loader, self.load_norm(loader, self.norm))
+        return LoadedBlock(
+            lambda forward, hidden: expand(forward.operations, hidden), self.load_output(loader, project)
+        )
+
+    def load_halves(self, loader: Loader, norm: Norm | None) -> tuple[Callable[[Operations, Rows], Rows], Project]:
+        """Up to its activations, and from them. They read none of its own norms."""
         *first, down = self.linears(loader.model.hidden_size)
-        norm, activation = self.load_norm(loader, self.norm), self.activation
+        activation = self.activation
         gate_up = loader.matrix([each.with_outputs(loader.shard.part(self.size)) for each in first], len(first) == 2)
 
-        def expand(forward: ForwardPass, hidden: Rows) -> Rows:
-            return forward.operations.linear(hidden, gate_up, norm=norm, activation=activation)
+        def expand(operations: Operations, hidden: Rows) -> Rows:
+            return operations.linear(hidden, gate_up, norm=norm, activation=activation)
 
-        project = load_projection(loader, down, loader.shard.parts(self.size))
-        return LoadedBlock(expand, self.load_output(loader, project))
+        return expand, load_projection(loader, down, loader.shard.parts(self.size))

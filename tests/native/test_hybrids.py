@@ -1,0 +1,93 @@
+"""The families with recurrent layers: beside transformers, and the same bits however a text is run."""
+
+import functools
+import json
+
+import hybrids
+import pytest
+import tiny
+import torch
+import transformers
+from checks import assert_greedy_like, bits, ids, is_idle, one
+from runners import assert_like, eventful_life
+from safetensors.torch import load_file, save_file
+
+from framework import UnsupportedError, load_engine
+from framework_native.kernels.choice import instruction_sets
+
+GREEDY = {"temperature": 0, "max_tokens": 12, "logprobs": True, "ignore_eos": True}
+LOOP, PREFIX = tiny.random_ids(7), tiny.random_ids(70, 1)
+FEW = GREEDY | {"logit_bias": dict.fromkeys(LOOP[:2], 30), "max_tokens": 40}  # so that the text repeats
+REQUESTS = [ids(PREFIX + LOOP), ids([5]), ids(LOOP * 5), ids(PREFIX + LOOP[::-1]), ids(PREFIX[:33]), ids(PREFIX[:32])]
+CONFIGS = [
+    GREEDY,
+    GREEDY,
+    FEW,
+    FEW | {"seed": 1, "temperature": 0.7, "n": 3},
+    GREEDY | {"prompt_logprobs": 0, "prompt_logprobs_start": 20},
+    {"seed": 3, "n": 2, "regex": "(good night [ab]){2}", "logprobs": True},
+]
+FLOAT32 = {"dtype": "float32", "threads": 1}
+model_of = functools.cache(hybrids.random_model)
+
+
+def results(responses):
+    return [(bits(response), response.prompt_logprobs) for response in responses]
+
+
+@pytest.mark.parametrize("family", hybrids.SETTINGS)
+def test_a_family_equals_transformers_and_nothing_about_scheduling_changes_a_bit(tmp_path, family):
+    folder = tiny.save(tmp_path, model := model_of(family))
+    with load_engine(folder, "native", speculative="off", enable_prefix_caching=False, **FLOAT32) as engine:
+        alone = [one(engine, request, **config) for request, config in zip(REQUESTS, CONFIGS, strict=True)]
+    with load_engine(folder, "native", kernels="reference", max_num_batched_tokens=50, **FLOAT32) as engine:
+        for response in (*alone[:2], *engine.infer(REQUESTS[:2], GREEDY)):
+            assert_greedy_like(model, response)
+
+    crowded = {"block_size": 4, "num_blocks": 32, "max_num_batched_tokens": 19, "threads": 3, "speculative": "ngram"}
+    with load_engine(folder, "native", kernels=[*instruction_sets()][-1], **FLOAT32 | crowded) as engine:
+        for _ in ("cold", "warm"):
+            assert results(engine.infer(REQUESTS, CONFIGS)) == results(alone)
+        assert engine.stats().preemptions and is_idle(engine)
+    with load_engine(folder, "native", speculative="ngram", max_num_batched_tokens=37, **FLOAT32) as engine:
+        for _ in ("cold", "warm"):
+            assert results(responses := engine.infer(REQUESTS, CONFIGS)) == results(alone)
+        assert results([one(engine, REQUESTS[2], **CONFIGS[2])]) == results(alone[2:3])
+        assert responses[0].usage.prompt_tokens_details.cached_tokens == 64
+        assert engine.stats().accepted_tokens
+
+
+@pytest.mark.parametrize(("family", "ranks"), [("qwen3_5_moe_text", 2), ("qwen3_next", 3)])
+def test_ranks_keep_the_bits_through_new_weights_and_an_adapter(tmp_path, family, ranks):
+    model = model_of(family)
+    linears = [name for name, module in model.model.named_modules() if isinstance(module, torch.nn.Linear)]
+    alone, oracles = eventful_life(tmp_path, model, linears)
+    for tokens, (oracle, text) in zip(alone, oracles, strict=True):
+        assert_like(oracle, tokens, text)
+    assert eventful_life(tmp_path, model, linears, tensor_parallel_size=ranks)[0] == alone
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_qwen3_5_as_published_loads_and_takes_either_of_its_models_as_new_weights(tmp_path, family):
+    text = model_of(f"{family}_text").config.to_dict()
+    text |= {"attn_output_gate": True, "full_attention_interval": 4, "mamba_ssm_dtype": "float32"}
+    text |= {"mlp_only_layers": [], "mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False}
+    text["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [2, 1, 1]}
+    text["tie_word_embeddings"] = tied = family == "qwen3_5"
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision, tie_word_embeddings=tied)
+    whole = hybrids.with_long_memory(tiny.nudged(transformers.AutoModelForImageTextToText.from_config(config).eval()))
+    folder = tiny.save(tmp_path, whole, save_original_format=False)  # the published experts are stacked
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {"mtp.fc.weight": torch.ones(48, 96)}, folder / "model.safetensors", {"format": "pt"})
+
+    with load_engine(folder, "native", **FLOAT32) as engine:
+        assert_greedy_like(whole, one(engine, REQUESTS[0], **GREEDY))
+        for new in (tiny.nudged(transformers.AutoModelForCausalLM.from_pretrained(folder)), tiny.nudged(whole, 2)):
+            engine.update_weights(new)
+            assert_greedy_like(new, one(engine, REQUESTS[0], **GREEDY))
+
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    tiny.edit_config(folder, text_config=text | {"output_gate_type": "sigmoid"})
+    with pytest.raises(UnsupportedError, match="output_gate_type"):
+        load_engine(folder, "native")
