@@ -291,6 +291,15 @@ def test_one_group_takes_the_memory_that_another_only_caches():
     assert simulation.scheduler.running == sequences and simulation.pool.used_by(1) == len(sequences) > 6
 
 
+def test_a_sequence_whose_scattered_blocks_leave_it_no_room_starts_afresh_by_itself():
+    simulation, went_alone = Simulation("mixed", blocks=6, block_size=1, max_tokens=3), False
+    sequences = [simulation.add(prompt, output=100) for prompt in ([0], [1, 1], [2])]
+    for _ in range(50):
+        simulation.step()
+        went_alone |= simulation.scheduler._exclusive is not None
+    assert went_alone and [len(each.tokens) for each in sequences] == [7] * 3 and not simulation.live()
+
+
 def test_ranks_with_unequal_heads_agree_on_where_blocks_lie():
     specs = [[Paged(heads, 12), State(100), Paged(heads, 12, 4), Paged(heads, 12)] for heads in (3, 2)]
     layouts = [CacheLayout.of(specs, 4, 2, rank).with_blocks(9) for rank in (0, 1)]
