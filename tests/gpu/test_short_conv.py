@@ -7,7 +7,7 @@ from framework_native.kernels.cuda.batch import Batch, Buckets, Paging, pack
 from framework_native.kernels.cuda.short_conv import short_conv
 from framework_native.kernels.operations import Convolution
 from framework_native.scheduling.cache_layout import NO_BLOCK, CachePlace
-from framework_native.scheduling.plan import Chunk, Plan
+from framework_native.scheduling.plan import Chunk, StepPlan
 
 LENGTH = 7
 
@@ -22,7 +22,7 @@ def test_a_token_has_the_same_bits_wherever_its_chunk_begins(gpu, dtype, channel
 
     def run(*chunks):
         """Each is its start and end, the block that it reads, and the blocks that it writes, by position."""
-        plan = Plan()
+        plan = StepPlan()
         for start, end, read, writes in chunks:
             written = [writes.get(position + 1, NO_BLOCK) for position in range(start, end)]
             plan.chunks.append(Chunk(start, list(range(start, end)), [[read, *written]]))
