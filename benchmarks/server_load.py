@@ -3,6 +3,8 @@
 The two sides take turns, round by round. In one workload a third of the clients hang up part of the way; in process
 those requests ask for just the tokens that the client reads, so all work past a hang-up counts against the server.
 It fails on any error status, any block left in use, or any answer that differs from the request's answer alone.
+
+The second part times a one-token request beside each kind of abusive client, and fails if one takes over a second.
 """
 
 import argparse
@@ -13,16 +15,20 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import httpx2
+import psutil
 
 from benchmarks.checkpoint import DEFAULT_MODEL
 from benchmarks.errors import BenchmarkError
 from benchmarks.machine import cpu_name
+from benchmarks.server_abuse import MAX_QUEUE, Server, run_abusers
 from framework import BaseInferEngine, InferError, load_engine
 
 _SETTLING_SECONDS = 30
@@ -77,19 +83,18 @@ class Reader(asyncio.Protocol):
 
 
 @contextlib.contextmanager
-def serving(model: str, options: dict[str, Any]) -> Iterator[httpx2.Client]:
-    flags = [f"-o{name}={value}" for name, value in options.items()]
+def serving(model: str, options: dict[str, Any], *flags: str) -> Iterator[Server]:
     command = [sys.executable, "-m", "framework.apps.cli", "serve", "--port=0", "--backend=native", "-m", model, *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    command += [f"-o{name}={value}" for name, value in options.items()]
+    with tempfile.NamedTemporaryFile() as file, subprocess.Popen(command, stderr=file) as process:
         try:
-            line = ""
-            for line in process.stderr or ():
-                if line.startswith("serving "):
-                    break
-            else:
-                raise BenchmarkError(f"the server did not start: {line.strip()}")
-            with httpx2.Client(base_url=line.split()[-1], trust_env=False, timeout=60) as http:
-                yield http
+            log = Path(file.name)
+            while not (ready := re.search(r"(?m)^serving .* at (\S+)\n", log.read_text())):
+                if process.poll() is not None:
+                    raise BenchmarkError(f"the server did not start: {log.read_text().strip()[-300:]}")
+                time.sleep(0.1)
+            with httpx2.Client(base_url=ready[1], trust_env=False, timeout=60) as http:
+                yield Server(http, psutil.Process(process.pid), log)
         finally:
             process.terminate()
 
@@ -143,27 +148,38 @@ def compare(
 
 def run(args: argparse.Namespace) -> None:
     options: dict[str, Any] = {"threads": args.threads} if args.threads else {}
+    if args.only != "abuse":
+        run_load(args, options)
+    if args.only != "load":
+        with serving(args.model, options, f"--max-queue={MAX_QUEUE}") as server:
+            print(f"{args.model}; {cpu_name()}\n{args.abuse_seconds} s beside each abusive client\n")
+            run_abusers(server, args.abuse_seconds)
+
+
+def run_load(args: argparse.Namespace, options: dict[str, Any]) -> None:
     length = args.tokens
     staying = [Client(number, length, length) for number in range(args.clients)]
     leaving = [each if each.number % 3 else Client(each.number, length, 1 + each.number % length) for each in staying]
-    with load_engine(args.model, "native", **options) as engine, serving(args.model, options) as http:
+    with load_engine(args.model, "native", **options) as engine, serving(args.model, options) as server:
+        http = server.http
         print(f"{args.model}; {cpu_name()}\n{args.clients} clients of {length} tokens, {args.rounds} rounds\n")
         alone = [in_process(engine, [client])[1][0] for client in staying]
         through_server(http, [Client(number, 2, 2) for number in range(args.clients)])  # warms it
         print("| Clients | In process, tokens/s | Served, tokens/s | Ratio: median (range) |\n|---|---|---|---|")
         for name, clients in {"all stay": staying, "a third leave": leaving}.items():
             print(f"| {name} | {compare(engine, http, clients, alone, args.rounds)} |", flush=True)
-    print("\nNo error, no block left in use, and each answer equal to its answer alone.")
+    print("\nNo error, no block left in use, and each answer equal to its answer alone.\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.server_load", description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="its hub id or folder (default: %(default)s)")
     parser.add_argument("--threads", type=int, help="of each engine (default: the engine's own)")
-    for name, default in {"clients": 128, "tokens": 64, "rounds": 3}.items():
+    parser.add_argument("--only", choices=["load", "abuse"], help="run one of the two parts")
+    for name, default in {"clients": 128, "tokens": 64, "rounds": 3, "abuse-seconds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
     args = parser.parse_args()
-    if min(args.clients, args.tokens, args.rounds) < 1:
+    if min(args.clients, args.tokens, args.rounds, args.abuse_seconds) < 1:
         parser.error("every count must be at least 1")
     try:
         run(args)

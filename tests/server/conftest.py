@@ -58,16 +58,28 @@ class Served:
         reply = self.http.post(path, json=body)
         assert (reply.status_code, reply.headers["content-type"]) == (200, "text/event-stream"), reply.text
         assert reply.text.isascii()
-        blocks = [block.removeprefix("data: ") for block in reply.text.split("\n\n") if block]
-        return [block if block == "[DONE]" else _strict_json(block) for block in blocks]
+        events = []
+        for block in filter(None, reply.text.split("\n\n")):
+            name, _, data = block.rpartition("\n")
+            events.append("[DONE]" if data == "data: [DONE]" else _strict_json(data.removeprefix("data: ")))
+            assert name == (f"event: {events[-1]['type']}" if path in ("/v1/responses", "/v1/messages") else "")
+        return events
 
-    def open(self, path, declared_length=None, **body):
+    def open(self, path, declared_length=None, receive_buffer=None, **body):
         """A bare connection that has sent the request, for a client that leaves or never reads."""
         data = json.dumps(body).encode()
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
-        connection = socket.create_connection(self.address, timeout=60)
+        (connection := socket.socket()).settimeout(60)
+        if receive_buffer:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
+        connection.connect(self.address)
         connection.sendall(f"{head}Content-Length: {declared_length or len(data)}\r\n\r\n".encode() + data)
         return connection
+
+
+@pytest.fixture(scope="session")
+def server_class():
+    return Served
 
 
 @pytest.fixture

@@ -45,6 +45,7 @@ def test_it_serves_an_adapter_behind_a_key_and_drains_on_sigterm(folder, model, 
 
 
 def _complaint(monkeypatch, capsys, *arguments):
+    monkeypatch.delenv("FRAMEWORK_INFER_API_KEY", raising=False)
     monkeypatch.setattr(sys, "argv", ["framework-infer", "serve", "-m", "no/such/folder", "--port", "0", *arguments])
     assert main() == 2
     (line,) = capsys.readouterr().err.splitlines()
@@ -55,6 +56,7 @@ def _complaint(monkeypatch, capsys, *arguments):
     ("arguments", "cause"),
     [
         (["--api-key", ""], "api_key"),
+        (["--host", "0.0.0.0"], "--no-api-key"),  # refused before it is bound
         (["--adapter", "nameless"], "NAME=PATH"),
         (["--adapter", "a=x", "--adapter", "a=y"], "two adapters"),
         (["--image-dir", "no/such/folder"], "not a folder"),

@@ -100,6 +100,7 @@ def test_a_body_may_have_a_bom_and_nest_up_to_the_limit(served):
         (CHAT, {**ASK, "min_tokens": 200, "top_logprobs": 8, "stream": True}),
         (CHAT, {**ASK, "max_tokens": 2, "return_hidden_states": True}),
         ("/v1/completions", {"prompt": [[5] * 100] * 2, "max_tokens": 0, "echo": True, "logprobs": 8}),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 200, "top_logprobs": 8}),
         ("/generate", {"text": ["a", "b"], "return_logprob": True, "top_logprobs_num": 8}),
         ("/generate", {"inputs": "a", "parameters": {"max_new_tokens": 200, "top_n_tokens": 8, "details": True}}),
     ],
@@ -158,6 +159,11 @@ def test_a_full_queue_refuses_until_there_is_room(serve):
 _SHAPES = {
     CHAT: (ASK, "messages tools tool_choice response_format structured_outputs stop logit_bias images model n seed"),
     "/v1/completions": ({"prompt": "a", "echo": True}, "prompt logprobs stream_options json_schema prompt_logprobs"),
+    "/v1/responses": (
+        {"input": "a"},
+        "input tools tool_choice text reasoning instructions previous_response_id include",
+    ),
+    "/v1/messages": (ASK, "messages system tools tool_choice thinking output_config stop_sequences"),
     "/generate": ({"text": ["a"]}, "text input_ids sampling_params rid image_data logprob_start_len return_logprob"),
     "/generate_stream": ({"inputs": "a"}, "inputs parameters stream"),
     "/tokenize": ({"prompt": "a"}, "prompt inputs messages"),
@@ -167,6 +173,7 @@ _WORDS = st.sampled_from(
     [
         *("", "a", "user", "role", "content", "type", "text", "image_url", "url", "json", "json_schema", "schema"),
         *("value", "regex", "function", "name", "grammar", "n", "stop", "top_k", "truncate", "best_of", "tool_calls"),
+        *("id", "format", "source", "image", "tool_result", "allowed_tools", "reasoning", "assistant", "effort"),
     ]
 )
 _VALUES = st.recursive(

@@ -51,6 +51,11 @@ WAYS = {
     "bare part": lambda image: (CHAT, _saying({"type": "image_url", "image_url": image})),
     "swift part": lambda image: (CHAT, _saying({"type": "image", "image": image})),
     "images": lambda image: (CHAT, {"messages": [{"role": "user", "content": "What?"}], "images": [image]}),
+    "responses": lambda image: (
+        "/v1/responses",
+        {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": image}]}]},
+    ),
+    "messages": lambda image: ("/v1/messages", _saying({"type": "image", "source": {"type": "url", "url": image}})),
     "sglang": lambda image: ("/generate", {"text": "What?", "image_data": image}),
     "sglang batch": lambda image: ("/generate", {"text": ["What?"], "image_data": [[image]]}),
 }

@@ -98,9 +98,10 @@ def test_128_streams_of_which_a_third_leave(serve, native):
     [
         ("/v1/completions", {"prompt": [5] * 80, "ignore_eos": True, "n": 4}),
         ("/v1/completions", {"prompt": [[5] * 80, [6]], "ignore_eos": True, "stream": True}),
+        ("/v1/responses", {"input": "a" * 60, "ignore_eos": True, "stream": True}),
         ("/generate", {"input_ids": [5] * 80, "sampling_params": {"ignore_eos": True}}),
     ],
-    ids=["whole", "stream", "sglang"],
+    ids=["whole", "stream", "responses", "sglang"],
 )
 def test_a_client_that_leaves_frees_its_blocks(serve, gated, path, body, steps):
     served, engine = serve(gated.engine), gated.engine
