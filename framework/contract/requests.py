@@ -31,7 +31,7 @@ def _plain_list(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-TokenIds: TypeAlias = Annotated[list[int], BeforeValidator(_plain_list)]
+TokenIds: TypeAlias = Annotated[list[int], Field(fail_fast=True), BeforeValidator(_plain_list)]
 
 
 def _content(content: object) -> str | list[dict[str, str]]:
@@ -72,10 +72,13 @@ def _message(value: object) -> dict[str, Any]:
     return {**kept, "role": role, "content": _content("" if content is None else content)}
 
 
+_Message: TypeAlias = Annotated[dict[str, Any], BeforeValidator(_message)]
+
+
 class InferRequest(StrictModel, ms_swift.RequestNames):
     """One prompt: a conversation, raw text, or token ids."""
 
-    messages: list[Annotated[dict[str, Any], BeforeValidator(_message)]] | None = Field(default=None, min_length=1)
+    messages: list[_Message] | None = Field(default=None, min_length=1, fail_fast=True)
     prompt: str | None = None
     prompt_token_ids: TokenIds | None = None
     images: list[Annotated[str, BeforeValidator(as_data_url)]] = Field(default_factory=list, max_length=MAX_IMAGES)
@@ -138,7 +141,7 @@ class RequestConfig(StrictModel):
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]] = Field(
-        default_factory=list, max_length=MAX_STOP_STRINGS
+        default_factory=list, max_length=MAX_STOP_STRINGS, fail_fast=True
     )
     stop_token_ids: TokenIds = Field(default_factory=list)
     ignore_eos: bool = False
@@ -152,7 +155,7 @@ class RequestConfig(StrictModel):
     extra_body: dict[str, JsonValue] = Field(default_factory=dict)
     json_schema: dict[str, Any] | type[BaseModel] | None = None
     regex: str | None = Field(default=None, min_length=1, max_length=MAX_REGEX_LENGTH)
-    choices: list[str] | None = Field(default=None, min_length=1)
+    choices: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
     grammar: str | None = Field(default=None, min_length=1, max_length=MAX_GRAMMAR_LENGTH)
     structured_outputs_regex: str | None = Field(default=None, min_length=1, max_length=MAX_REGEX_LENGTH)  # ms-swift's
     logits_processors: list[Callable[..., Any]] = Field(default_factory=list)

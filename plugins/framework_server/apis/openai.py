@@ -13,8 +13,7 @@ from framework_server.model import ServedModel
 
 
 def reasoning_tokens(usage: UsageInfo) -> int | None:
-    details = getattr(usage, "completion_tokens_details", None)
-    return None if details is None else int(details.reasoning_tokens)
+    return None if usage.completion_tokens_details is None else usage.completion_tokens_details.reasoning_tokens
 
 
 def usage_body(usages: Sequence[UsageInfo]) -> dict[str, Any]:
