@@ -23,6 +23,7 @@ MAX_QUEUE = 64  # so that a few clients can fill it
 _MOST_SECONDS = 1.0
 _MOST_LOG_BYTES = 100_000
 _PATIENCE_SECONDS = 40
+_IDLE_PERCENT = 5
 _DESCRIPTORS = 256
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _ONE_TOKEN = {"prompt": "Hi", "max_tokens": 1}
@@ -53,6 +54,12 @@ class Server:
                 raise BenchmarkError(f"{name} is still {now:g}, not {value:g}")
             time.sleep(0.1)
 
+    def wait_until_idle(self) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while self.process.cpu_percent(0.5) > _IDLE_PERCENT:
+            if time.monotonic() > deadline:
+                raise BenchmarkError("the server is still busy")
+
 
 # It gives a function that says whether it has more to do.
 Abuser = Callable[[Server], AbstractContextManager[Callable[[], bool]]]
@@ -76,7 +83,7 @@ def _idle_connections(server: Server) -> Iterator[Callable[[], bool]]:
 
 
 def _stalling(count: int, data: bytes) -> Abuser:
-    """They fill the queue, and are timed from when the engine has no more work for them."""
+    """They fill the queue, and are timed from when the server has no more work for them."""
 
     @contextlib.contextmanager
     def abuse(server: Server) -> Iterator[Callable[[], bool]]:
@@ -84,8 +91,8 @@ def _stalling(count: int, data: bytes) -> Abuser:
             for _ in range(count):
                 stack.enter_context(server.connect(data, small_buffer=True))
             server.wait_for("queued_choices", MAX_QUEUE)
-            time.sleep(2.5)  # a client counts as slow after 2 s
-            server.wait_for("engine_running", 0)
+            server.wait_until_idle()
+            time.sleep(2)  # from which a client counts as slow
             yield lambda: False
 
     return abuse

@@ -37,7 +37,7 @@ class Writer:
     """Stands for several of a request's choices until the prompt is done, and then forks into one for each."""
 
     __slots__ = (
-        *("_guide", "_is_slow", "_jumps", "_move", "_prompt_rules", "_scores"),
+        *("_guide", "_jumps", "_move", "_prompt_rules", "_scores", "_slow"),
         *("generates", "generation", "indices", "is_steered", "max_length", "rules"),
     )
 
@@ -58,7 +58,7 @@ class Writer:
         self._jumps = jump_forward and not config.logits_processors and self.rules.logprobs_mode != "processed"
         self._guide: Guide | None = None  # made at the first draw, so that a queued request holds none
         self._move: futures.Future[list[int]] | list[int] = []
-        self._is_slow = False
+        self._slow: set[int] = set()  # choices whose last mask was slow; forks share it, as the next may be too
 
     @property
     def first_wanted(self) -> int:
@@ -111,7 +111,7 @@ class Writer:
             return False
         if self.is_steered:
             work = functools.partial(self._follow, token.id)
-            self._move = _aside.submit(work) if self._is_slow else work()
+            self._move = _aside.submit(work) if self._slow else work()
         return True
 
     def finish_reading(self) -> None:
@@ -157,7 +157,7 @@ class Writer:
         if request.continuations:
             rest = request.continuations[index][self.generation.token_count(index) : -1]
             return [token, *rest]
-        if request.guidance is None:
+        if request.guidance is None or self.generation.done:
             return [token]
         room = request.max_tokens - self.generation.token_count(index) - 1
         start = time.thread_time()
@@ -168,7 +168,7 @@ class Writer:
             self.generation.fail(error)
             return [token]
         finally:
-            self._is_slow = time.thread_time() - start > _QUICK_SECONDS
+            (self._slow.add if time.thread_time() - start > _QUICK_SECONDS else self._slow.discard)(index)
 
 
 def wait_for_any(writers: Iterable[Writer], other_work: Iterable[futures.Future[Any]] = ()) -> None:

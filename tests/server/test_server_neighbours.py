@@ -12,9 +12,10 @@ from checks import wait_until
 from scripted import ScriptedEngine
 from starlette.testclient import TestClient
 
-from framework import InferRequest, InvalidRequestError
+from framework import InferRequest, InvalidRequestError, decoding
 from framework.backend import SMALL_TASK, run_in_lane
 from framework.pipeline.constraints import compiler
+from framework.pipeline.constraints.guide import Guide
 from framework_server import connections, create_app, logs, receiving, sending, traffic, wire
 from framework_server.listening import bind
 
@@ -194,3 +195,13 @@ def test_an_address_beyond_loopback_needs_a_key_or_the_waiver():
     for options, status in [({}, 403), ({"no_api_key": True}, 200), ({"api_key": "k"}, 200)]:
         client = TestClient(create_app(ScriptedEngine(), **options), base_url="http://192.0.2.1")
         assert client.get("/v1/models", headers={"x-api-key": "k"}).status_code == status
+
+
+def test_once_one_choices_mask_is_slow_the_others_leave_the_engines_thread(served, monkeypatch):
+    threads, advance = [], Guide.advance
+    monkeypatch.setattr(decoding, "_QUICK_SECONDS", -1)
+    monkeypatch.setattr(
+        Guide, "advance", lambda *given: threads.append(threading.current_thread().name) or advance(*given)
+    )
+    served.post(COMPLETIONS, prompt="a", regex="[ab]{9}", n=8, max_tokens=2)
+    assert threads[1:] == ["framework-grammar"] * 7
