@@ -6,6 +6,7 @@ import re
 import shlex
 import signal
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from benchmarks.peers import DEFAULT_PEERS_DIR, PEER_NAMES, RANDOM_1B, Peers
 from benchmarks.race import Heat, Lane, Race, Rules
 from benchmarks.report import as_markdown
 from benchmarks.results import NATIVE, Entry, Results, RowResult, save
-from benchmarks.rows import ROWS
+from benchmarks.rows import ROWS, Row
 from benchmarks.tasks import Tasks
 from benchmarks.trials import Trials
 from benchmarks.variants import Setup
@@ -97,8 +98,10 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def line_up(name: str, setup: Setup, engines: list[str], without: re.Pattern[str] | None = None) -> Heat:
-    row = ROWS[name]
+def line_up(
+    name: str, setup: Setup, engines: list[str], without: re.Pattern[str] | None = None, rows: Mapping[str, Row] = ROWS
+) -> Heat:
+    row = rows[name]
     result = RowResult(name=name, units=row.units, targets=dict(row.targets))
     if setup.texts.lacks(row.workload):
         result.missing["the data"] = f"give {DATA_FLAGS[row.workload.name]}"

@@ -27,9 +27,12 @@ class LlamaCpp:
     threads: int
     flags: tuple[str, ...]
     avx2_libraries: Path | None = None
+    is_own_build: bool = True
 
     def version(self) -> str:
         found = re.search(r"version: (.+)", self._run("--version"))
+        if not self.is_own_build:
+            return f"{found[1] if found else 'unknown'}, prebuilt"
         build = "AVX2" if self.avx2_libraries else "native"
         return f"{found[1] if found else 'unknown'}, from llama-cpp-python {LLAMA_CPP_PYTHON_VERSION}, {build} build"
 

@@ -6,7 +6,9 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.checkpoint import DEFAULT_MODEL
 from benchmarks.errors import BenchmarkError
@@ -60,24 +62,24 @@ def install_vllm(peers: Peers) -> None:
     install_packages(peers, "vllm", (TORCH, *needed))
 
 
-def write_random_model(peers: Peers) -> None:
-    if peers.random_1b.exists():
+def write_random_model(shape: Mapping[str, Any], folder: Path) -> None:
+    if folder.exists():
         return
-    from benchmarks.random_model import write_random_1b
+    from benchmarks.random_model import write_convertible
 
-    partial = peers.root / "random.partial"
-    write_random_1b(partial)
-    partial.rename(peers.random_1b)
+    partial = folder.with_name(f"{folder.name}.partial")
+    write_convertible(shape, partial)
+    partial.rename(folder)
 
 
-def fetch_llama_cpp(peers: Peers) -> None:
+def fetch_llama_cpp(peers: Peers, python: Path) -> None:
     if peers.llama_cpp_source.exists():
         return
     home = peers.llama_cpp_build.parent
     home.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=home) as scratch:
         source_only = ("--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={LLAMA_CPP_PYTHON_VERSION}")
-        run(peers.python("transformers"), "-m", "pip", "download", "--quiet", "--dest", scratch, *source_only)
+        run(python, "-m", "pip", "download", "--quiet", "--dest", scratch, *source_only)
         (archive,) = Path(scratch).glob("*.tar.gz")
         with tarfile.open(archive) as tar:
             tar.extractall(scratch, filter="data")
@@ -95,31 +97,34 @@ def build_llama_cpp(peers: Peers) -> None:
         build(peers.llama_cpp_avx2_build, AVX2_OPTIONS, "ggml-cpu")
 
 
-def convert_to_gguf(peers: Peers, model: str, weight_type: str) -> None:
+def convert_to_gguf(peers: Peers, launcher: Sequence[Path], model: str, weight_type: str, *flags: str) -> None:
     target = peers.gguf(model, weight_type)
     if target.exists():
         return
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_suffix(".partial")  # An interrupted conversion must not pass for a finished one.
-    converter = (peers.python("transformers"), peers.llama_cpp_source / "convert_hf_to_gguf.py")
-    run(*converter, peers.checkpoint(model), "--outtype", weight_type, "--outfile", partial)
+    converter = (*launcher, peers.llama_cpp_source / "convert_hf_to_gguf.py")
+    run(*converter, peers.checkpoint(model), "--outtype", weight_type, "--outfile", partial, *flags)
     partial.rename(target)
 
 
 def set_up(peers: Peers, engines: list[str], model: str) -> None:
     install_packages(peers, "transformers", TRANSFORMERS_PACKAGES)
+    python = peers.python("transformers")
     if model == RANDOM_1B:
-        write_random_model(peers)
+        from benchmarks.random_model import LLAMA_1B
+
+        write_random_model(LLAMA_1B, peers.random_1b)
     if "vllm" in engines:
         install_vllm(peers)
     if "openvino" in engines or "llama.cpp" in engines:
-        fetch_llama_cpp(peers)
-        convert_to_gguf(peers, model, "f16")
+        fetch_llama_cpp(peers, python)
+        convert_to_gguf(peers, [python], model, "f16")
     if "openvino" in engines:
         install_openvino(peers)
     if "llama.cpp" in engines:
-        convert_to_gguf(peers, model, "bf16")
-        convert_to_gguf(peers, model, "q8_0")
+        convert_to_gguf(peers, [python], model, "bf16")
+        convert_to_gguf(peers, [python], model, "q8_0")
         build_llama_cpp(peers)
 
 

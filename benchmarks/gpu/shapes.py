@@ -59,7 +59,7 @@ def write_checkpoint(shape: Mapping[str, Any], folder: Path) -> int:
 def _saved_sizes(model: Any) -> Iterator[tuple[str, torch.Size]]:
     """transformers stacks a layer's experts, which published checkpoints keep apart."""
     for name, parameter in model.named_parameters():
-        if parameter.ndim < 3:
+        if ".experts." not in name:
             yield name, parameter.shape
             continue
         stack, _, kind = name.rpartition(".")
