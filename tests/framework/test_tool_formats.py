@@ -71,7 +71,7 @@ def test_every_format_holds_a_forced_or_strict_call_in_its_own_spelling(layout):
             "<|tool_call_end|><|tool_calls_section_end|>",
         ),
         ("nemotron", '<TOOLCALL>[{"name": "f", "arguments": {"n": 1}}]</TOOLCALL>'),
-        ("hermes", '<tool_call>[{"name": "f", "arguments": {"n": 1}}]</tool_call>'),
+        ("smollm2", '<tool_call>[{"name": "f", "arguments": {"n": 1}}]</tool_call>'),
         (
             "deepseek-v3.2",
             '<|DSML|function_calls>\n<|DSML|invoke name="f">\n<|DSML|parameter name="n" string="false">1'
@@ -85,6 +85,11 @@ def test_a_format_that_a_template_only_describes(name, text):
     assert (calls_of(choice), choice.message.content, engine.response.inexact) == ([("f", {"n": 1})], "Sure.", [])
     history = InferRequest([*HI, choice.message, {"role": "tool", "content": "ok"}], tools=ask().tools)
     assert BY_NAME[name].write([("f", {"n": 1})]) in engine.detokenize(engine.tokenize(history)).partition("Sure.")[2]
+
+
+def test_an_empty_list_is_how_smollm2_declines():
+    message = engine_for("smollm2").says("<tool_call>[]</tool_call>", ask()).message
+    assert (message.content, message.tool_calls, message.malformed_tool_call) == ("", None, None)
 
 
 def test_strict_leaves_text_and_other_tools_free():
@@ -137,6 +142,7 @@ def test_channels():
     assert engine.says("No header.", HI).message.content == "No header."
     spent = f"<|channel|>analysis<|message|>Hm<|end|>{start}<|channel|>final<|message|>7"
     assert engine.says(spent, HI, json_schema=DIGIT, thinking_token_budget=2).message.parsed == 7
+    assert engine.response.usage.completion_tokens_details.reasoning_tokens == len(["<|message|>", "H", "m", "<|end|>"])
     with pytest.raises(ForbiddenError):
         engine.says(spent.replace("Hm", "Hmm"), HI, thinking_token_budget=2)
 

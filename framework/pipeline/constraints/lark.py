@@ -55,20 +55,20 @@ class LarkBuilder:
         return literal(value) if (token := self._special_id(value)) is None else f"<[{token}]>"
 
     def part(self, grammar: dict[str, Any]) -> str:
-        if (key := as_json(grammar)) not in self._parts:
-            self._count(key)
+        self._count(key := as_json(grammar))  # repeats too, since each took work to make
+        if key not in self._parts:
             self._parts[key] = {"name": f"part{len(self._parts)}", **grammar}
         return f"@{self._parts[key]['name']}"
 
     def rule(self, body: str, prefix: str = "r") -> str:
         if (key := f"{prefix}: {body}") not in self._names:
             self._names[key] = name = f"{prefix}{len(self._names)}"
-            self.define(name, body)
+            self._lines.append(f"{name}: {body.strip() or literal('')}")
+        self._count(body)
         return self._names[key]
 
     def define(self, name: str, body: str) -> None:
-        self._count(body)
-        self._lines.append(f"{name}: {body.strip() or literal('')}")
+        self._lines.append(f"{name}: {self.rule(body)}")
 
     def markup(self, text: str, /, **values: str | Lexeme) -> str:
         """Special tokens in `text` are those tokens, and the `values` of its placeholders are always plain text.

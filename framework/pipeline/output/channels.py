@@ -107,6 +107,7 @@ class ChannelSplitter:
                 return
             yield from scanner.match(ends)
             scanner.taken()
+            self.state = "text"
             if not (yield from scanner.peek(start)) and scanner.ends_within(start):
                 return
 

@@ -64,6 +64,11 @@ class Choice:
         """Whether the text has met a stop string."""
         return self._reader.stopped_by is not None
 
+    @property
+    def reasoning_tokens(self) -> int:
+        """0 where the text did not come as tokens."""
+        return 0
+
     def finish(self, reason: FinishReason, stop_reason: str | int | None, token_count: int | None) -> None:
         """A last step with no token, which releases what was held back."""
         self._release(*(("", {}) if self.stopped else self._reader.push(b"", may_stop=False, last=True)))
@@ -134,6 +139,10 @@ class TokenChoice(Choice):
         self._triggers: frozenset[str] | None = None  # the reader's, after the last token
         self._vocabulary = vocabulary
         self._length = len(request.continuations[index]) if request.continuations else request.max_tokens
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reader.thought_pieces
 
     def add_plain(self, token: Token) -> bool:
         """Adds a token that is only so much more content, as most are. For any other it does nothing, and says so."""

@@ -234,13 +234,14 @@ class Generation:
 
     def _usage(self) -> responses.UsageInfo:
         prompt, completion = self.prompt_tokens, sum(choice.token_count for choice in self._choices)
-        details = responses.CompletionTokensDetails(reasoning_tokens=sum(self.reasoning_tokens.values()))
+        thought = sum(self.reasoning_tokens.get(choice.index, choice.reasoning_tokens) for choice in self._choices)
+        details = responses.CompletionTokensDetails(reasoning_tokens=thought)
         return responses.UsageInfo(
             prompt_tokens=prompt,
             completion_tokens=completion,
             total_tokens=prompt + completion,
             prompt_tokens_details=responses.PromptTokensDetails(cached_tokens=self.cached_tokens),
-            completion_tokens_details=details if self.reasoning_tokens else None,
+            completion_tokens_details=details if thought or self.reasoning_tokens else None,
         )
 
     def _timings(self) -> responses.Timings:

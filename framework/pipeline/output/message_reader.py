@@ -38,6 +38,7 @@ class MessageReader:
         self._calls = CallReader(reply.calling, choice) if reply.calling else None
         self._is_before_space = reply.spaced
         self._thoughts: ThoughtSplitter | ChannelSplitter | TemplateSplitter | None = None
+        self.thought_pieces = 0
         thinking = reply.thinking
         if reply.templated:
             self._thoughts = TemplateSplitter(
@@ -56,17 +57,17 @@ class MessageReader:
         return self._calls is not None and self._calls.log.has_whole_call
 
     @property
-    def is_thinking(self) -> bool:
-        return self._thoughts is not None and self._thoughts.state == "thought"
-
-    @property
     def stopped_by(self) -> str | None:
         return self._text.stopped_by
 
     @property
     def triggers(self) -> frozenset[str] | None:
         """Text without these characters is content, and need not be pushed. None while all of it must be."""
-        return self._text.triggers if self._thoughts is self._calls is None and not self._is_before_space else None
+        return (
+            self._text.triggers
+            if self._thoughts is None and self._calls is None and not self._is_before_space
+            else None
+        )
 
     @property
     def _is_undecided(self) -> bool:
@@ -80,7 +81,9 @@ class MessageReader:
         if self._is_before_space:
             piece, self._is_before_space = piece.removeprefix(b" "), False
         if self._thoughts is not None:
+            was_thinking, is_text = self._thoughts.state == "thought", bool(piece)
             thought, piece = self._thoughts.push(piece, last or bool(skipped and self._is_undecided))
+            self.thought_pieces += is_text and (was_thinking or self._thoughts.state == "thought")
             skipped = "" if self._thoughts.state == "thought" else skipped
             is_over = last or self._thoughts.state in ("gap", "answer")
             if thought_text := self._thought_text.push(thought, last=is_over):

@@ -94,6 +94,7 @@ class _Rewriter:
     def __init__(self, root: Schema) -> None:
         self._root = root
         self._unknown: set[str] = set()
+        self._copied = 0  # bytes
 
     def rewrite(self, schema: Any) -> Any:
         if isinstance(schema, list | tuple):
@@ -114,8 +115,19 @@ class _Rewriter:
         ):
             held.setdefault("maxItems", len(items))
         if "propertyNames" in schema and not {"properties", "patternProperties"} & held.keys():
-            held |= _keyed(self._followed(schema["propertyNames"]), held.get("additionalProperties", True))
+            held |= self._keyed(self._followed(schema["propertyNames"]), held.get("additionalProperties", True))
         return _with_held_text(held)
+
+    def _keyed(self, names: Schema, values: Any) -> dict[str, Any]:
+        """`propertyNames` in the keywords that llguidance has."""
+        listed = [names["const"]] if "const" in names else names.get("enum")
+        if isinstance(listed, list) and self._copied < MAX_GRAMMAR_LENGTH:
+            self._copied += len(listed) * len(as_json(values))  # copies of copies would grow without bound
+            if self._copied < MAX_GRAMMAR_LENGTH:
+                return {"properties": {str(name): values for name in listed}, "additionalProperties": False}
+        if pattern := _with_held_text(dict(names)).get("pattern"):
+            return {"patternProperties": {pattern: values}, "additionalProperties": False}
+        return {}
 
     def _followed(self, schema: Any) -> Schema:
         if isinstance(schema, Mapping) and is_local(schema.get("$ref")):
@@ -145,17 +157,6 @@ class _Rewriter:
             raise InvalidRequestError(
                 f"a JSON schema has no keyword {keyword!r:.60}; did you mean {_LOWER_CASED[near[0]]!r}?"
             )
-
-
-def _keyed(names: Schema, values: Any) -> dict[str, Any]:
-    """`propertyNames` in the keywords that llguidance has."""
-    listed = [names["const"]] if "const" in names else names.get("enum")
-    # Each name gets a copy of `values`, and copies of copies would grow without bound.
-    if isinstance(listed, list) and len(listed) * len(as_json(values)) < MAX_GRAMMAR_LENGTH:
-        return {"properties": {str(name): values for name in listed}, "additionalProperties": False}
-    if pattern := _with_held_text(dict(names)).get("pattern"):
-        return {"patternProperties": {pattern: values}, "additionalProperties": False}
-    return {}
 
 
 def _with_held_text(schema: dict[str, Any]) -> dict[str, Any]:

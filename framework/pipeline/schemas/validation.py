@@ -1,5 +1,6 @@
 """Checks a finished value against the whole of its schema."""
 
+import contextlib
 import functools
 import json
 import re
@@ -15,6 +16,8 @@ from framework.pipeline.schemas.references import Schema, is_local, target_of
 # A schema's author can make a check take exponential time. One that runs out has not passed.
 _SECONDS = 0.25
 _SECONDS_A_CHARACTER = 1e-4
+_FREE_STEPS = 100  # references that are followed whatever the time, which may have gone on collecting garbage
+_MATCHING_SHARE = 0.2
 _NEEDS_UNICODE = re.compile(r"\\[pPsS]")  # elsewhere \d and \w are ASCII, as in JavaScript
 _LAST_ANCHOR = re.compile(r"(?<!\\)\$\Z")
 _MOST_LINKS = 100_000
@@ -43,6 +46,16 @@ def _unless(holds: bool) -> Iterator[Any]:
         yield jsonschema.ValidationError("")
 
 
+@functools.lru_cache(32)
+def _compiled(pattern: str) -> Any:
+    import regex  # unlike `re`, it can time out
+
+    patterns.require_small(pattern)
+    flags = 0 if _NEEDS_UNICODE.search(pattern) else regex.ASCII
+    # Python's `$` also matches before a last line break.
+    return regex.compile(_LAST_ANCHOR.sub(r"\\Z", pattern), flags, cache_pattern=False)
+
+
 @functools.cache
 def _format_matcher(name: str) -> Any:
     from llguidance import LLMatcher, LLTokenizer
@@ -65,7 +78,10 @@ class _Keywords:
     def __init__(self, schema: Schema, stock: Mapping[str, Any], size: int) -> None:
         self.root = _undeclared(schema)
         self._stock = stock
-        self._deadline = time.thread_time() + _SECONDS + size * _SECONDS_A_CHARACTER
+        seconds = _SECONDS + size * _SECONDS_A_CHARACTER
+        self._deadline = time.thread_time() + seconds
+        self._matching_seconds = seconds * _MATCHING_SHARE
+        self._free_steps = _FREE_STEPS + size
 
     def by_name(self) -> dict[str, Any]:
         return {
@@ -82,24 +98,29 @@ class _Keywords:
             "additionalProperties": self._additional_properties,
         }
 
-    def _seconds_left(self) -> float:
-        if (left := self._deadline - time.thread_time()) <= 0:
+    def _step(self) -> None:
+        self._free_steps -= 1
+        if self._free_steps < 0 and time.thread_time() > self._deadline:
             raise TimeoutError("it takes too long")
-        return left
 
     def _matches(self, pattern: str, text: str) -> bool:
-        import regex
-
-        patterns.require_small(pattern)
-        flags = 0 if _NEEDS_UNICODE.search(pattern) else regex.ASCII
-        pattern = _LAST_ANCHOR.sub(r"\\Z", pattern)  # Python's `$` also matches before a last line break
-        return regex.search(pattern, text, flags, timeout=self._seconds_left()) is not None
+        self._step()
+        search, timeout = _compiled(pattern).search, self._matching_seconds
+        while self._matching_seconds > 0:
+            start = time.thread_time()
+            try:
+                with contextlib.suppress(TimeoutError):
+                    return search(text, timeout=timeout) is not None
+            finally:
+                self._matching_seconds -= time.thread_time() - start
+            timeout *= 2  # its clock also counts the time of the engine's other threads
+        raise TimeoutError("a pattern takes too long")
 
     def _unchecked(self, validator: Any, rule: Any, value: Any, schema: Schema) -> Any:
         raise ValueError("it has a keyword that is not supported")
 
     def _reference(self, validator: Any, reference: str, value: Any, schema: Schema) -> Any:
-        self._seconds_left()
+        self._step()
         if not is_local(reference):
             return self._stock["$ref"](validator, reference, value, schema)
         target = target_of(reference, self.root)
@@ -107,7 +128,7 @@ class _Keywords:
             if not (isinstance(target, Mapping) and len(target) == 1 and is_local(target.get("$ref"))):
                 break
             target = target_of(target["$ref"], self.root)
-            self._seconds_left()
+            self._step()
         return validator.descend(value, target)
 
     def _type(self, validator: Any, kinds: Any, value: Any, schema: Schema) -> Any:

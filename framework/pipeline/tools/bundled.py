@@ -113,6 +113,18 @@ LAYOUTS = (
         ),
         between="{newline}",
     ),
+    CallLayout(
+        name="smollm2",
+        signs=(r"<tool_call>\[",),
+        openers=("<tool_call>",),
+        open="<tool_call>[{newline}",
+        call=_NAMED_OBJECT,
+        between=", ",
+        close="{newline}]</tool_call>",
+        head="<tool_call>",
+        tail=loosely("</tool_call>"),
+        empty=loosely("<tool_call>[ ]</tool_call>"),
+    ),
     HERMES,
     CallLayout(
         name="llama3",

@@ -59,6 +59,7 @@ class CallLayout:
     head: str | None = None
     tail: str | None = None
     again: str | None = None  # another call follows, with no opener
+    empty: str | None = None  # an empty list of calls, where that is how the model declines
     unmarked: str | None = None  # an answer that starts so is a call, with no opener
 
     def suits(self, chat_template: str) -> bool:

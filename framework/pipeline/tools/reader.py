@@ -72,6 +72,8 @@ class _LayoutReader:
 
     def _calls(self) -> Reading[None]:
         layout, scanner = self._layout, self._scanner
+        if layout.empty and (yield from scanner.match(layout.empty)):
+            return
         if layout.close and not (layout.head and (yield from scanner.peek(layout.head))):
             yield from scanner.match(loosely(layout.open))
             yield from self._call()
