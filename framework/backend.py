@@ -11,11 +11,13 @@ from framework.contract.seeds import RepeatSeeds, fresh_seed
 from framework.contract.tool_definitions import with_arguments_as
 from framework.pipeline.background import Background
 from framework.pipeline.constraints.grammars import arguments_schema, whole_grammar
+from framework.pipeline.loading.adapter_weights import adapter_weights
 from framework.pipeline.loading.checkpoint import Checkpoint, context_length
 from framework.pipeline.loading.companions import load_companions
 from framework.pipeline.loading.failures import explain_failures
+from framework.pipeline.loading.lazy_weight import LazyWeight
 from framework.pipeline.loading.machine import available_cores, available_memory, require_memory, torch_dtype
-from framework.pipeline.loading.named_tensors import named_tensors, unwrapped
+from framework.pipeline.loading.named_tensors import base_model, lazy_weights, named_tensors, unwrapped
 from framework.pipeline.loading.pretrained import load_pretrained
 from framework.pipeline.loading.tokenizers import given_tokenizer
 from framework.pipeline.output.answers import parse_answer
@@ -50,6 +52,7 @@ __all__ = [
     "FinishReason",
     "Generation",
     "ImagePrompts",
+    "LazyWeight",
     "LocalOptions",
     "LoopThread",
     "ModelOrigin",
@@ -68,10 +71,12 @@ __all__ = [
     "Vocabulary",
     "Worker",
     "WrittenCall",
+    "adapter_weights",
     "arguments_schema",
     "as_engine",
     "available_cores",
     "available_memory",
+    "base_model",
     "context_length",
     "download",
     "enforceable_schema",
@@ -79,6 +84,7 @@ __all__ = [
     "explain_failures",
     "fresh_seed",
     "given_tokenizer",
+    "lazy_weights",
     "load_companions",
     "load_pretrained",
     "merge_delta",

@@ -1,7 +1,6 @@
 """Puts the native engine together from a checkpoint."""
 
 import logging
-import os
 import weakref
 from collections.abc import Mapping
 from importlib.metadata import version
@@ -123,10 +122,10 @@ class NativeEngine(SteppingEngine):
     def adapters(self) -> Mapping[str, str]:
         return dict(self._adapters.named)
 
-    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+    def load_adapter(self, name: str, source: Any, *, config: Any = None) -> None:
         if not (isinstance(name, str) and name):
             raise InvalidRequestError(f"an adapter's name must be some text, not {name!r:.60}")
-        adapter = read_adapter(source, self._architecture)
+        adapter = read_adapter(source, self._architecture, config)
         self.between_steps(
             lambda: self._stepper.runner.load_adapter(adapter), lambda _: self._adapters.name(name, adapter.digest)
         )

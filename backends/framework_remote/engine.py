@@ -95,10 +95,10 @@ class RemoteEngine(AsyncEngine):
         """Only the server can read their files, so each has its source in place of a digest."""
         return {name: each.source for name, each in self._adapters.loaded.items()}
 
-    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+    def load_adapter(self, name: str, source: Any, *, config: Any = None) -> None:
         """`source` is a path on the server's machine, or a hub id."""
-        if not (name and isinstance(name, str) and isinstance(source, str | os.PathLike)):
-            raise InvalidRequestError("load_adapter takes a name, and a folder or a hub id")
+        if not (name and isinstance(name, str) and isinstance(source, str | os.PathLike) and config is None):
+            raise InvalidRequestError("on this backend, load_adapter takes a name, and a folder or a hub id")
         load = functools.partial(self._adapters.load, name, os.fspath(source))
         self.between_requests(load, drains=name in self._adapters.loaded)
 

@@ -100,8 +100,8 @@ class TransformersEngine(SteppingEngine):
 
         @torch.inference_mode()
         def write() -> None:
-            for target, values in updates:
-                if target.data_ptr() != values.data_ptr():  # else the caller trains the very model that runs here
+            for target, new in updates:
+                if (values := new.read()).data_ptr() != target.data_ptr():
                     target.copy_(values)
 
         return self.replace_weights(write)

@@ -130,11 +130,11 @@ class VLLMEngine(AsyncEngine):
     def wake(self) -> None:
         self.between_requests(self._vllm.wake, drains=False)
 
-    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+    def load_adapter(self, name: str, source: Any, *, config: Any = None) -> None:
         if not self._takes_adapters:
             raise UnsupportedError("vLLM takes adapters only if loaded with enable_lora=True")
-        if not (name and isinstance(name, str) and isinstance(source, str | os.PathLike)):
-            raise InvalidRequestError("load_adapter takes a name, and a folder or a hub id")
+        if not (name and isinstance(name, str) and isinstance(source, str | os.PathLike) and config is None):
+            raise InvalidRequestError("on this backend, load_adapter takes a name, and a folder or a hub id")
         load = functools.partial(self._vllm.load_adapter, name, Adapter(source))
         self.between_requests(load, drains=name in self.adapters)
 

@@ -1,7 +1,6 @@
 """Any engine as an InferEngine, so that what is built on engines need not ask which kind it has."""
 
 import functools
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -126,8 +125,8 @@ class BareEngine(InferEngine):
     def wake(self) -> None:
         self._own("wake", "cannot sleep")()
 
-    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
-        self._own("load_adapter", "cannot load adapters")(name, source)
+    def load_adapter(self, name: str, source: Any, *, config: Any = None) -> None:
+        self._own("load_adapter", "cannot load adapters")(name, source, **_unless_default(config=(config, None)))
 
     def unload_adapter(self, name: str) -> None:
         self._own("unload_adapter", "cannot load adapters")(name)
@@ -155,3 +154,8 @@ class BareEngine(InferEngine):
 
     def _lacks(self, lack: str) -> UnsupportedError:
         return UnsupportedError(f"the {self.info.backend} backend {lack}")
+
+
+def _unless_default(**options: tuple[Any, Any]) -> dict[str, Any]:
+    """Each is a value and its default. The wrapped engine need not know an option that is not used."""
+    return {name: value for name, (value, default) in options.items() if value != default}

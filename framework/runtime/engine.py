@@ -131,8 +131,11 @@ class InferEngine(BaseInferEngine, ms_swift.EngineNames):
     def wake(self) -> None:
         raise UnsupportedError(f"the {self.info.backend} backend cannot sleep")
 
-    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
-        """Gives a PEFT adapter's folder or hub id a name for `InferRequest.adapter`, replacing any that had it."""
+    def load_adapter(self, name: str, source: Any, *, config: Any = None) -> None:
+        """Gives a LoRA adapter a name for `InferRequest.adapter`, replacing any that had it.
+
+        `source` is a folder, a hub id, a PeftModel, or a state dict whose LoraConfig is `config`.
+        """
         raise UnsupportedError(f"the {self.info.backend} backend cannot load adapters")
 
     def unload_adapter(self, name: str) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 from framework.contract.options import EngineOptions
 from framework.contract.reports import EngineInfo
-from framework.pipeline.loading.named_tensors import named_tensors
+from framework.pipeline.loading.named_tensors import unwrapped
 from framework.pipeline.prepare import defaults
 from framework.pipeline.prepare.preparer import Preparer
 
@@ -159,7 +159,7 @@ def _digest_in_memory(model: Any) -> str:
 
     total = hashlib.sha256()
     try:
-        for name, tensor in named_tensors(model):
+        for name, tensor in unwrapped(model).state_dict().items():
             total.update(f"{name}:{tensor.dtype}:{tuple(tensor.shape)}:".encode())
             total.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
         settings = model.config.to_dict()

@@ -1,5 +1,6 @@
 """Changes to the replicas' weights and adapters, kept so that a restarted replica can take them too."""
 
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import ray
 
 from framework import InvalidRequestError
-from framework.backend import named_tensors
+from framework.backend import adapter_weights, named_tensors
 from framework_ray.actor import Folder
 from framework_ray.replica import require_ray
 
@@ -47,8 +48,18 @@ def weights_change(weights: Any) -> Change:
     return Change("update_weights", (ray.put(tensors),), frozenset(f"weight {name}" for name in tensors))
 
 
-def adapter_change(name: str, source: Any) -> Change:
-    sent = _sent_along(source, "adapter_*") if isinstance(source, str | os.PathLike) else source
+def adapter_change(name: str, source: Any, config: Any = None) -> Change:
+    if not isinstance(source, str | os.PathLike):
+        from safetensors.torch import save
+
+        settings, tensors = adapter_weights(source, config)
+        files = {"adapter_config.json": json.dumps(settings).encode(), "adapter_model.safetensors": save(tensors)}
+        require_ray()
+        sent = ray.put(Folder(files))
+    elif config is None:
+        sent = _sent_along(source, "adapter_*")
+    else:
+        raise InvalidRequestError("config goes with a state dict; a saved adapter has its adapter_config.json")
     return Change("load_adapter", (name, sent), frozenset([f"adapter {name}"]))
 
 

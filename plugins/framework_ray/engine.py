@@ -110,9 +110,9 @@ class RayEngine(InferEngine):
         self._change(weights_change(weights))
         return self._pool.history.updates
 
-    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+    def load_adapter(self, name: str, source: Any, *, config: Any = None) -> None:
         self.require_usable()
-        self._change(adapter_change(name, source))
+        self._change(adapter_change(name, source, config))
 
     def unload_adapter(self, name: str) -> None:
         self._change(Change("unload_adapter", (name,), frozenset([f"adapter {name}"])))

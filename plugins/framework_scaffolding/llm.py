@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import version
@@ -142,8 +143,8 @@ class ScaffoldingLlm(AsyncEngine):
     def wake(self) -> None:
         self._usable_inner().wake()
 
-    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
-        self._change(self._usable_inner().load_adapter, name, source)
+    def load_adapter(self, name: str, source: Any, *, config: Any = None) -> None:
+        self._change(functools.partial(self._usable_inner().load_adapter, config=config), name, source)
 
     def unload_adapter(self, name: str) -> None:
         self._change(self._usable_inner().unload_adapter, name)

@@ -33,7 +33,7 @@ PUBLIC = {
         as_engine ModelOrigin unidentified StrictModel missing_extra
         registered Background run_in_lane SMALL_TASK RepeatSeeds fresh_seed
         load_companions torch_dtype named_tensors unwrapped ImagePrompts PromptImage ControlTokens download
-        enforceable_schema schema_problem
+        LazyWeight lazy_weights base_model adapter_weights enforceable_schema schema_problem
         schema_of parse_answer whole_grammar arguments_schema with_arguments_as ThoughtSplitter merge_delta""",
     "framework.bodies": """
         Fields Arguments InputPolicy body_fields read_chat read_completion read_conversation read_responses
@@ -41,6 +41,7 @@ PUBLIC = {
         parse_json checked set_once shown""",
     "framework.sampling": "Draw SamplingRules no_token_error ruled_out sample token_ranks",
     "framework.decoding": "Sequel Writer wait_for_any",
+    "framework.training": "adapter_weights named_weights",
     "framework.commands": "Setup parse_adapters with_controller_flags with_engine_flags with_shared_flags",
     "framework.testing": "check_engine list_checks ConformanceSuite CheckReport CheckResult",
     "framework_native.describing": """

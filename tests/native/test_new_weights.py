@@ -98,7 +98,7 @@ def test_an_update_from_a_folder_or_a_model_of_the_same_kind(model, folder, tmp_
         ({"model.norm.weight": [1.0] * 48}, InvalidRequestError, "pairs of a name and a tensor"),
         ({"norm.weight": torch.ones(48)}, InvalidRequestError, "twice"),
         ({"lm_head.weight": torch.ones(tiny.VOCAB, 48)}, InvalidRequestError, "tied"),
-        ({f"base_model.model.{QUERY}": torch.ones(48, 48)}, UnsupportedError, "merge_and_unload"),
+        ({f"base_model.model.{QUERY}": torch.ones(48, 48)}, UnsupportedError, "give the model"),
     ],
 )
 def test_one_bad_tensor_changes_nothing(bad, error, message):

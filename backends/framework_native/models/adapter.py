@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from framework import InvalidRequestError, LoadError, UnsupportedError
-from framework.backend import explain_failures, require_memory
+from framework.backend import adapter_weights, explain_failures, require_memory
 from framework_native.models.architecture import Architecture
 from framework_native.models.entry import LowRank
 from framework_native.models.settings import Settings
@@ -40,18 +40,25 @@ class Adapter:
     modules: Mapping[str, LowRank]  # in float32, by the decoder's names
 
 
-def read_adapter(source: str | os.PathLike[str], architecture: Architecture) -> Adapter:
-    """From a folder or a hub id. The tensors are copies, so the files may change afterwards."""
-    if not isinstance(source, str | os.PathLike):
-        raise InvalidRequestError(f"an adapter is a folder or a hub id, not {' '.join(repr(source).split()):.60}")
-    with explain_failures(f"the adapter {source}"):
+def read_adapter(source: Any, architecture: Architecture, config: Any = None) -> Adapter:
+    """From what `load_adapter` takes. The tensors are copies, so the source may change afterwards."""
+    is_saved = isinstance(source, str | os.PathLike)
+    if is_saved and config is not None:
+        raise InvalidRequestError(f"config goes with a state dict; a saved adapter has its {_CONFIG}")
+    name = f"the adapter {source if is_saved else 'in memory'}"
+    with explain_failures(name):
         try:
-            config, weights = _files(source)
-            recipe = _Recipe(json.loads(config.read_bytes()))
-            require_memory(4 * weights.stat().st_size, f"the adapter {source}", "choose one of lower rank")
-            modules = _modules(load_file(weights), recipe, architecture)
+            if is_saved:
+                settings_file, weights = _files(source)
+                recipe = _Recipe(json.loads(settings_file.read_bytes()))
+                require_memory(4 * weights.stat().st_size, name, "choose one of lower rank")
+                tensors = load_file(weights)
+            else:
+                settings, tensors = adapter_weights(source, config)
+                recipe = _Recipe(settings)
+            modules = _modules(tensors, recipe, architecture)
         except (UnsupportedError, InvalidRequestError) as error:
-            raise type(error)(f"the native engine cannot use the adapter {source}: {error}") from None
+            raise type(error)(f"the native engine cannot use {name}: {error}") from None
     digest = hashlib.blake2b(digest_size=16)
     for module, pair in sorted(modules.items()):
         digest.update(f"{module} {len(pair.down)}".encode())

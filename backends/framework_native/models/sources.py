@@ -7,13 +7,12 @@ from typing import Any
 import torch
 
 from framework import InvalidRequestError, UnsupportedError
-from framework.backend import Checkpoint, LocalOptions, explain_failures, named_tensors, unwrapped
+from framework.backend import Checkpoint, LocalOptions, base_model, explain_failures, lazy_weights
 from framework_native.models.adapter import read_adapter
 from framework_native.models.architecture import Architecture
 from framework_native.models.families import describe, describe_config
-from framework_native.models.weights import WeightFiles, Weights, WeightsInMemory
-
-_PEFT_ADVICE = "merge its adapter with merge_and_unload(), or save the adapter and pass that to load_adapter"
+from framework_native.models.in_memory import weights_in_memory
+from framework_native.models.weights import WeightFiles, Weights
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Source:
 def model_name(model: Any) -> str:
     if isinstance(model, str | os.PathLike):
         return str(os.fspath(model))
-    model = unwrapped(model)
+    model = base_model(model)
     return getattr(model, "name_or_path", "") or type(model).__name__
 
 
@@ -40,22 +39,23 @@ def open_model(model: Any, options: LocalOptions) -> Source:
         adapter = read_adapter(checkpoint.adapter, architecture) if checkpoint.adapter else None
         return Source(checkpoint.name, architecture, WeightFiles(checkpoint, architecture, adapter), checkpoint)
 
-    module, name = unwrapped(model), model_name(model)
+    module, name = base_model(model), model_name(model)
     if not (isinstance(module, torch.nn.Module) and hasattr(module, "config")):
         raise InvalidRequestError(f"model must be a hub id, a folder or a transformers model, not {model!r:.60}")
     if options.revision is not None:
         raise InvalidRequestError("revision applies to hub models, and this one is in memory")
-    tensors = _named_tensors(module.state_dict())
-    if not type(module).__module__.startswith("transformers."):
+    # FSDP gives a model a subclass of its own.
+    origins = (kind.__module__ for kind in type(module).__mro__)
+    if not next(each for each in origins if not each.startswith("torch.distributed.")).startswith("transformers."):
         raise UnsupportedError(f"it cannot run a model's own code, and {type(module).__name__} is not transformers'")
     architecture = describe_config(module.config, options)
-    return Source(name, architecture, WeightsInMemory(name, tensors, architecture), module=module)
+    return Source(name, architecture, _in_memory(name, model, architecture), module=module)
 
 
 def new_weights(given: Any, architecture: Architecture, options: LocalOptions) -> Weights:
     """For `Runner.update_weights`. Tensors in memory are not copied, and must not change until that returns."""
     if not isinstance(given, str | os.PathLike | torch.nn.Module):
-        return WeightsInMemory("the new weights", _named_tensors(given), architecture)
+        return _in_memory("the new weights", given, architecture)
     with explain_failures(model_name(given)):
         source = open_model(given, options.model_copy(update={"revision": None}))
     if what := architecture.difference(source.architecture):
@@ -63,11 +63,11 @@ def new_weights(given: Any, architecture: Architecture, options: LocalOptions) -
     return source.weights
 
 
-def _named_tensors(given: Any) -> list[tuple[str, torch.Tensor]]:
-    pairs = named_tensors(given)
-    for key, _ in pairs:
+def _in_memory(name: str, given: Any, architecture: Architecture) -> Weights:
+    weights = lazy_weights(given)
+    for key in (each.name for each in weights):
         if key.startswith("base_model.") or ".base_layer." in key or ".lora_" in key:
-            raise UnsupportedError(f"it copies a plain model's weights, and {key} is a PEFT model's; {_PEFT_ADVICE}")
-    if not pairs:
+            raise UnsupportedError(f"{key} is from a PEFT model, whose state dict lacks LoRA's scale; give the model")
+    if not weights:
         raise InvalidRequestError("there are no weights in what was given; was it an iterator that had been used up?")
-    return pairs
+    return weights_in_memory(name, weights, architecture)

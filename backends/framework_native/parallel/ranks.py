@@ -1,6 +1,5 @@
 """The engine's side of the ranks. The caller's process holds none, so it can end them all whatever they wait for."""
 
-import contextlib
 import os
 import pickle
 import shutil
@@ -10,19 +9,19 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, cast
 
-from framework import EngineError, InferError, LoadError
-from framework.backend import Token, one_line
+from framework import EngineError, InferError
+from framework.backend import Token
 from framework.sampling import Draw
 from framework_native.blueprint import Blueprint, Loaded
 from framework_native.kernels.runner import ReadTokens, Runner
 from framework_native.models.adapter import Adapter
 from framework_native.models.weights import Weights
+from framework_native.parallel.transfer import Fetch, for_ranks, raw_bytes
 from framework_native.scheduling.plan import StepPlan
 
 # Run afresh: a fork would inherit CUDA and threads, and multiprocessing's spawn would run the caller's script again.
@@ -69,9 +68,8 @@ class Ranks:
             self._spawn(rank, count)
         for rank in range(count):
             threading.Thread(target=self._watch, args=(rank,), name="framework-rank", daemon=True).start()
-        with self._in_files(blueprint.weights) as weights:
-            self._send(self._connections, replace(blueprint, weights=weights))
-            reports: list[Loaded] = self._receive(self._connections)
+        self._send(self._connections, replace(blueprint, weights=for_ranks(blueprint.weights)))
+        reports: list[Loaded] = self._receive(self._connections, blueprint.weights)
         self.runs_ahead = blueprint.gpu is not None
         return replace(
             reports[0],
@@ -84,8 +82,7 @@ class Ranks:
         return self._read
 
     def update_weights(self, weights: Weights) -> int:
-        with self._in_files(weights) as saved:
-            return sum(self._call("update_weights", saved))
+        return sum(self._call("update_weights", for_ranks(weights), weights=weights))
 
     def load_adapter(self, adapter: Adapter) -> None:
         self._call("load_adapter", adapter)
@@ -111,20 +108,9 @@ class Ranks:
             connection.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    @contextlib.contextmanager
-    def _in_files(self, weights: Weights) -> Iterator[Weights]:
-        """Each rank maps its own shard of a file, where a message would give every rank a copy of everything."""
-        with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as folder:
-            try:
-                saved = weights.in_files(Path(folder))
-            except Exception as error:
-                where = f"the ranks get weights in memory through {folder}"
-                raise LoadError(f"{where}, which failed ({one_line(error)}); point TMPDIR at another disk") from error
-            yield saved
-
-    def _call(self, method: str, *arguments: Any) -> list[Any]:
+    def _call(self, method: str, *arguments: Any, weights: Weights | None = None) -> list[Any]:
         self._send(self._connections, Call(method, arguments))
-        answers: list[CallResult] = self._receive(self._connections)
+        answers: list[CallResult] = self._receive(self._connections, weights)
         refusals = [answer.refusal for answer in answers if answer.refusal is not None]
         if len(refusals) == len(answers):
             raise refusals[0]
@@ -168,14 +154,17 @@ class Ranks:
         self.interrupt()
 
     def _send(self, connections: Sequence[Connection], message: Any) -> None:
-        data = pickle.dumps(message)
+        self._send_bytes(connections, pickle.dumps(message))
+
+    def _send_bytes(self, connections: Sequence[Connection], data: bytes | memoryview) -> None:
         for connection in connections:
             try:
                 connection.send_bytes(data)
             except OSError:
                 self._fail()
 
-    def _receive(self, awaited: Sequence[Connection]) -> list[Any]:
+    def _receive(self, awaited: Sequence[Connection], weights: Weights | None = None) -> list[Any]:
+        """Meanwhile it serves the tensors of `weights`. The ranks ask in one order, so each is read once."""
         replies: dict[Connection, Any] = {}
         while len(replies) < len(awaited):
             for connection in cast(list[Connection], wait(self._connections)):
@@ -185,6 +174,11 @@ class Ranks:
                     self._fail()
                 if isinstance(replies[connection], InferError):
                     self._fail(replies[connection])
+            if weights is not None and len(replies) == len(awaited):
+                asked = {each: replies.pop(each).name for each in awaited if isinstance(replies[each], Fetch)}
+                for name in dict.fromkeys(asked.values()):
+                    askers = [each for each in asked if asked[each] == name]
+                    self._send_bytes(askers, raw_bytes(weights.unread[name].read()))
         return [replies[connection] for connection in awaited]
 
     def _fail(self, reported: InferError | None = None) -> NoReturn:

@@ -37,7 +37,9 @@ def _serve(rank: int, count: int, folder: Path, engine: Connection) -> None:
     from framework_native.kernels.runner import REFUSALS, ReadTokens, StepError
     from framework_native.loading import load_rank
     from framework_native.parallel.ranks import Call, CallResult
+    from framework_native.parallel.transfer import RemoteEntry
 
+    RemoteEntry.engine = engine
     blueprint: Blueprint = engine.recv()
     options = blueprint.options
     # Otherwise torch only copies rows, and its threads would fight the kernels'.

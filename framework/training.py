@@ -1,0 +1,6 @@
+"""What a training loop needs beside the engine. docs/training.md says what each name is for."""
+
+from framework.pipeline.loading.adapter_weights import adapter_weights
+from framework.pipeline.loading.named_tensors import named_weights
+
+__all__ = ["adapter_weights", "named_weights"]
