@@ -11,7 +11,7 @@ from framework_native.kernels.cuda.attention import Splitting, TritonAttention
 from framework_native.kernels.cuda.batch import Batch, Buckets, Paging, pack
 from framework_native.kernels.operations import Attention
 from framework_native.scheduling.cache_layout import CachePlace
-from framework_native.scheduling.plan import Chunk, Plan
+from framework_native.scheduling.plan import Chunk, StepPlan
 
 Shape = namedtuple("Shape", "block_size kv_heads head_dim")
 FIRST = CachePlace(0, 0)
@@ -49,7 +49,7 @@ def attend(gpu, kernels, shape, attention, dtype, spans, nan_key=None):
             chunk.tables[0][:freed] = [-1000] * freed
 
     rows = list(range(sum(count for _, count in spans)))
-    layout, packed = pack(Plan(chunks, rows), Buckets([1, 8], [max(needed) + 1]), Paging(shape.block_size))
+    layout, packed = pack(StepPlan(chunks, rows), Buckets([1, 8], [max(needed) + 1]), Paging(shape.block_size))
     batch = Batch.within(gpu.upload(packed), layout)
     places = batch.selected[: len(rows)].long()
     placed = torch.zeros(layout.rows, attention.query_heads, shape.head_dim, dtype=dtype, device=gpu.device)

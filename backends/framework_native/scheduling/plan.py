@@ -62,6 +62,3 @@ class StepPlan:
                 found.append((range(row, row + len(vectors)), vectors))
             first_row += len(chunk.tokens)
         return found
-
-
-Plan = StepPlan

@@ -1,7 +1,7 @@
 """A GPU made of CPU tensors, on which the product's GPU code runs unchanged.
 
 Triton kernels, xformers' paged one included, run under Triton's interpreter. Stand-ins take the place of what cannot
-run here: the CUDA runtime, CUDA graphs, cuBLAS (torch's CPU product), NCCL (gloo) and FlashAttention's binary.
+run here: the CUDA runtime, CUDA graphs, cuBLAS (torch's CPU matmul), NCCL (gloo) and FlashAttention's binary.
 """
 
 import contextlib

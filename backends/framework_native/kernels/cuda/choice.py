@@ -16,7 +16,7 @@ from framework_native.kernels.operations import Attention
 from framework_native.models.blocks.attention import SelfAttention
 from framework_native.models.shard import Shard
 from framework_native.scheduling.cache_layout import CachePlace
-from framework_native.scheduling.plan import Chunk, Plan
+from framework_native.scheduling.plan import Chunk, StepPlan
 
 _XFORMERS_HEAD_SIZES = (16, 32, 64, 128, 256)
 _MEND = "it needs xformers 0.0.35 and Triton 3.6 to 3.8, which `pip install '.[gpu]'` in the project's folder installs"
@@ -87,7 +87,7 @@ def _trial_failure(gpu: Gpu, block_size: int, heads: _Heads, dtype: torch.dtype)
         return values.to(gpu.device, dtype)
 
     blocks = list(reversed(range(-(-_TRIAL_KEYS // block_size))))
-    plan = Plan([Chunk(_TRIAL_KEYS - 1, [0], [blocks]), Chunk(3, [0] * 4, [blocks])])
+    plan = StepPlan([Chunk(_TRIAL_KEYS - 1, [0], [blocks]), Chunk(3, [0] * 4, [blocks])])
     layout, packed = pack(plan, Buckets([1], [len(blocks)]), Paging(block_size))
     batch = Batch.within(gpu.upload(packed), layout).paged[0]
     keys, values = (noise(len(blocks) * block_size, heads.kv) for _ in range(2))
