@@ -45,3 +45,11 @@ def register_families(register: Callable[[Family], None]) -> None:
     for model_type in ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"):
         function = "qwen3_5" if model_type == "qwen3_5_moe" else model_type
         register(Family(model_type=model_type, describe=f"framework_native.models.hybrids:{function}"))
+    by_module = {
+        "variants": ("olmo2", "olmo3", "smollm3", "granite", "ministral3", "mistral3", "gpt_neox"),
+        "mixtures": ("gpt_oss", "olmoe", "qwen2_moe", "glm4_moe", "deepseek_v3"),
+        "gemma4": ("gemma4", "gemma4_text"),
+    }
+    for module, model_types in by_module.items():
+        for model_type in model_types:
+            register(Family(model_type=model_type, describe=f"framework_native.models.{module}:{model_type}"))

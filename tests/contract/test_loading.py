@@ -135,11 +135,11 @@ def test_auto_takes_native_where_it_can_and_says_when_it_cannot(folder, tmp_path
     own = {"native": {"block_size": 8, "max_model_len": 64}, "absent": {"x": 1}, "natve": {}}
     with load_engine(folder, backend_options=own) as engine:
         assert (engine.info.backend, engine.info.max_model_len) == ("native", 64)
-    other = tiny.save(tmp_path, tiny.random_model("gpt_neox"))
+    other = tiny.save(tmp_path, tiny.random_model("starcoder2"))
     with load_engine(other, backend_options=own) as engine:
         assert (engine.info.backend, engine.info.max_model_len) == ("transformers", 512)
         assert one(engine, "Hi", max_tokens=2).choices[0].token_ids
-    assert "using the transformers backend" in caplog.text and "gpt_neox" in caplog.text
+    assert "using the transformers backend" in caplog.text and "starcoder2" in caplog.text
     assert "did you mean 'native'" in caplog.text and "absent" not in caplog.text
-    assert_refused(UnsupportedError, "gpt_neox", other, "native")
-    assert_refused(InvalidRequestError, "block_size.*gpt_neox", other, block_size=8)
+    assert_refused(UnsupportedError, "starcoder2", other, "native")
+    assert_refused(InvalidRequestError, "block_size.*starcoder2", other, block_size=8)

@@ -20,6 +20,9 @@ class Activation(enum.Enum):
     silu = ...
     gelu_tanh = ...
     relu = ...
+    relu2 = ...
+    gelu = ...
+    clamped_swiglu = ...
 
 class Matrix:
     inputs: int
@@ -81,7 +84,14 @@ class StateCache:
 class Program:
     def __init__(self, runtime: Runtime, /) -> None: ...
     def embed(
-        self, output: Rows, tokens: Matrix, positions: Matrix | None, first_token: int | None, scale: float, /
+        self,
+        output: Rows,
+        tokens: Matrix,
+        positions: Matrix | None,
+        first_token: int | None,
+        scale: float,
+        stand_in: int | None,
+        /,
     ) -> None: ...
     def angles(self, output: Rows, frequencies: Sequence[float], scale: float, /) -> None: ...
     def linear(
@@ -106,6 +116,18 @@ class Program:
         key_norm: Norm | None,
         /,
     ) -> None: ...
+    def write_latent(
+        self,
+        output: Rows,
+        cache: KvCache,
+        layer: int,
+        absorbed: Rows,
+        rotary: Rows,
+        latents: Rows,
+        angles: Rows,
+        interleaved: bool,
+        /,
+    ) -> None: ...
     def attend(
         self,
         output: Rows,
@@ -116,6 +138,8 @@ class Program:
         window: int,
         scale: float,
         softcap: float,
+        sinks: Vector | None,
+        latent: int,
         only_selected: bool,
         /,
     ) -> None: ...
@@ -134,8 +158,20 @@ class Program:
         activation: Activation,
         chosen: int,
         normalised: bool,
+        choice_bias: Vector | None,
+        groups: int,
+        chosen_groups: int,
+        scale: float,
+        expert_scales: Vector | None,
         /,
     ) -> None: ...
+    def linear_per_head(self, output: Rows, rows: Rows, matrices: Sequence[Matrix], /) -> None: ...
+    def position_scales(self, output: Rows, beta: float, period: int, /) -> None: ...
+    def scale(self, output: Rows, rows: Rows, factor: Vector, residual: Rows | None, /) -> None: ...
+    def multiply(self, output: Rows, rows: Rows, factors: Rows, first: int, /) -> None: ...
+    def norm_columns(self, rows: Rows, norm: Norm, first: int, count: int, /) -> None: ...
+    def columns(self, output: Rows, rows: Rows, ranges: Sequence[tuple[int, int]], /) -> None: ...
+    def unselect(self, output: Rows, rows: Rows, /) -> None: ...
     def fold(self, output: Rows, rows: Rows, residual: Rows | None, /) -> None: ...
     def recur(
         self,

@@ -7,7 +7,10 @@ from typing import Any, Literal, Protocol, TypeAlias
 from framework_native.kernels.weights import Matrix, Norm, Stack, Vector
 from framework_native.scheduling.cache_layout import CachePlace
 
-Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "relu"]
+# "relu2" is ReLU squared. "clamped_swiglu" is gpt-oss's: g * sigmoid(alpha * g) * (up + 1), where the gate g is at
+# most the limit, and up is within it.
+Activation: TypeAlias = Literal["none", "silu", "gelu_tanh", "relu", "relu2", "gelu", "clamped_swiglu"]
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 Rows: TypeAlias = Any  # activations, a row for each token, in the kernels' own form
 
 
@@ -26,6 +29,8 @@ class Attention:
     softcap: float | None = None  # scores become softcap * tanh(score / softcap)
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    sinks: Vector | None = None  # for each query head, the score of one more position, whose value is zero
+    latent: int = 0  # where `write_latent` fills the cache, how many of a key's first dimensions are also its value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +48,13 @@ class Mixture:
     first: int  # the number of the first expert that this rank holds
     mlp_in: Stack
     mlp_out: Stack
+    # With a bias, the weights are sigmoids of the scores, and no softmax. It is added to them for the choice alone.
+    choice_bias: Vector | None = None
+    groups: int = 1  # of neighbouring experts
+    chosen_groups: int = 1  # a row's experts come from these: the groups whose best two add up to the most
+    scale: float = 1.0  # of every weight
+    expert_scales: Vector | None = None
+    router_norm: Norm | None = None  # where the router does not share the experts'
 
 
 @dataclass(frozen=True)
@@ -88,12 +100,17 @@ class Operations(Protocol):
     """The calls of one forward pass. They may be recorded once and replayed, so a model cannot branch on rows."""
 
     def embed(
-        self, tokens: Matrix, positions: Matrix | None, first_token: int | None = None, scale: float = 1.0
+        self,
+        tokens: Matrix,
+        positions: Matrix | None,
+        first_token: int | None = None,
+        scale: float = 1.0,
+        stand_in: int | None = None,
     ) -> Rows:
         """Each token's row times `scale`, or the vector that its chunk gives instead, plus its position's row.
 
         With `first_token`, the table is a shard that starts there, and tokens outside it give zeros. So do the given
-        vectors, except in the first shard.
+        vectors, except in the first shard. With `stand_in`, that token takes the place of every given vector.
         """
 
     def angles(self, rope: Rope) -> Rows:
@@ -117,7 +134,19 @@ class Operations(Protocol):
         """norm(rows) + residual, in float32."""
 
     def write_kv(self, qkv: Rows, angles: Rows | None, attention: Attention) -> Rows:
-        """Norms and rotates, writes keys and values to the cache, and returns the queries. May overwrite `qkv`."""
+        """Norms and rotates, writes keys and values to the cache, and returns the queries. May overwrite `qkv`.
+
+        A layer that reads another's cache gives its queries alone, and nothing is written.
+        """
+
+    def write_latent(
+        self, absorbed: Rows, rotary: Rows, latents: Rows, angles: Rows, attention: Attention, interleaved: bool
+    ) -> Rows:
+        """Rotates the last columns of `latents`, and caches them whole, in the room of one head's key and value.
+
+        Returns each head's query: its part of `absorbed`, then its part of `rotary`, rotated. If `interleaved`,
+        neighbouring dimensions turn together.
+        """
 
     def attend(self, queries: Rows, attention: Attention) -> Rows:
         """Attends to what the cache holds, this step's keys and values included."""
@@ -136,6 +165,24 @@ class Operations(Protocol):
     def experts(self, rows: Rows, mixture: Mixture, norm: Norm | None, activation: Activation) -> Rows:
         """Each chosen expert's weighted MLP of norm(rows), best first, side by side. Another rank's gives zeros."""
 
+    def linear_per_head(self, rows: Rows, matrices: Stack) -> Rows:
+        """Each head's columns times its own matrix."""
+
+    def position_scales(self, beta: float, period: int) -> Rows:
+        """One column: 1 + beta * log(1 + floor(position / period))."""
+
+    def scale(self, rows: Rows, factor: Vector, residual: Rows | None = None) -> Rows:
+        """rows * factor + residual, in float32. The factor is one value."""
+
+    def multiply(self, rows: Rows, factors: Rows, first: int = 0) -> Rows:
+        """`rows` times the columns of `factors` from `first` on, or times its only column."""
+
+    def norm_columns(self, rows: Rows, norm: Norm, first: int, count: int = 1) -> Rows:
+        """From column `first` on, norms `count` runs of columns, each as wide as the norm. May overwrite `rows`."""
+
+    def columns(self, rows: Rows, ranges: Sequence[range]) -> Rows:
+        """These columns, side by side."""
+
     def fold(self, rows: Rows, count: int, residual: Rows | None = None) -> Rows:
         """The sum of the `count` pieces that lie side by side in each row, plus `residual`."""
 
@@ -144,6 +191,9 @@ class Operations(Protocol):
 
     def select(self, rows: Rows) -> Rows:
         """Keeps the rows that want logits. From then on, a model works on no others."""
+
+    def unselect(self, rows: Rows) -> Rows:
+        """Puts selected rows back in their places, with zeros between, for an operation that needs their positions."""
 
     def all_gather(self, rows: Rows, widths: Sequence[int], residual: Rows | None = None) -> Rows:
         """Every rank's columns side by side, plus `residual`. `widths` says how many each rank has."""

@@ -27,9 +27,14 @@ class Recorder:
         self._calls: list[tuple[Callable[..., None], Value, tuple[Any, ...]]] = []
 
     def embed(
-        self, tokens: _cpu.Matrix, positions: _cpu.Matrix | None, first_token: int | None = None, scale: float = 1.0
+        self,
+        tokens: _cpu.Matrix,
+        positions: _cpu.Matrix | None,
+        first_token: int | None = None,
+        scale: float = 1.0,
+        stand_in: int | None = None,
     ) -> Value:
-        return self._record(_cpu.Program.embed, Value(tokens.inputs), tokens, positions, first_token, scale)
+        return self._record(_cpu.Program.embed, Value(tokens.inputs), tokens, positions, first_token, scale, stand_in)
 
     def angles(self, rope: Rope) -> Value:
         return self._record(_cpu.Program.angles, Value(2 * len(rope.frequencies)), rope.frequencies, rope.scale)
@@ -55,11 +60,18 @@ class Recorder:
             _cpu.Program.write_kv, qkv, self._caches[group], layer, angles, attention.query_heads, *norms
         )
 
+    def write_latent(
+        self, absorbed: Value, rotary: Value, latents: Value, angles: Value, attention: Attention, interleaved: bool
+    ) -> Value:
+        (group, layer), output = attention.cache, Value(absorbed.width + rotary.width)
+        inputs = absorbed, rotary, latents, angles
+        return self._record(_cpu.Program.write_latent, output, self._caches[group], layer, *inputs, interleaved)
+
     def attend(self, queries: Value, attention: Attention) -> Value:
         cache = self._caches[attention.cache.group]
         return self._record(
             _cpu.Program.attend,
-            Value(attention.query_heads * cache.head_dim),
+            Value(attention.query_heads * (attention.latent or cache.head_dim)),
             cache,
             attention.cache.layer,
             queries,
@@ -67,6 +79,8 @@ class Recorder:
             attention.window or 0,
             attention.scale,
             attention.softcap or 0.0,
+            attention.sinks,
+            attention.latent,
         )
 
     def short_conv(self, rows: Value, convolution: Convolution) -> Value:
@@ -103,7 +117,7 @@ class Recorder:
             _cpu.Program.experts,
             Value(mixture.chosen * rows.width, rows.selected),
             rows,
-            self.linear(rows, mixture.router, norm=norm),
+            self.linear(rows, mixture.router, norm=mixture.router_norm or norm),
             norm,
             mixture.first,
             mixture.mlp_in,
@@ -111,7 +125,35 @@ class Recorder:
             _cpu.Activation[activation],
             mixture.chosen,
             mixture.normalised,
+            mixture.choice_bias,
+            mixture.groups,
+            mixture.chosen_groups,
+            mixture.scale,
+            mixture.expert_scales,
         )
+
+    def linear_per_head(self, rows: Value, matrices: Sequence[_cpu.Matrix]) -> Value:
+        output = Value(len(matrices) * matrices[0].outputs, rows.selected)
+        return self._record(_cpu.Program.linear_per_head, output, rows, matrices)
+
+    def position_scales(self, beta: float, period: int) -> Value:
+        return self._record(_cpu.Program.position_scales, Value(1), beta, period)
+
+    def scale(self, rows: Value, factor: _cpu.Vector, residual: Value | None = None) -> Value:
+        return self._record(_cpu.Program.scale, Value(rows.width, rows.selected), rows, factor, residual)
+
+    def multiply(self, rows: Value, factors: Value, first: int = 0) -> Value:
+        return self._record(_cpu.Program.multiply, Value(rows.width, rows.selected), rows, factors, first)
+
+    def norm_columns(self, rows: Value, norm: _cpu.Norm, first: int, count: int = 1) -> Value:
+        return self._record(_cpu.Program.norm_columns, rows, norm, first, count)
+
+    def columns(self, rows: Value, ranges: Sequence[range]) -> Value:
+        output, bounds = Value(sum(map(len, ranges)), rows.selected), [(each.start, each.stop) for each in ranges]
+        return self._record(_cpu.Program.columns, output, rows, bounds)
+
+    def unselect(self, rows: Value) -> Value:
+        return self._record(_cpu.Program.unselect, Value(rows.width), rows)
 
     def fold(self, rows: Value, count: int, residual: Value | None = None) -> Value:
         return self._record(_cpu.Program.fold, Value(rows.width // count, rows.selected), rows, residual)

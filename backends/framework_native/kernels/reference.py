@@ -15,7 +15,17 @@ from framework import sampling
 from framework.backend import Token
 from framework_native.kernels import reference_states
 from framework_native.kernels.inline import InlineRunner
-from framework_native.kernels.operations import Activation, Attention, Convolution, GroupNorm, Mixture, Recurrence, Rope
+from framework_native.kernels.operations import (
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
+    Activation,
+    Attention,
+    Convolution,
+    GroupNorm,
+    Mixture,
+    Recurrence,
+    Rope,
+)
 from framework_native.kernels.runner import Model
 from framework_native.kernels.weights import INT8_BLOCK, LoraDelta, Weight
 from framework_native.parallel import collectives
@@ -27,6 +37,9 @@ _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "relu2": lambda rows: rows.relu().square(),
+    "gelu": functional.gelu,
+    "clamped_swiglu": lambda rows: (gate := rows.clamp(max=SWIGLU_LIMIT)) * (SWIGLU_ALPHA * gate).sigmoid(),
 }
 
 
@@ -194,13 +207,18 @@ class _Operations:
         self._positions = torch.cat([chunk.first_position + torch.arange(len(chunk.tokens)) for chunk in plan.chunks])
 
     def embed(
-        self, tokens: _Matrix, positions: _Matrix | None, first_token: int | None = None, scale: float = 1.0
+        self,
+        tokens: _Matrix,
+        positions: _Matrix | None,
+        first_token: int | None = None,
+        scale: float = 1.0,
+        stand_in: int | None = None,
     ) -> Tensor:
         ids, given = self._tokens.clone(), self._plan.embedded_rows()
         for own, _ in given:
-            ids[own.start : own.stop] = 0
+            ids[own.start : own.stop] = stand_in or 0
         rows = collectives.look_up(tokens.weight, ids, first_token) * scale
-        for own, vectors in given:
+        for own, vectors in given if stand_in is None else ():
             rows[own.start : own.stop] = 0 if first_token else torch.tensor(vectors)
         return rows if positions is None else rows + positions.weight[self._positions]
 
@@ -226,6 +244,8 @@ class _Operations:
                 rows[own] += inputs[own] @ delta.down.T @ delta.up.T
         if matrix.gated:
             gate, up = rows.chunk(2, dim=-1)
+            if activation == "clamped_swiglu":
+                up = up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
             rows = _ACTIVATIONS[activation](gate) * up
         else:
             rows = _ACTIVATIONS[activation](rows)
@@ -238,14 +258,31 @@ class _Operations:
         layer = self._layer(attention.cache)
         kv_heads, head_dim = layer.shape[-2:]
         heads = qkv.unflatten(-1, (-1, head_dim))
-        queries, keys, values = heads.split([attention.query_heads, kv_heads, kv_heads], dim=1)
+        queries, keys, values = heads.tensor_split([attention.query_heads, attention.query_heads + kv_heads], dim=1)
         queries = _rotate(queries if attention.query_norm is None else attention.query_norm(queries), angles)
-        keys = _rotate(keys if attention.key_norm is None else attention.key_norm(keys), angles)
-        entries = torch.stack([keys, values], dim=1).to(layer.dtype)
-        for chunk, new in zip(self._plan.chunks, entries.split(self._lengths), strict=True):
-            blocks, offsets = self._slots(chunk, attention.cache.group, chunk.first_position)
-            layer[blocks, :, offsets] = new
+        if keys.shape[1]:
+            keys = _rotate(keys if attention.key_norm is None else attention.key_norm(keys), angles)
+            self._write_entries(attention.cache, torch.stack([keys, values], dim=1))
         return queries
+
+    def write_latent(
+        self, absorbed: Tensor, rotary: Tensor, latents: Tensor, angles: Tensor, attention: Attention, interleaved: bool
+    ) -> Tensor:
+        def assembled(still: Tensor, turning: Tensor) -> Tensor:
+            still, turning = still.unflatten(1, (-1, attention.latent)), turning.unflatten(1, (-1, angles.shape[1]))
+            if interleaved:
+                turning = torch.cat([turning[..., ::2], turning[..., 1::2]], dim=-1)
+            return torch.cat([still, _rotate(turning, angles)], dim=-1)
+
+        keys = assembled(*latents.tensor_split([attention.latent], dim=1))
+        self._write_entries(attention.cache, keys.view(len(keys), 2, 1, -1))
+        return assembled(absorbed, rotary)
+
+    def _write_entries(self, place: CachePlace, entries: Tensor) -> None:
+        layer = self._layer(place)
+        for chunk, new in zip(self._plan.chunks, entries.to(layer.dtype).split(self._lengths), strict=True):
+            blocks, offsets = self._slots(chunk, place.group, chunk.first_position)
+            layer[blocks, :, offsets] = new
 
     def attend(self, queries: Tensor, attention: Attention) -> Tensor:
         layer, outputs = self._layer(attention.cache), []
@@ -272,15 +309,38 @@ class _Operations:
         return rows * gates.sigmoid()
 
     def experts(self, rows: Tensor, mixture: Mixture, norm: _Norm | None, activation: Activation) -> Tensor:
-        weights, chosen = self.linear(rows, mixture.router, norm=norm).softmax(-1).topk(mixture.chosen)
-        if mixture.normalised:
-            weights = weights / weights.sum(-1, keepdim=True)
+        weights, chosen = _route(self.linear(rows, mixture.router, norm=mixture.router_norm or norm), mixture)
         results = rows.new_zeros(*chosen.shape, rows.shape[1])
         for expert, (mlp_in, mlp_out) in enumerate(zip(mixture.mlp_in, mixture.mlp_out, strict=True), mixture.first):
             if (uses := chosen == expert).any():
                 inner = self.linear(rows[uses.any(-1)], mlp_in, norm=norm, activation=activation)
                 results[uses] = self.linear(inner, mlp_out) * weights[uses][:, None]
         return results.flatten(1)
+
+    def linear_per_head(self, rows: Tensor, matrices: Sequence[_Matrix]) -> Tensor:
+        return torch.cat(list(map(self.linear, rows.chunk(len(matrices), dim=1), matrices)), dim=1)
+
+    def position_scales(self, beta: float, period: int) -> Tensor:
+        return 1 + beta * (self._positions[:, None] // period).log1p()
+
+    def scale(self, rows: Tensor, factor: Tensor, residual: Tensor | None = None) -> Tensor:
+        return rows * factor if residual is None else rows * factor + residual
+
+    def multiply(self, rows: Tensor, factors: Tensor, first: int = 0) -> Tensor:
+        flat = rows.flatten(1)
+        return (flat * factors[:, first : first + flat.shape[1]]).view(rows.shape)
+
+    def norm_columns(self, rows: Tensor, norm: _Norm, first: int, count: int = 1) -> Tensor:
+        before, own, after = rows.tensor_split([first, first + count * len(norm.weight)], dim=1)
+        return torch.cat([before, norm(own.unflatten(1, (count, -1))).flatten(1), after], dim=1)
+
+    def columns(self, rows: Tensor, ranges: Sequence[range]) -> Tensor:
+        return torch.cat([rows[:, each.start : each.stop] for each in ranges], dim=1)
+
+    def unselect(self, rows: Tensor) -> Tensor:
+        whole = rows.new_zeros(len(self._tokens), rows.shape[1])
+        whole[self._plan.logit_rows] = rows
+        return whole
 
     def fold(self, rows: Tensor, count: int, residual: Tensor | None = None) -> Tensor:
         rows = rows.unflatten(1, (count, -1)).sum(1)
@@ -313,6 +373,25 @@ class _Operations:
         return torch.tensor(list(chunk.tables[group]))[positions // block_size], positions % block_size
 
 
+def _route(scores: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:
+    """Each row's experts' weights and numbers, best first."""
+    weights = merits = scores.softmax(-1)
+    if mixture.choice_bias is not None:
+        weights = scores.sigmoid()
+        merits = weights + mixture.choice_bias
+    if mixture.chosen_groups < mixture.groups:
+        grouped = merits.unflatten(1, (mixture.groups, -1))
+        dropped = grouped.topk(2).values.sum(-1).topk(mixture.groups - mixture.chosen_groups, largest=False).indices
+        merits = grouped.scatter(1, dropped[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
+    chosen = merits.topk(mixture.chosen).indices
+    weights = weights.gather(1, chosen)
+    if mixture.normalised:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    if mixture.expert_scales is not None:
+        weights = weights * mixture.expert_scales[chosen]
+    return weights * mixture.scale, chosen
+
+
 def _rotate(heads: Tensor, angles: Tensor | None) -> Tensor:
     if angles is None:
         return heads
@@ -324,13 +403,21 @@ def _rotate(heads: Tensor, angles: Tensor | None) -> Tensor:
 def _attend(queries: Tensor, entries: Tensor, attention: Attention) -> Tensor:
     """`queries` are the last of the positions in `entries`, which is [position, key or value, head, dimension]."""
     keys, values = entries.permute(1, 2, 0, 3)
+    if attention.latent:
+        keys = torch.cat([keys, values], dim=-1)
+        values = keys[..., : attention.latent]
     positions = torch.arange(len(entries))
     distance = positions[-len(queries) :, None] - positions
     visible = (distance >= 0) & (distance < (attention.window or len(entries)))
-    if attention.softcap is not None:
+    if attention.softcap is not None or attention.sinks is not None:
         keys, values = (each.repeat_interleave(queries.shape[1] // len(keys), dim=0) for each in (keys, values))
-        scores = (queries.transpose(0, 1) @ keys.mT * attention.scale / attention.softcap).tanh() * attention.softcap
-        return torch.matmul(scores.masked_fill(~visible, -torch.inf).softmax(-1), values).transpose(0, 1)
+        scores = queries.transpose(0, 1) @ keys.mT * attention.scale
+        if attention.softcap is not None:
+            scores = (scores / attention.softcap).tanh() * attention.softcap
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if attention.sinks is not None:
+            scores = torch.cat([scores, attention.sinks[:, None, None].expand(-1, len(queries), 1)], dim=-1)
+        return torch.matmul(scores.softmax(-1)[..., : len(entries)], values).transpose(0, 1)
     mixed = functional.scaled_dot_product_attention(
         queries.transpose(0, 1)[None], keys[None], values[None], visible, scale=attention.scale, enable_gqa=True
     )

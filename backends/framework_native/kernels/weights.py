@@ -63,7 +63,7 @@ class Kernels(Protocol):
         """Copies the parts, whose outputs follow one another. A gated matrix has two: the gate, then up."""
 
     def stack(self, matrices: Sequence[Matrix]) -> Stack:
-        """Experts' matrices, of one shape and with no bias. Each can still be written to."""
+        """Experts' or heads' matrices, of one shape. Each can still be written to."""
 
     def norm(self, weight: torch.Tensor, bias: torch.Tensor | None, epsilon: float, centered: bool) -> Norm:
         """LayerNorm if `centered`, otherwise RMSNorm."""

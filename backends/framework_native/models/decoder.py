@@ -36,17 +36,19 @@ class Decoder:
         self._embed = architecture.embedding.load(loader)
         self._head = architecture.head.load(loader)
         self._blocks = [block.load(loader) for block in architecture.blocks]
+        self._parallel = [block.parallel for block in architecture.blocks]
         weights.refuse_unread()
         cached = [index for index, block in enumerate(architecture.blocks) if block.cache(shard) is not None]
         self._last_cached = max(cached, default=0)
 
     def forward(self, operations: Operations) -> Rows:
         forward, hidden = ForwardPass(operations), self._embed(operations)
+        earlier = hidden
         for index, block in enumerate(self._blocks):
-            inner = block.inner(forward, hidden)
+            inner = block.inner(forward, earlier if self._parallel[index] else hidden)
             if index == self._last_cached:  # every cache is written, so only rows that want logits need go on
-                inner, hidden = operations.select(inner), operations.select(hidden)
-            hidden = block.output(operations, inner, hidden)
+                inner, hidden = forward.select(inner, hidden)
+            earlier, hidden = hidden, block.output(operations, inner, hidden)
         return hidden
 
     def logits(self, operations: Operations, hidden: Rows) -> Rows:

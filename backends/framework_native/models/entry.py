@@ -21,7 +21,7 @@ class Entry:
     key: str
     dtype: torch.dtype | str  # a name, where it cannot be read
     shape: tuple[int, ...]
-    part: tuple[int, slice] | tuple[()] = ()  # one expert's rows, where the source holds all the experts
+    part: tuple[int | slice, ...] = ()  # one expert's share, where the source holds all the experts
     delta: LowRank | None = None  # of an adapter that is stored with the model
 
     def readable_dtype(self) -> torch.dtype:

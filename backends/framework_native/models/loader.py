@@ -34,6 +34,7 @@ class Loader:
     shard: Shard
     slots: Slots  # notes where each tensor goes
     places: Iterator[CachePlace]  # of the blocks that declare a cache, in order
+    attention_caches: dict[int, CachePlace] = field(default_factory=dict)  # by layer, for the layers that share them
     _stand_ins: dict[str, str] = field(default_factory=dict)  # for each tied tensor, the one that is read
 
     def cache_place(self) -> CachePlace:
@@ -92,7 +93,8 @@ class Loader:
             first += len(part.outputs)
         return matrix
 
-    def norm(self, module: str, width: int) -> Norm:
+    def norm(self, module: str, width: int, factor: float = 1.0, epsilon: float | None = None) -> Norm:
+        """`factor` multiplies its result. The epsilon is by default the model's."""
         centered, offset, kernels, slots = (
             self.model.layer_norm,
             self.model.norm_offset,
@@ -103,13 +105,23 @@ class Loader:
         bias = self._take(f"{module}.bias", width) if centered else None
 
         def whole(saved: torch.Tensor) -> torch.Tensor:
-            return saved.float() + offset if offset else saved
+            return scaled(saved.float() + offset if offset else saved)
 
-        norm = kernels.norm(whole(weight), bias, self.model.norm_epsilon, centered)
+        def scaled(values: torch.Tensor) -> torch.Tensor:
+            return values if factor == 1 else values.float() * factor
+
+        epsilon = self.model.norm_epsilon if epsilon is None else epsilon
+        norm = kernels.norm(whole(weight), None if bias is None else scaled(bias), epsilon, centered)
         slots[f"{module}.weight"].writes.append(lambda new: kernels.write_norm(norm, whole(new), False))
         if centered:
-            slots[f"{module}.bias"].writes.append(lambda new: kernels.write_norm(norm, new, True))
+            slots[f"{module}.bias"].writes.append(lambda new: kernels.write_norm(norm, scaled(new), True))
         return norm
+
+    def weightless_norm(self, width: int) -> Norm:
+        return self.kernels.norm(torch.ones(width), None, self.model.norm_epsilon, False)
+
+    def constant(self, value: float) -> Vector:
+        return self.kernels.vector(torch.tensor([value], dtype=torch.float32))
 
     def vector(self, name: str, shape: Sequence[int], own: Callable[[torch.Tensor], torch.Tensor]) -> Vector:
         """Any other small tensor. `own` gives this rank's values, in the order that the operation wants them."""

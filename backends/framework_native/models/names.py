@@ -31,7 +31,7 @@ class TensorNames:
 
 
 class Stacked(NamedTuple):
-    """One tensor, [experts, outputs, inputs], that stands for many matrices."""
+    """One tensor that stands for a matrix or a bias of every expert."""
 
-    shape: tuple[int, int, int]
-    parts: Mapping[str, tuple[int, slice]]  # each matrix's name, and its place
+    shape: tuple[int, ...]
+    parts: Mapping[str, tuple[int | slice, ...]]  # each one's name, and its place

@@ -85,10 +85,13 @@ def _yarn(parameters: Settings, periods: _Floats, base: float, factor: float, tr
     return np.asarray(1 / (factor * periods) * (1 - kept) + 1 / periods * kept, dtype=np.float32)
 
 
-def _yarn_scale(parameters: Settings, factor: float) -> float:
-    def magnitude(weight: float) -> float:
-        return 0.1 * weight * _log(factor) + 1 if factor > 1 else 1.0
+def yarn_magnitude(factor: float, weight: float) -> float:
+    return 0.1 * weight * _log(factor) + 1 if factor > 1 else 1.0
 
+
+def _yarn_scale(parameters: Settings, factor: float) -> float:
     above, below = parameters.take("mscale", None), parameters.take("mscale_all_dim", None)
-    default = magnitude(above) / magnitude(below) if above and below else magnitude(1)
+    default = (
+        yarn_magnitude(factor, above) / yarn_magnitude(factor, below) if above and below else yarn_magnitude(factor, 1)
+    )
     return float(parameters.take("attention_factor", default))

@@ -18,7 +18,9 @@ _ACTIVATIONS: Mapping[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu": "gelu",
     "relu": "relu",
+    "relu2": "relu2",
 }
 
 

@@ -34,6 +34,11 @@ class Settings:
             raise UnsupportedError(f"it needs the setting {self._where}{name}")
         return default if value is None else value
 
+    def ignore(self, *names: str) -> None:
+        """Settings that published configs carry, and that change nothing."""
+        for name in names:
+            self._unread.pop(name, None)
+
     def give(self, name: str, value: Any) -> None:
         """For a family that spells a common setting in its own way."""
         self._unread[name] = value

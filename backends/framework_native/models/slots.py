@@ -17,6 +17,7 @@ class Slot:
     shape: tuple[int, ...]
     writes: list[Callable[[torch.Tensor], None]] = field(default_factory=list)  # none where this rank holds none of it
     matrices: list[Matrix] = field(default_factory=list)  # that hold some of it
+    widened: bool = False  # transformers may hold it in float32, whatever the model's dtype
 
 
 @dataclass
@@ -70,6 +71,9 @@ class Slots:
                 ups.append(torch.cat(parts))
             yield LoraDelta(matrix, torch.cat(downs), torch.cat(ups, dim=1))
 
+    def _stays_exact(self, slot: Slot, entry: Entry) -> bool:
+        return slot.widened and torch.equal(values := entry.read(), values.to(self.only_dtype).to(values.dtype))
+
     def _checked_slot(self, name: str, entry: Entry) -> Slot:
         if (slot := self.by_name.get(name)) is None:
             complaint = unknown_name("tensor", name, self.by_name).partition("; choose from")[0]
@@ -77,7 +81,7 @@ class Slots:
         if entry.shape != slot.shape:
             raise InvalidRequestError(f"{entry.key} is {entry.shape}, but the model's is {slot.shape}")
         dtype = entry.readable_dtype()
-        if len(slot.shape) == 2 and self.only_dtype not in (None, dtype):
+        if len(slot.shape) == 2 and self.only_dtype not in (None, dtype) and not self._stays_exact(slot, entry):
             given, own = (str(each).removeprefix("torch.") for each in (dtype, self.only_dtype))
             raise InvalidRequestError(
                 f"{entry.key} is {given}, which this engine's {own} would round; "

@@ -103,11 +103,8 @@ class WeightsInMemory(Weights):
 def _unstacked(entry: Entry, stacked: Stacked) -> list[tuple[str, Entry]]:
     if entry.shape != stacked.shape:
         raise InvalidRequestError(f"{entry.key} is {entry.shape}, but the model's is {stacked.shape}")
-    _, outputs, inputs = stacked.shape
-    return [
-        (name, replace(entry, shape=(len(range(outputs)[rows]), inputs), part=(expert, rows)))
-        for name, (expert, rows) in stacked.parts.items()
-    ]
+    shapes = torch.empty(stacked.shape, device="meta")
+    return [(name, replace(entry, shape=tuple(shapes[part].shape), part=part)) for name, part in stacked.parts.items()]
 
 
 def _adapted(entry: Entry, adapter: Adapter, names: TensorNames, linears: Mapping[str, Linear]) -> Entry:

@@ -1,7 +1,8 @@
 # The kernels as a library without Python, so that they can also be cross-compiled and tested alone.
 add_library(kernels STATIC
   adapter.cpp arena.cpp attention.cpp attention_work.cpp cpu.cpp experts.cpp matrix.cpp program.cpp recurrence.cpp
-  runtime.cpp sampler.cpp short_conv.cpp thread_pool.cpp weight_blocks.cpp)
+  runtime.cpp sampler.cpp short_conv.cpp thread_pool.cpp weight_blocks.cpp
+  program_rows.cpp)
 find_package(Threads REQUIRED)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 target_include_directories(kernels PUBLIC .)

@@ -30,6 +30,11 @@ class CacheWriter {
 
   void write() const {
     const Index rows = batch.rows.size();
+    if (op.qkv.width == op.query_heads * head_dim) {  // another layer wrote the keys and values
+      runtime.pool.for_each(rows,
+                            [&](Index row, int) { prepare_heads(op.qkv[row], op.query_heads, op.query_norm, row); });
+      return;
+    }
     if (rows == 1) {  // too little to share
       for (Index head = 0; head < cache.heads; head++) prefetch_head(0, head), write_head(0, head);
       return;
@@ -88,7 +93,8 @@ class CacheReader {
       : op(op),
         runtime(runtime),
         cache(*op.cache),
-        head_dim(cache.head_dim),
+        head_dim(op.latent ? op.latent : cache.head_dim),
+        query_dim(op.latent ? 2 * cache.head_dim : cache.head_dim),
         group(op.query_heads / cache.heads),
         item_tokens(std::max<Index>(1, kItemRows / group)),
         padded_head_dim(round_up(head_dim, kRowPadding)),
@@ -97,8 +103,8 @@ class CacheReader {
         carried(work.shared.empty() ? nullptr : new float[batch.rows.size() * op.query_heads * partial_stride]) {}
 
   void attend() {
-    runtime.reserve_scratch(item_tokens * group * (2 * partial_stride + padded_head_dim) +
-                            runtime.isa.tile_rows * kScoreStride);
+    runtime.reserve_scratch(item_tokens * group * 2 * partial_stride + query_floats() + score_floats() +
+                            (op.latent ? runtime.isa.tile_rows * row_stride(query_dim) : 0));
     run(work.shared, [&](const Item& item, const float* totals) {
       for_each_row(item, [&](Index row, Index token, Index head) {
         std::copy_n(totals + row * partial_stride, partial_stride, carried_for(token, head));
@@ -114,7 +120,7 @@ class CacheReader {
 
  private:
   struct Scratch {
-    float *partials, *totals, *queries, *scores;
+    float *partials, *totals, *queries, *scores, *widened;
   };
 
   // An item, or one span of a split item.
@@ -127,7 +133,7 @@ class CacheReader {
   const Attention& op;
   Runtime& runtime;
   const KvCache& cache;
-  const Index head_dim, group, item_tokens, padded_head_dim, partial_stride;
+  const Index head_dim, query_dim, group, item_tokens, padded_head_dim, partial_stride;
   const AttentionWork work;
   const std::unique_ptr<float[]> carried;  // the totals over shared prefixes
   std::vector<const char*> reads;          // heads of blocks, in the order that one thread would read them
@@ -190,10 +196,14 @@ class CacheReader {
     return first;
   }
 
+  Index query_floats() const { return round_up(item_tokens * group, kLineWords) * round_up(query_dim, kRowPadding); }
+  Index score_floats() const { return (op.latent ? item_tokens * group : runtime.isa.tile_rows) * kScoreStride; }
+
   Scratch scratch_of(int thread) const {
     const Index rows = item_tokens * group;
     float *partials = runtime.scratch(thread), *queries = partials + 2 * rows * partial_stride;
-    return {partials, partials + rows * partial_stride, queries, queries + rows * padded_head_dim};
+    float* scores = queries + query_floats();
+    return {partials, partials + rows * partial_stride, queries, scores, scores + score_floats()};
   }
 
   float* carried_for(Index token, Index head) const {
@@ -213,7 +223,11 @@ class CacheReader {
   void gather_queries(const Item& item, const Scratch& scratch) const {
     const Index rows = item.tokens * group;
     for_each_row(item, [&](Index row, Index token, Index head) {
-      const float* query = op.queries[token] + head * head_dim;
+      const float* query = op.queries[token] + head * query_dim;
+      if (op.latent) {
+        for (Index d = 0; d < query_dim; d++) scratch.queries[d * round_up(rows, kLineWords) + row] = query[d];
+        return;
+      }
       for (Index d = 0; d < head_dim; d += kLineWords) {  // a row's padding leaves room for a whole last line
         std::memcpy(scratch.queries + d * rows + row * kLineWords, query + d, kLineWords * sizeof(float));
       }
@@ -229,7 +243,7 @@ class CacheReader {
     runtime.isa.attend_span({cache.head(op.layer, item.head), cache.table(*item.chunk).data(), span,
                              item.first_position, item.tokens, group, op.window, op.scale, op.softcap, scratch.queries,
                              scratch.scores, partials, padded_head_dim, partial_stride, ahead_of(span),
-                             ahead_of(span + 1)});
+                             ahead_of(span + 1), op.latent, scratch.widened});
     return partials;
   }
 
@@ -239,7 +253,12 @@ class CacheReader {
     for_each_row(item, [&](Index row, Index token, Index head) {
       float* total = scratch.totals + row * partial_stride;
       total[padded_head_dim + 1] = 0;
-      if (item.resumes) std::copy_n(carried_for(token, head), partial_stride, total);
+      if (item.resumes) {
+        std::copy_n(carried_for(token, head), partial_stride, total);
+      } else if (op.sinks.data) {
+        std::fill_n(total, padded_head_dim, 0.0f);
+        total[padded_head_dim] = op.sinks.data[head], total[padded_head_dim + 1] = 1;
+      }
     });
     for (Index span = item.first_span; span < item.last_span; span++) {
       runtime.isa.merge_span(scratch.totals, partials_of(span), item.tokens * group, padded_head_dim, partial_stride);
@@ -252,19 +271,53 @@ class CacheReader {
 void KvWrite::check() const {
   require(0 <= layer && layer < cache->layers && query_heads > 0 && query_heads % cache->heads == 0,
           "keys and values do not fit their cache");
-  require(qkv.width == (query_heads + 2 * cache->heads) * cache->head_dim && !qkv.selected &&
+  const Index others = qkv.width - query_heads * cache->head_dim;
+  require((others == 0 || others == 2 * cache->heads * cache->head_dim) && !qkv.selected &&
               (!angles.data || (angles.width <= cache->head_dim && angles.capacity >= qkv.capacity)),
           "keys and values do not fit their input");
 }
 
 void KvWrite::run(Runtime& runtime, const ForwardBatch& batch) const { CacheWriter(*this, runtime, batch).write(); }
 
+void LatentWrite::check() const {
+  const Index width = 2 * cache->head_dim, heads = output.width / width;
+  require(0 <= layer && layer < cache->layers && cache->heads == 1 && latents.width == width && angles.width < width,
+          "a latent does not fit its cache");
+  require(output.width == heads * width && rotary.width == heads * angles.width && !output.selected &&
+              absorbed.width + rotary.width == output.width &&
+              std::min({absorbed.capacity, rotary.capacity, latents.capacity, angles.capacity}) >= output.capacity,
+          "a latent's queries do not fit their output");
+}
+
+void LatentWrite::run(Runtime& runtime, const ForwardBatch& batch) const {
+  const Index width = latents.width, turning = angles.width, latent = width - turning;
+  runtime.reserve_scratch(row_stride(width));
+  runtime.pool.for_each(batch.rows.size(), [&](Index row, int thread) {
+    const auto assemble = [&](const float* still, const float* turned, float* to) {
+      std::copy_n(still, latent, to);
+      for (Index d = 0; d < turning; d++) to[latent + (interleaved ? d / 2 + d % 2 * turning / 2 : d)] = turned[d];
+      runtime.isa.rotate(to + latent, 1, turning, turning, angles[row]);
+    };
+    for (Index head = 0; head < output.width / width; head++) {
+      assemble(absorbed[row] + head * latent, rotary[row] + head * turning, output[row] + head * width);
+    }
+    assemble(latents[row], latents[row] + latent, runtime.scratch(thread));
+    const Index position = batch.rows[row].position;
+    runtime.isa.store_latent(cache->head(layer, 0), cache->table(*batch.rows[row].chunk)[position / cache->block_size],
+                             position % cache->block_size, runtime.scratch(thread));
+  });
+}
+
 void Attention::check() const {
+  require((!sinks.data || sinks.size == query_heads) &&
+              (!latent ||
+               (0 < latent && latent < 2 * cache->head_dim && queries.width == query_heads * 2 * cache->head_dim)),
+          "sinks or latents do not fit their attention");
   require(0 <= layer && layer < cache->layers && query_heads > 0 && query_heads % cache->heads == 0 && window >= 0 &&
               (!cache->window || window == cache->window),
           "an attention does not fit its cache");
   require(queries.width >= output.width && queries.capacity >= output.capacity &&
-              output.width == query_heads * cache->head_dim && !output.selected,
+              output.width == query_heads * (latent ? latent : cache->head_dim) && !output.selected,
           "an attention does not fit its input and output");
 }
 

@@ -10,11 +10,25 @@ namespace infer {
 // The batch that either runs on must have passed KvCache::require_blocks.
 
 struct KvWrite {
-  Rows qkv;     // query heads, key heads, value heads; normed and rotated in place
+  Rows qkv;     // query heads, key heads, value heads, or the queries alone; normed and rotated in place
   Rows angles;  // empty: no rotation; narrower than a head: only its first dimensions turn
   const KvCache* cache;
   Index layer, query_heads;
   Norm query_norm, key_norm;
+
+  void check() const;
+  void run(Runtime& runtime, const ForwardBatch& batch) const;
+};
+
+// Latent attention has one KV head. A token's key is its latent and then a rotary part, and its value the latent.
+struct LatentWrite {
+  Rows output;  // each head's query: its part of `absorbed`, then its part of `rotary`, rotated
+  Rows absorbed, rotary;
+  Rows latents;  // a token's key, before the rotation
+  Rows angles;
+  const KvCache* cache;
+  Index layer;
+  bool interleaved;  // neighbouring dimensions turn together
 
   void check() const;
   void run(Runtime& runtime, const ForwardBatch& batch) const;
@@ -29,6 +43,8 @@ struct Attention {
   float scale;
   float softcap = 0;           // 0: none
   bool only_selected = false;  // whether the other rows of the output are never read
+  Vector sinks = {};           // for each query head, the score of a position that has no value
+  Index latent = 0;            // the width of the latent, where LatentWrite filled the cache
 
   void check() const;
   void run(Runtime& runtime, const ForwardBatch& batch) const;

@@ -1,6 +1,7 @@
 #include "experts.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "matrix.h"
@@ -15,22 +16,59 @@ struct Visit {
   Index place = -1;  // among the gathered rows; none if the expert is not held here
 };
 
-// The lower number wins a tie. A NaN among the scores makes every weight NaN.
+// The best of those whose weight is not negative. The lower number wins a tie.
+Index best_left(const float* merits, const float* weights, Index count) {
+  Index best = -1;
+  for (Index at = 0; at < count; at++) {
+    if (!(weights[at] < 0) && (best < 0 || merits[at] > merits[best])) best = at;
+  }
+  return best;
+}
+
+// Makes the weights negative in all but the chosen groups.
+void drop_groups(const Experts& op, const float* merits, float* weights, float* scratch) {
+  const Index size = op.scores.width / op.groups;
+  float *sums = scratch, *left = scratch + op.groups;
+  for (Index group = 0; group < op.groups; group++) {
+    float best = merits[group * size], second = -std::numeric_limits<float>::infinity();
+    for (Index at = group * size + 1; at < (group + 1) * size; at++) {
+      second = std::max(second, std::min(best, merits[at])), best = std::max(best, merits[at]);
+    }
+    sums[group] = best + second, left[group] = 0;
+  }
+  for (Index taken = 0; taken < op.chosen_groups; taken++) left[best_left(sums, left, op.groups)] = -1;
+  for (Index group = 0; group < op.groups; group++) {
+    if (left[group] == 0) std::fill_n(weights + group * size, size, -1.0f);
+  }
+}
+
+// `scratch` has room for three rows of scores. Under a softmax, a NaN among the scores makes every weight NaN.
 void route(const Experts& op, const Isa& isa, const float* scores, float* scratch, Visit* visits) {
   const Index count = op.scores.width;
-  double total = isa.exponentiate(scores, count, isa.maximum(scores, count), 1, scratch);
+  float *weights = scratch, *biased = scratch + row_stride(count);
+  const float* merits = scores;
+  double total = 1;
+  if (op.choice_bias.data) {
+    std::fill_n(weights, count, 1.0f);
+    isa.gate(weights, scores, count, false, weights);
+    std::transform(weights, weights + count, op.choice_bias.data, biased, std::plus());
+    merits = biased;
+  } else {
+    total = isa.exponentiate(scores, count, isa.maximum(scores, count), 1, weights);
+  }
+  if (op.chosen_groups < op.groups) drop_groups(op, merits, weights, biased + row_stride(count));
   for (Index taken = 0; taken < op.chosen; taken++) {
-    Index best = -1;
-    for (Index expert = 0; expert < count; expert++) {
-      if (!(scratch[expert] < 0) && (best < 0 || scores[expert] > scores[best])) best = expert;
-    }
-    visits[taken] = {best, std::exchange(scratch[best], -1.0f)};
+    const Index best = best_left(merits, weights, count);
+    visits[taken] = {best, std::exchange(weights[best], -1.0f)};
   }
   if (op.normalised) {
-    total = 0;
+    total = op.choice_bias.data ? 1e-20 : 0;
     for (Index taken = 0; taken < op.chosen; taken++) total += visits[taken].weight;
   }
-  for (Index taken = 0; taken < op.chosen; taken++) visits[taken].weight = float(visits[taken].weight / total);
+  for (Visit* visit = visits; visit < visits + op.chosen; visit++) {
+    visit->weight = float(visit->weight / total) * op.scale;
+    if (op.expert_scales.data) visit->weight *= op.expert_scales.data[visit->expert];
+  }
 }
 
 // Each expert's rows, from `starts[expert]` up to the next start, times its matrix. All share one round of the threads.
@@ -70,6 +108,12 @@ void Experts::check() const {
   require(!mlp_in.empty() && mlp_in.size() == mlp_out.size() && 0 <= first &&
               first + Index(mlp_in.size()) <= scores.width && 0 < chosen && chosen <= scores.width,
           "the experts do not fit their scores");
+  require(0 < chosen_groups && chosen_groups <= groups && scores.width % groups == 0 &&
+              (chosen_groups == groups || 2 * groups <= scores.width) &&
+              chosen <= scores.width / groups * chosen_groups &&
+              (!choice_bias.data || choice_bias.size == scores.width) &&
+              (!expert_scales.data || expert_scales.size == scores.width),
+          "the routing does not fit its experts");
   require(output.width == chosen * input.width && std::min(input.capacity, scores.capacity) >= output.capacity,
           "the experts do not fit their input and output");
   for (size_t expert = 0; expert < mlp_in.size(); expert++) {
@@ -82,7 +126,7 @@ void Experts::check() const {
 
 void Experts::run(Runtime& runtime, Index rows) const {
   std::vector<Visit> visits(rows * chosen);
-  runtime.reserve_scratch(row_stride(scores.width));
+  runtime.reserve_scratch(3 * row_stride(scores.width));
   runtime.pool.for_each(rows, [&](Index row, int thread) {
     route(*this, runtime.isa, scores[row], runtime.scratch(thread), &visits[row * chosen]);
   });
@@ -114,6 +158,35 @@ void Experts::run(Runtime& runtime, Index rows) const {
     float* const to = output[index / chosen] + index % chosen * width;
     if (visit.place < 0) return void(std::fill_n(to, width, 0.0f));
     std::transform(gathered[visit.place], gathered[visit.place] + width, to, [&](float x) { return x * visit.weight; });
+  });
+}
+
+void HeadMatmul::check() const {
+  const Index heads = matrices.size();
+  require(heads > 0 && input.capacity >= output.capacity, "the heads do not fit their input and output");
+  for (const Matrix* matrix : matrices) {
+    require(matrix->inputs * heads == input.width && matrix->outputs * heads == output.width && !matrix->gated,
+            "a head's matrix does not fit its input and output");
+  }
+}
+
+// Heads are copied apart, since a matmul reads and writes the padding after its rows.
+void HeadMatmul::run(Runtime& runtime, Index rows) const {
+  const Index heads = matrices.size(), count = heads * rows, inputs = input.width / heads,
+              outputs = output.width / heads;
+  float* const room = runtime.shared_scratch(count * (row_stride(inputs) + row_stride(outputs)));
+  const Rows gathered = {room, inputs, row_stride(inputs), count};
+  const Rows results = {gathered[count], outputs, row_stride(outputs), count};
+  std::vector<Index> starts;
+  for (Index head = 0; head <= heads; head++) starts.push_back(head * rows);
+  runtime.pool.for_each(rows, [&](Index row, int) {
+    for (Index head = 0; head < heads; head++)
+      std::copy_n(input[row] + head * inputs, inputs, gathered[head * rows + row]);
+  });
+  multiply(runtime, matrices, starts, gathered, Activation::none, results);
+  runtime.pool.for_each(rows, [&](Index row, int) {
+    for (Index head = 0; head < heads; head++)
+      std::copy_n(results[head * rows + row], outputs, output[row] + head * outputs);
   });
 }
 

@@ -31,7 +31,7 @@ constexpr Index kWeightsAhead = 8 << 10;
 constexpr Index kScoreStride = kSpan + 16;
 
 enum class Storage { f32, f16, bf16, int8 };
-enum class Activation { none, silu, gelu_tanh, relu };
+enum class Activation { none, silu, gelu_tanh, relu, relu2, gelu, clamped_swiglu };
 
 // How a matmul sees its input: as it is, rounded to bf16 but kept as float, packed for bf16 dot products, or rounded
 // to 8 bits and packed for dot products of two or of four.
@@ -103,6 +103,7 @@ struct MatmulTask {
 };
 
 // One KV head of one layer. In a block, keys are [head_dim][block_size], then values [block_size][head_dim].
+// Latents take the place of both, as [block_size][2 * head_dim].
 struct CacheHead {
   char* data;
   Index unit_bytes, block_size, head_dim;
@@ -121,6 +122,10 @@ struct SpanTask {
   float* partials;
   Index padded_head_dim, partial_stride;
   const char *const *ahead, *const *ahead_end;  // heads of blocks that later spans will read, to be fetched meanwhile
+  // With latents, how much of each is the value. Queries are then [dimension][rows, padded to kLineWords], and
+  // `scores` has room for every row.
+  Index latent;
+  float* widened;  // scratch for tile_rows latents
 };
 
 // One token of a short convolution, on `count` of its channels.
@@ -161,9 +166,11 @@ struct Isa {
   // Turns each head's first `width` dimensions. `angles` is width / 2 cosines, then as many sines.
   void (*rotate)(float* heads, Index count, Index head_dim, Index width, const float* angles);
   void (*scale)(const float* from, Index count, float factor, float* to);
+  void (*multiply_each)(const float* from, const float* factors, Index count, float* to);
   // limit * tanh(from / limit), with room for padding. `to` may be `from`.
   void (*cap)(const float* from, Index count, float limit, float* to);
   void (*store_key_value)(const CacheHead& cache, Index block, Index offset, const float* key, const float* value);
+  void (*store_latent)(const CacheHead& cache, Index block, Index offset, const float* latent);
   void (*attend_span)(const SpanTask& task);
   // Folds partial results into the totals of the spans before them. A total starts with a zero sum of weights.
   void (*merge_span)(float* totals, const float* partials, Index rows, Index padded_head_dim, Index stride);

@@ -95,7 +95,10 @@ NB_MODULE(_cpu, module) {
       .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("relu", Activation::relu);
+      .value("relu", Activation::relu)
+      .value("relu2", Activation::relu2)
+      .value("gelu", Activation::gelu)
+      .value("clamped_swiglu", Activation::clamped_swiglu);
 
   nb::class_<Matrix>(module, "Matrix")
       .def_ro("inputs", &Matrix::inputs)
@@ -154,9 +157,11 @@ NB_MODULE(_cpu, module) {
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<Runtime&>(), nb::keep_alive<1, 2>())
-      .def("embed", [](Program& program, Rows output, const Matrix& tokens, std::optional<const Matrix*> positions,
-                       std::optional<Index> first_token,
-                       float scale) { program.embed(output, tokens, positions.value_or(nullptr), first_token, scale); })
+      .def("embed",
+           [](Program& program, Rows output, const Matrix& tokens, std::optional<const Matrix*> positions,
+              std::optional<Index> first_token, float scale, std::optional<Index> stand_in) {
+             program.embed(output, tokens, positions.value_or(nullptr), first_token, scale, stand_in);
+           })
       .def("angles", &Program::angles)
       .def("linear",
            [](Program& program, Rows output, Rows input, const Matrix& matrix, std::optional<Norm> norm,
@@ -176,10 +181,18 @@ NB_MODULE(_cpu, module) {
           },
           nb::keep_alive<1, 3>())
       .def(
+          "write_latent",
+          [](Program& program, Rows output, const KvCache& cache, Index layer, Rows absorbed, Rows rotary, Rows latents,
+             Rows angles, bool interleaved) {
+            program.write_latent({output, absorbed, rotary, latents, angles, &cache, layer, interleaved});
+          },
+          nb::keep_alive<1, 3>())
+      .def(
           "attend",
           [](Program& program, Rows output, const KvCache& cache, Index layer, Rows queries, Index query_heads,
-             Index window, float scale, float softcap, bool only_selected) {
-            program.attend({output, queries, &cache, layer, query_heads, window, scale, softcap, only_selected});
+             Index window, float scale, float softcap, std::optional<Vector> sinks, Index latent, bool only_selected) {
+            program.attend({output, queries, &cache, layer, query_heads, window, scale, softcap, only_selected,
+                            sinks.value_or(Vector{}), latent});
           },
           nb::keep_alive<1, 3>())
       .def(
@@ -192,10 +205,25 @@ NB_MODULE(_cpu, module) {
       .def("experts",
            [](Program& program, Rows output, Rows input, Rows scores, std::optional<Norm> norm, Index first,
               std::vector<const Matrix*> mlp_in, std::vector<const Matrix*> mlp_out, Activation activation,
-              Index chosen, bool normalised) {
+              Index chosen, bool normalised, std::optional<Vector> choice_bias, Index groups, Index chosen_groups,
+              float scale, std::optional<Vector> expert_scales) {
              program.experts({output, input, scores, norm.value_or(Norm{}), first, mlp_in, mlp_out, activation, chosen,
-                              normalised});
+                              normalised, choice_bias.value_or(Vector{}), groups, chosen_groups, scale,
+                              expert_scales.value_or(Vector{})});
            })
+      .def("linear_per_head",
+           [](Program& program, Rows output, Rows input, std::vector<const Matrix*> matrices) {
+             program.linear_per_head({output, input, matrices});
+           })
+      .def("position_scales", &Program::position_scales)
+      .def("scale",
+           [](Program& program, Rows output, Rows input, Vector factor, std::optional<Rows> residual) {
+             program.scale(output, input, factor, residual.value_or(Rows{}));
+           })
+      .def("multiply", &Program::multiply)
+      .def("norm_columns", &Program::norm_columns)
+      .def("columns", &Program::columns)
+      .def("unselect", &Program::unselect)
       .def("fold", [](Program& program, Rows output, Rows input,
                       std::optional<Rows> residual) { program.fold(output, input, residual.value_or(Rows{})); })
       .def(

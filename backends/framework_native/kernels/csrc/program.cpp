@@ -36,12 +36,13 @@ void Program::run(const ForwardBatch& batch) {
 }
 
 void Program::embed(Rows output, const Matrix& tokens, const Matrix* positions, std::optional<Index> first_token,
-                    float scale) {
+                    float scale, std::optional<Index> stand_in) {
   require(!output.selected && tokens.inputs == output.width && (!positions || positions->inputs == output.width),
           "an embedding does not fit its output");
   add(output, [=, this, &tokens](const ForwardBatch& batch, Index rows) {
     for (const Chunk& chunk : batch.chunks) {
-      for (const Embedded& each : chunk.embedded) require(each.width == output.width, "an embedding has another width");
+      for (const Embedded& each : chunk.embedded)
+        require(stand_in || each.width == output.width, "an embedding has another width");
     }
     for (const ForwardBatch::Row& row : batch.rows) {
       require(0 <= row.token && (first_token || row.token < tokens.outputs || row.chunk->vector_at(row.position)),
@@ -50,8 +51,9 @@ void Program::embed(Rows output, const Matrix& tokens, const Matrix* positions, 
     }
     runtime.pool.for_each(rows, [&](Index row, int) {
       std::fill_n(output[row], output.width, 0.0f);
-      const Index token = batch.rows[row].token - first_token.value_or(0);
-      if (const float* vector = batch.rows[row].chunk->vector_at(batch.rows[row].position)) {
+      const float* vector = batch.rows[row].chunk->vector_at(batch.rows[row].position);
+      const Index token = (vector && stand_in ? *stand_in : batch.rows[row].token) - first_token.value_or(0);
+      if (vector && !stand_in) {
         if (first_token.value_or(0) == 0) std::copy_n(vector, output.width, output[row]);
       } else if (0 <= token && token < tokens.outputs) {
         add_matrix_row(runtime.isa, tokens, token, output[row]);
@@ -142,6 +144,7 @@ void Program::add_cached(Rows output, const Operation& operation) {
 }
 
 void Program::write_kv(const KvWrite& write) { add_cached(write.qkv, write); }
+void Program::write_latent(const LatentWrite& write) { add_cached(write.output, write); }
 void Program::attend(const Attention& attention) { add_cached(attention.output, attention); }
 void Program::short_conv(const ShortConv& conv) { add_cached(conv.output, conv); }
 void Program::recur(const Recurrence& recurrence) { add_cached(recurrence.output, recurrence); }
@@ -174,6 +177,11 @@ void Program::gate(Rows output, Rows input, Rows gates) {
 void Program::experts(const Experts& experts) {
   experts.check();
   add(experts.output, [=, this](const ForwardBatch&, Index rows) { experts.run(runtime, rows); });
+}
+
+void Program::linear_per_head(const HeadMatmul& matmul) {
+  matmul.check();
+  add(matmul.output, [=, this](const ForwardBatch&, Index rows) { matmul.run(runtime, rows); });
 }
 
 void Program::fold(Rows output, Rows input, Rows residual) {

@@ -1,4 +1,4 @@
-"""Paged attention in Triton, for any head size, block size and dtype, with sliding windows and softcap.
+"""Paged attention in Triton, for any head size, block size and dtype, with windows, softcap, sinks and latents.
 
 Keys are taken in spans of absolute positions. Each span yields its own maximum, mass and sums, and spans merge in
 order; keys that a query cannot see change none of its bits. So a token's result is the same in any chunk and batch,
@@ -58,7 +58,7 @@ class TritonAttention:
         longest = max((prefill.tokens for prefill in layout.prefills), default=0)
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
-            output = torch.empty_like(queries)
+            output = queries.new_empty(*queries.shape[:2], attention.latent or queries.shape[2])
             if layout.decodes:
                 self._launch(queries, keys, values, output, attention, batch.decodes, 1)
             if longest:
@@ -77,7 +77,8 @@ class TritonAttention:
         chunks: Chunks,
         most_tokens: int,
     ) -> None:
-        (_, kv_heads, size), (count, table_width) = keys.shape, chunks.tables.shape
+        kv_heads, size, (count, table_width) = keys.shape[1], output.shape[2], chunks.tables.shape
+        rotary = queries.shape[2] - size  # what a latent's key has more than its value
         heads, size_block = attention.query_heads, max(_SMALLEST_TILE, triton.next_power_of_2(size))
         tile_keys = max(_SMALLEST_TILE, min(64, _TILE_BYTES // (size_block * keys.itemsize)))
         # The tile's shape decides the order of a row's sum, so batch invariance keeps to one compiled kernel.
@@ -94,7 +95,7 @@ class TritonAttention:
             splits = most_partials = floats = 1
         partials = queries.new_empty(most_partials * floats, dtype=torch.float32)
 
-        shared = output, partials, chunks.starts, chunks.lengths, most_tokens, most_partials
+        shared = output, attention.sinks, partials, chunks.starts, chunks.lengths, most_tokens, most_partials
         sizes = {"WINDOW": attention.window, "SIZE": size, "SIZE_BLOCK": size_block}
         _attend[tiles * splits, kv_heads, count](
             *shared,
@@ -111,7 +112,10 @@ class TritonAttention:
             GROUP=heads // kv_heads,
             TILE_QUERIES=tile_queries,
             TILE_KEYS=tile_keys,
-            num_stages=3,  # the block table takes one
+            ROTARY=rotary,
+            ROTARY_BLOCK=max(_SMALLEST_TILE, triton.next_power_of_2(rotary)),
+            # The block table takes one stage. The widest heads have no room in shared memory for a second buffer.
+            num_stages=3 if tile_keys * size_block * keys.itemsize <= _TILE_BYTES else 1,
             **sizes,
         )
         if splits > 1:
@@ -121,6 +125,7 @@ class TritonAttention:
 @triton.jit(do_not_specialize=["most_tokens", "most_partials", "table_width", "splits"])
 def _attend(
     output: tl.tensor,
+    sinks: tl.tensor,
     partials: tl.tensor,
     starts: tl.tensor,
     lengths: tl.tensor,
@@ -142,6 +147,8 @@ def _attend(
     SIZE_BLOCK: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
+    ROTARY: tl.constexpr,
+    ROTARY_BLOCK: tl.constexpr,
 ) -> None:
     # A query is a token and one of the heads that share this KV head, so they all read its keys together.
     # The last queries have the most keys, and start first.
@@ -155,9 +162,15 @@ def _attend(
         return
     own = first_query + tl.arange(0, TILE_QUERIES)[:, None]
     tokens, heads, columns = own // GROUP, kv_head * GROUP + own % GROUP, tl.arange(0, SIZE_BLOCK)[None, :]
-    places = ((first_row + tokens).to(tl.int64) * KV_HEADS * GROUP + heads) * SIZE + columns
-    inside = (tokens < count) & (columns < SIZE)
-    query = tl.load(queries + places, mask=inside, other=0.0)
+    numbers = (first_row + tokens).to(tl.int64) * KV_HEADS * GROUP + heads
+    places, inside = numbers * SIZE + columns, (tokens < count) & (columns < SIZE)
+    query = tl.load(queries + numbers * (SIZE + ROTARY) + columns, mask=inside, other=0.0)
+    if ROTARY:
+        turned = SIZE + tl.arange(0, ROTARY_BLOCK)[None, :]
+        is_turned = turned < SIZE + ROTARY
+        turned_query = tl.load(
+            queries + numbers * (SIZE + ROTARY) + turned, mask=(tokens < count) & is_turned, other=0.0
+        )
 
     # Nothing before `begin` is read: those blocks may have gone to another sequence.
     begin = _window_start(first_position + first_query // GROUP, WINDOW)
@@ -176,11 +189,17 @@ def _attend(
             else:
                 blocks = tl.load(table + positions // BLOCK_SIZE, mask=needed, other=0)
             slots = blocks.to(tl.int64) * BLOCK_SIZE + positions % BLOCK_SIZE
-            cached = (slots * KV_HEADS + kv_head)[:, None] * SIZE + columns
-            key = tl.load(keys + cached, mask=needed[:, None] & (columns < SIZE), other=0.0)
-            value = tl.load(values + cached, mask=needed[:, None] & (columns < SIZE), other=0.0)
-
-            scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+            if ROTARY:  # a block's latents lie one after another, where its keys and values would
+                latents = keys + ((slots + positions % BLOCK_SIZE) * ((SIZE + ROTARY) // 2))[:, None]
+                value = tl.load(latents + columns, mask=needed[:, None] & (columns < SIZE), other=0.0)
+                key = tl.load(latents + turned, mask=needed[:, None] & is_turned, other=0.0)
+                scores = tl.dot(turned_query, tl.trans(key), input_precision="ieee")
+                scores = tl.dot(query, tl.trans(value), scores, input_precision="ieee")
+            else:
+                cached = (slots * KV_HEADS + kv_head)[:, None] * SIZE + columns
+                key = tl.load(keys + cached, mask=needed[:, None] & (columns < SIZE), other=0.0)
+                value = tl.load(values + cached, mask=needed[:, None] & (columns < SIZE), other=0.0)
+                scores = tl.dot(query, tl.trans(key), input_precision="ieee")
             if SOFTCAP is None:
                 scores *= scale * _LOG2_E
             else:
@@ -204,7 +223,7 @@ def _attend(
                 highest, mass, sums = _no_keys(TILE_QUERIES, SIZE_BLOCK)
 
         if splits == 1:
-            tl.store(output + places, merged_sums / merged_mass, mask=inside)
+            tl.store(output + places, _averaged(merged_highest, merged_mass, merged_sums, sinks, heads), mask=inside)
         else:
             index = ((chunk * most_tokens + tokens) * KV_HEADS * GROUP + heads) * most_partials + partial
             target = partials + index * (SIZE + _STATISTICS)
@@ -216,6 +235,7 @@ def _attend(
 @triton.jit(do_not_specialize=["most_tokens", "most_partials"])
 def _merge_partials(
     output: tl.tensor,
+    sinks: tl.tensor,
     partials: tl.tensor,
     starts: tl.tensor,
     lengths: tl.tensor,
@@ -245,7 +265,16 @@ def _merge_partials(
                 tl.load(source + SIZE + 1, mask=exists, other=0.0),
                 tl.load(source + columns, mask=(columns < SIZE) & exists, other=0.0),
             )
-    tl.store(output + (first_row.to(tl.int64) * HEADS + query) * SIZE + columns, sums / mass, mask=columns < SIZE)
+    result = _averaged(highest, mass, sums, sinks, query % HEADS)
+    tl.store(output + (first_row.to(tl.int64) * HEADS + query) * SIZE + columns, result, mask=columns < SIZE)
+
+
+@triton.jit
+def _averaged(highest: tl.tensor, mass: tl.tensor, sums: tl.tensor, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    """A sink is a last span with no value. Its fma keeps the compiler from fusing the multiplication elsewhere."""
+    if sinks is not None:
+        _, mass, sums = _merged(highest, mass, sums, tl.fma(tl.load(sinks + heads), _LOG2_E, 0.0), 1.0, 0.0)
+    return sums / mass
 
 
 @triton.jit

@@ -24,6 +24,7 @@ def paging_of(layout: CacheLayout, dtype: torch.dtype) -> Paging:
 class Cache:
     def __init__(self, layout: CacheLayout, dtype: torch.dtype, device: torch.device) -> None:
         self._layout = layout
+        self.block_size = layout.block_size
         self._buffer = torch.empty(layout.total_bytes // dtype.itemsize, dtype=dtype, device=device).view(torch.uint8)
         # To attention, a layer's keys are an array of slots of which it uses some: the rest are other layers'.
         self.keys_and_values: dict[CachePlace, tuple[Tensor, Tensor]] = {}

@@ -71,6 +71,8 @@ def _obstacle(blueprint: Blueprint, layers: Sequence[SelfAttention], dtype: torc
     for layer in layers:
         if layer.softcap is not None:
             return "xformers cannot cap attention scores"
+        if layer.sinks is not None:
+            return "xformers has no attention sinks"
         if layer.head_dim not in _XFORMERS_HEAD_SIZES:
             return f"xformers has no kernel for heads of size {layer.head_dim}"
     if blueprint.block_size % 16:

@@ -37,6 +37,7 @@ def grouped_matmul(
     activation: Activation = "none",
     *,
     add: bool = False,
+    bias: Tensor | None = None,
     factors: Tensor | None = None,
     compile_only: bool = False,
 ) -> Tensor:
@@ -50,6 +51,7 @@ def grouped_matmul(
     _grouped_matmul.run(
         rows,
         weights,
+        bias,
         factors,
         result,
         *groups,
@@ -72,6 +74,7 @@ def grouped_matmul(
 def _grouped_matmul(
     rows: tl.tensor,
     weights: tl.tensor,
+    bias: tl.tensor,
     factors: tl.tensor,
     result: tl.tensor,
     order: tl.tensor,
@@ -105,7 +108,9 @@ def _grouped_matmul(
 
     sources, column_tile = rows + own_rows // COPIES * inputs, tl.program_id(1)
     weight = weights + group.to(tl.int64) * (2 * width if GATED else width) * inputs
-    sums = tile_sums(sources, present, weight, None, column_tile, width, inputs, GATED, TILE_OUTPUTS, TILE_INPUTS, EVEN)
+    if bias is not None:
+        bias += group * (2 * width if GATED else width)
+    sums = tile_sums(sources, present, weight, bias, column_tile, width, inputs, GATED, TILE_OUTPUTS, TILE_INPUTS, EVEN)
     values, columns = tile_activated(sums, column_tile, result.dtype.element_ty, ACTIVATION, GATED)
     targets, inside = result + own_rows * width + columns, present & (columns < width)
     if factors is not None:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from framework_native.kernels.cuda.rowwise import activated
+from framework_native.kernels.cuda.rowwise import activated, gated_factor
 from framework_native.kernels.cuda.weights import Matrix
 from framework_native.kernels.operations import Activation
 
@@ -140,7 +140,7 @@ def tile_activated(
         sums = sums.to(DTYPE).to(tl.float32)
     if GATED:
         gate, up = tl.split(tl.reshape(sums, [sums.shape[0], sums.shape[1] // 2, 2]))
-        values = activated(gate, ACTIVATION) * up
+        values = activated(gate, ACTIVATION) * gated_factor(up, ACTIVATION)
     else:
         values = activated(sums, ACTIVATION)
     return values, column_tile * values.shape[1] + tl.arange(0, values.shape[1])[None, :]

@@ -85,6 +85,7 @@ class Matmuls:
     ) -> Tensor:
         shape = MatmulShape(
             stack.weight.shape,
+            bias=stack.bias is not None,
             gated=stack.gated,
             activation=None if activation == "none" else activation,
             copies=len(result) // len(rows),
@@ -92,7 +93,7 @@ class Matmuls:
         )
         tile = self._kernel(shape, stack, len(result))
         assert isinstance(tile, Tile)
-        return grouped_matmul(rows, stack.weight, groups, result, tile, activation, factors=factors)
+        return grouped_matmul(rows, stack.weight, groups, result, tile, activation, bias=stack.bias, factors=factors)
 
     def cublas_serves(self, shape: MatmulShape) -> bool:
         return self.may_use_cublas and not (shape.is_grouped or shape.in_float32)

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from framework_native.kernels.cuda import experts, rowwise
+from framework_native.kernels.cuda import elementwise, experts, rowwise
 from framework_native.kernels.cuda.adapters import Adapters
 from framework_native.kernels.cuda.attention import Attend, AttentionKernels
 from framework_native.kernels.cuda.batch import Batch
 from framework_native.kernels.cuda.cache import Cache
 from framework_native.kernels.cuda.grouped import Groups
+from framework_native.kernels.cuda.latent import write_latent
 from framework_native.kernels.cuda.matmul_choice import Matmuls
 from framework_native.kernels.cuda.recurrence import group_norm, recur, sigmoid_gate
 from framework_native.kernels.cuda.short_conv import short_conv
@@ -56,14 +57,23 @@ class CudaOperations:
         self._adapters = adapters if batch.layout.adapted else None
         self._groups: Groups | None = None  # of the rows, by adapter
         self._selected = False
+        self._heads: dict[tuple[int, int], Groups] = {}  # by the numbers of rows and of heads
 
     def embed(
-        self, tokens: Matrix, positions: Matrix | None, first_token: int | None = None, scale: float = 1.0
+        self,
+        tokens: Matrix,
+        positions: Matrix | None,
+        first_token: int | None = None,
+        scale: float = 1.0,
+        stand_in: int | None = None,
     ) -> Stream:
-        rows = collectives.look_up(tokens.weight, self._batch.tokens, first_token).float()
+        ids = self._batch.tokens
+        if self._batch.embedded is not None and stand_in is not None:
+            ids = ids.index_fill(0, self._batch.embedded[0].long(), stand_in)
+        rows = collectives.look_up(tokens.weight, ids, first_token).float()
         if scale != 1:
             rows *= scale
-        if self._batch.embedded is not None:
+        if self._batch.embedded is not None and stand_in is None:
             places, vectors = self._batch.embedded
             rows[places] = torch.zeros_like(vectors) if first_token else vectors
         return Stream(rows, None if positions is None else positions.weight.index_select(0, self._batch.positions))
@@ -107,6 +117,12 @@ class CudaOperations:
         batch = self._batch.paged[attention.cache.group]
         return rowwise.rotate_and_cache(qkv, angles, attention, batch, *self._cache.keys_and_values[attention.cache])
 
+    def write_latent(
+        self, absorbed: Tensor, rotary: Tensor, latents: Tensor, angles: Tensor, attention: Attention, interleaved: bool
+    ) -> Tensor:
+        batch, (keys, _) = self._batch.paged[attention.cache.group], self._cache.keys_and_values[attention.cache]
+        return write_latent(absorbed, rotary, latents, angles, interleaved, batch, keys, self._cache.block_size)
+
     def attend(self, queries: Tensor, attention: Attention) -> Tensor:
         if (group := attention.cache.group) not in self._attends:
             self._attends[group] = self._toolkit.attention.for_step(self._batch.paged[group])
@@ -130,8 +146,40 @@ class CudaOperations:
 
     def experts(self, rows: Stream, mixture: Mixture, norm: Norm | None, activation: Activation) -> Tensor:
         inputs = self._inputs(rows, norm)
-        scores = self._toolkit.matmuls.linear(inputs, mixture.router, in_float32=True)  # 16 bits would tie experts
+        routed = inputs if mixture.router_norm is None else self._inputs(rows, mixture.router_norm)
+        scores = self._toolkit.matmuls.linear(routed, mixture.router, in_float32=True)  # 16 bits would tie experts
         return experts.run_experts(self._toolkit.matmuls, inputs, scores, mixture, activation)
+
+    def linear_per_head(self, rows: Tensor, matrices: Matrix) -> Tensor:
+        (heads, outputs, inputs), count = matrices.weight.shape, len(rows)
+        if (groups := self._heads.get((count, heads))) is None:
+            owners = torch.arange(heads, dtype=torch.int32, device=rows.device).repeat(count)
+            groups = self._heads[count, heads] = Groups.of(owners, heads)
+        results = rows.new_empty(count * heads, outputs)
+        return self._toolkit.matmuls.grouped(rows.view(-1, inputs), matrices, groups, results).view(count, -1)
+
+    def position_scales(self, beta: float, period: int) -> Tensor:
+        return (self._batch.positions[:, None] // period).float().log1p_().mul_(beta).add_(1)
+
+    def scale(self, rows: Tensor | Stream, factor: Tensor, residual: Stream | None = None) -> Tensor | Stream:
+        if isinstance(rows, Stream) and residual is None:
+            return Stream(elementwise.multiply(rows.rows, rows.delta, factor, torch.float32))
+        stream = rows if isinstance(rows, Stream) else Stream(rows)
+        return _onto(residual, elementwise.multiply(stream.rows, stream.delta, factor, torch.float32))
+
+    def multiply(self, rows: Tensor, factors: Tensor, first: int = 0) -> Tensor:
+        return elementwise.multiply(rows, None, factors[:, first:], rows.dtype)
+
+    def norm_columns(self, rows: Tensor, norm: Norm, first: int, count: int = 1) -> Tensor:
+        return elementwise.norm_columns(rows, norm, first, count)
+
+    def columns(self, rows: Tensor, ranges: Sequence[range]) -> Tensor:
+        return torch.cat([rows[:, each.start : each.stop] for each in ranges], dim=1)
+
+    def unselect(self, rows: Tensor) -> Tensor:
+        # Padding may select a row again, and then holds the same values.
+        whole = rows.new_zeros(len(self._batch.tokens), rows.shape[1])
+        return whole.index_copy_(0, self._batch.selected.long(), rows)
 
     def fold(self, rows: Tensor, count: int, residual: Stream | None = None) -> Tensor | Stream:
         return _onto(residual, experts.fold(rows, count))

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from framework_native.kernels.cuda.batch import PagedBatch
 from framework_native.kernels.cuda.weights import Norm
-from framework_native.kernels.operations import Activation, Attention
+from framework_native.kernels.operations import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, Attention
 
 _ACTIVATION_BLOCK = 1024
+_SWIGLU_ALPHA, _SWIGLU_LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
 def add_and_norm(rows: Tensor, delta: Tensor | None, norm: Norm, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -86,7 +87,7 @@ def _activate(
     inputs = rows + row * (2 * WIDTH if GATED else WIDTH) + columns
     value = activated(tl.load(inputs, mask=inside, other=0.0).to(tl.float32), KIND)
     if GATED:
-        value *= tl.load(inputs + WIDTH, mask=inside, other=0.0).to(tl.float32)
+        value *= gated_factor(tl.load(inputs + WIDTH, mask=inside, other=0.0).to(tl.float32), KIND)
     tl.store(output + row * WIDTH + columns, value, mask=inside)
 
 
@@ -99,9 +100,24 @@ def activated(value: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         value *= tl.sigmoid(1.5957691216057308 * tl.fma(0.044715 * value * value, value, value))
     elif KIND == "relu":
         value = tl.where(value < 0, 0.0, value)
+    elif KIND == "relu2":
+        value = tl.where(value < 0, 0.0, value * value)
+    elif KIND == "gelu":
+        value *= tl.fma(tl.erf(0.7071067811865476 * value), 0.5, 0.5)
+    elif KIND == "clamped_swiglu":
+        value = tl.where(value > _SWIGLU_LIMIT, _SWIGLU_LIMIT, value)
+        value *= tl.sigmoid(value * _SWIGLU_ALPHA)
     else:
         tl.static_assert(KIND == "none")
     return value
+
+
+@triton.jit
+def gated_factor(up: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """What the activated gate multiplies."""
+    if KIND == "clamped_swiglu":
+        up = tl.where(up > _SWIGLU_LIMIT, _SWIGLU_LIMIT, tl.where(up < -_SWIGLU_LIMIT, -_SWIGLU_LIMIT, up)) + 1
+    return up
 
 
 def rotate_and_cache(
@@ -130,6 +146,7 @@ def rotate_and_cache(
         head_dim if angles is None else angles.shape[1],
         max(2, triton.next_power_of_2(group)),  # a lone head, as a rank may hold, would be summed in another order
         triton.next_power_of_2(head_dim),
+        qkv.shape[1] > attention.query_heads * head_dim,
         num_warps=1,
     )
     return queries
@@ -152,32 +169,34 @@ def _rotate_and_cache(
     TURNING: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
+    WRITES: tl.constexpr,
 ) -> None:
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    source = qkv + row * (GROUP + 2) * KV_HEADS * SIZE
+    source = qkv + row * (GROUP + 2 * WRITES) * KV_HEADS * SIZE
     members, columns = tl.arange(0, GROUP_BLOCK)[:, None], tl.arange(0, SIZE_BLOCK)[None, :]
 
     heads, inside = kv_head * GROUP + members, (members < GROUP) & (columns < SIZE)
     query = _normed_and_rotated(source + heads * SIZE, columns, inside, query_norm, epsilon, angles, row, SIZE, TURNING)
-    query = tl.where(_fits(query, queries), query, float("nan"))  # infinite scores can softmax to a finite result
+    query = tl.where(fits(query, queries), query, float("nan"))  # infinite scores can softmax to a finite result
     tl.store(queries + (row * GROUP * KV_HEADS + heads) * SIZE + columns, query, mask=inside)
 
-    slot = tl.load(slots + row).to(tl.int64)
-    written = (columns < SIZE) & (slot >= 0)
-    source += (GROUP * KV_HEADS + kv_head) * SIZE
-    key = _normed_and_rotated(source, columns, written, key_norm, epsilon, angles, row, SIZE, TURNING)
-    value = tl.load(source + KV_HEADS * SIZE + columns, mask=written, other=0.0).to(tl.float32)
-    # Attention multiplies the values that it masks by zero, so a NaN or an overflow among them would reach earlier
-    # tokens, whose blocks other requests share. A NaN key fails just the tokens that see it.
-    sound = _fits(key, keys) & _fits(value, values)
-    key, value = tl.where(sound, key, float("nan")), tl.where(sound, value, 0.0)
-    places = (slot * KV_HEADS + kv_head) * SIZE + columns
-    tl.store(keys + places, key, mask=written)
-    tl.store(values + places, value, mask=written)
+    if WRITES:
+        slot = tl.load(slots + row).to(tl.int64)
+        written = (columns < SIZE) & (slot >= 0)
+        source += (GROUP * KV_HEADS + kv_head) * SIZE
+        key = _normed_and_rotated(source, columns, written, key_norm, epsilon, angles, row, SIZE, TURNING)
+        value = tl.load(source + KV_HEADS * SIZE + columns, mask=written, other=0.0).to(tl.float32)
+        # Attention multiplies the values that it masks by zero, so a NaN or an overflow among them would reach
+        # earlier tokens, whose blocks other requests share. A NaN key fails just the tokens that see it.
+        sound = fits(key, keys) & fits(value, values)
+        key, value = tl.where(sound, key, float("nan")), tl.where(sound, value, 0.0)
+        places = (slot * KV_HEADS + kv_head) * SIZE + columns
+        tl.store(keys + places, key, mask=written)
+        tl.store(values + places, value, mask=written)
 
 
 @triton.jit
-def _fits(values: tl.tensor, target: tl.tensor) -> tl.tensor:
+def fits(values: tl.tensor, target: tl.tensor) -> tl.tensor:
     """Whether each is still finite once it is stored."""
     return tl.abs(values.to(target.dtype.element_ty).to(tl.float32)) < float("inf")
 

@@ -75,7 +75,15 @@ def launch(kernel: Kernel, shape: MatmulShape, operands: Operands, compile_only:
     assert isinstance(kernel, Tile)
     result, activation = shape.new_result(rows), shape.activation or "none"
     return grouped_matmul(
-        rows, matrix.weight, groups, result, kernel, activation, factors=factors, compile_only=compile_only
+        rows,
+        matrix.weight,
+        groups,
+        result,
+        kernel,
+        activation,
+        bias=matrix.bias,
+        factors=factors,
+        compile_only=compile_only,
     )
 
 
@@ -97,7 +105,7 @@ def revealing_operands(shape: MatmulShape, dtype: torch.dtype, device: torch.dev
     weight[..., half : 2 * half], weight[..., 2 * half :] = -weight[..., :half], 0
     rows[::2, half : 2 * half] = rows[::2, :half]
     rows[1::2] /= 1024 * inputs**0.5
-    matrix = Matrix(weight, noise(outputs) / 256 if shape.bias else None, shape.gated)
+    matrix = Matrix(weight, noise(*experts, outputs) / 256 if shape.bias else None, shape.gated)
     return _operands(shape, rows, matrix, generator, used_experts=2)
 
 

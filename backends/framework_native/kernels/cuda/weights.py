@@ -42,7 +42,11 @@ class CudaKernels:
         weights = torch.stack([matrix.weight for matrix in matrices])
         for matrix, own in zip(matrices, weights, strict=True):
             matrix.weight = own
-        return Matrix(weights, None, matrices[0].gated)
+        biases = None if matrices[0].bias is None else torch.stack([cast(Tensor, each.bias) for each in matrices])
+        if biases is not None:
+            for matrix, own in zip(matrices, biases, strict=True):
+                matrix.bias = own
+        return Matrix(weights, biases, matrices[0].gated)
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool) -> Norm:
         return Norm(self.vector(weight), None if bias is None else self.vector(bias), epsilon, centered)

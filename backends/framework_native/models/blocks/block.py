@@ -1,7 +1,7 @@
 """What every block of a layer has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
@@ -14,12 +14,18 @@ from framework_native.models.shard import Shard
 from framework_native.scheduling.cache_layout import CacheSpec
 
 
-@dataclass(frozen=True)
+@dataclass
 class ForwardPass:
     """What the blocks share while they run once."""
 
     operations: Operations
+    kept: dict[Hashable, Rows] = field(default_factory=dict)  # what a block leaves for later ones
+    selected: bool = False  # only the rows that want logits are left
     _angles: dict[Rope, Rows] = field(default_factory=dict)
+
+    def select(self, *rows: Rows) -> list[Rows]:
+        self.selected, self.kept = True, {name: self.operations.select(each) for name, each in self.kept.items()}
+        return [self.operations.select(each) for each in rows]
 
     def angles(self, rope: Rope | None) -> Rows | None:
         if rope is not None and rope not in self._angles:
@@ -46,6 +52,8 @@ class Block(ABC):
     prefix: str = "layers.{}."  # with a place for the layer's number
     norm: str | None
     out_norm: str | None = None
+    out_scale: float = 1.0  # multiplies what it adds
+    parallel: bool = False  # it reads the stream as the block before it did
 
     def cache(self, shard: Shard) -> CacheSpec | None:
         """What it keeps of a sequence on this rank."""
@@ -72,10 +80,14 @@ class Block(ABC):
         return None if name is None else loader.norm(self.module(name), width or loader.model.hidden_size)
 
     def load_output(self, loader: Loader, project: Project) -> Callable[[Operations, Rows, Rows], Rows]:
-        """The projection adds the residual itself, which saves a pass, unless a norm comes between."""
-        if (norm := self.load_norm(loader, self.out_norm)) is None:
-            return project
-        return lambda operations, inner, hidden: operations.norm(project(operations, inner, None), norm, hidden)
+        """The projection adds the residual itself, which saves a pass, unless a norm or a scale comes between."""
+        if self.out_norm is not None:
+            norm = loader.norm(self.module(self.out_norm), loader.model.hidden_size, factor=self.out_scale)
+            return lambda operations, inner, hidden: operations.norm(project(operations, inner, None), norm, hidden)
+        if self.out_scale != 1:
+            scale = loader.constant(self.out_scale)
+            return lambda operations, inner, hidden: operations.scale(project(operations, inner, None), scale, hidden)
+        return project
 
 
 def load_projection(loader: Loader, linear: Linear, inputs: Sequence[range]) -> Project:

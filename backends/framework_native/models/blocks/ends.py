@@ -45,14 +45,18 @@ class LmHead:
     norm: str = "norm"
     module: str = "lm_head"
     tied: bool  # to the embedding
+    scale: float = 1.0  # of the logits
     softcap: float | None = None
 
     def load(self, loader: Loader) -> LoadedHead:
         matrix, norm = loader.vocabulary(self.module), loader.norm(self.norm, loader.model.hidden_size)
         softcap, widths = self.softcap, loader.shard.widths(loader.model.vocab_size)
+        scale = None if self.scale == 1 else loader.constant(self.scale)
 
         def logits(operations: Operations, hidden: Rows) -> Rows:
             own = operations.linear(hidden, matrix, norm=norm)
+            if scale is not None:
+                own = operations.scale(own, scale)
             if softcap is not None:
                 own = operations.cap(own, softcap)
             return own if len(widths) == 1 else operations.all_gather(own, widths)

@@ -28,6 +28,17 @@ void store_entries(const CacheHead& cache, Index block, Index offset, const floa
   for (Index d = 0; d < head_dim; d++) store_entry(values + d, value[d]);
 }
 
+template <class Entry>
+void store_latent_entries(const CacheHead& cache, Index block, Index offset, const float* latent) {
+  Entry* to = (Entry*)(cache.data + block * cache.unit_bytes) + offset * 2 * cache.head_dim;
+  for (Index d = 0; d < 2 * cache.head_dim; d++) store_entry(to + d, latent[d]);
+}
+
+void store_latent(const CacheHead& cache, Index block, Index offset, const float* latent) {
+  if (cache.storage == Storage::f32) return store_latent_entries<float>(cache, block, offset, latent);
+  store_latent_entries<uint16_t>(cache, block, offset, latent);
+}
+
 void store_key_value(const CacheHead& cache, Index block, Index offset, const float* key, const float* value) {
   if (cache.storage == Storage::f32) return store_entries<float>(cache, block, offset, key, value);
   store_entries<uint16_t>(cache, block, offset, key, value);
@@ -66,7 +77,9 @@ struct SpanEntries {
       const Index block = task.blocks[position / uint32_t(block_size)];
       const Entry* keys = (const Entry*)(task.cache.data + block * task.cache.unit_bytes);
       for (Index i = 0; i < count; i += kLanes) runs[run_count++] = {keys + offset + i, at + i};
-      for (Index i = 0; i < count; i++) values[at + i] = keys + (block_size + offset + i) * head_dim;
+      const Index stride = task.latent ? 2 * head_dim : head_dim;
+      const Entry* first_value = keys + (task.latent ? 0 : block_size * head_dim) + offset * stride;
+      for (Index i = 0; i < count; i++) values[at + i] = first_value + i * stride;
       at += count;
     }
     for (Index spare = 0; spare < kSpareRuns; spare++) runs[run_count + spare] = runs[run_count - 1];
@@ -97,13 +110,18 @@ class Span {
   explicit Span(const SpanTask& task) : task(task), entries(task), lookahead(task, sizeof(Entry)) {}
 
   void attend() {
+    if (task.latent) score_latents();
     for_each_tile(task.tokens * task.group, [&](auto height, Index first_row) {
       constexpr int rows = height.value;
       Range ranges[rows];
       for (int row = 0; row < rows; row++) {
         ranges[row] = visible_to_token(task, uint32_t(first_row + row) / uint32_t(task.group));
       }
-      score<rows>(first_row, ranges[rows - 1].last);
+      if (task.latent) {
+        tile_scores = task.scores + first_row * kScoreStride;
+      } else {
+        score<rows>(first_row, ranges[rows - 1].last);
+      }
       weigh(first_row, rows, ranges);
       // No row meets a value it may not see, even with weight zero: a later token's NaN must not reach it.
       const Range common = {ranges[rows - 1].first, most(ranges[rows - 1].first, ranges[0].last)};
@@ -126,6 +144,38 @@ class Span {
   const SpanTask& task;
   const SpanEntries<Entry> entries;
   Lookahead lookahead;
+  float* tile_scores = task.scores;
+
+  // Every row's scores. Latents lie position by position, as values do, so here the lanes are rows.
+  __attribute__((noinline)) void score_latents() {
+    const Index width = 2 * task.cache.head_dim, stride = whole_lanes(width), rows = task.tokens * task.group;
+    const Index first = visible_to_token(task, 0).first, last = visible_to_token(task, task.tokens - 1).last;
+    for_each_tile(last - first, [&](auto height, Index at) {
+      for (int each = 0; each < height.value; each++) {
+        const Entry* latent = entries.values[first + at + each];
+        for (Index d = 0; d < width; d += kLanes) store(task.widened + each * stride + d, load_entries(latent + d));
+      }
+      Index row = 0;
+      for (; row + kLanes < rows; row += 2 * kLanes) score_widened<height.value, 2>(row, first + at);
+      if (row < rows) score_widened<height.value, 1>(row, first + at);
+    });
+  }
+
+  template <int Positions, int Vecs>
+  __attribute__((noinline)) void score_widened(Index first_row, Index at) {
+    const Index width = 2 * task.cache.head_dim, stride = whole_lanes(width), rows = task.tokens * task.group;
+    const float* queries = task.queries + first_row;
+    Tile<Positions, Vecs> tile;
+    for (Index d = 0; d < width; d++, queries += whole_lanes(rows)) {
+      tile.step(task.widened + d, stride, [&](int v) INLINE_LAMBDA { return load(queries + v * kLanes); });
+    }
+    float sums[Positions][Vecs * kLanes];
+    tile.each([&](int each, int v, Vec sum) INLINE_LAMBDA { store(sums[each] + v * kLanes, sum * task.scale); });
+    for (Index row = first_row; row < least(rows, first_row + Vecs * kLanes); row++) {
+      for (int each = 0; each < Positions; each++)
+        task.scores[row * kScoreStride + at + each] = sums[each][row - first_row];
+    }
+  }
 
   template <int Rows>
   __attribute__((noinline)) void score(Index first_row, Index last) {
@@ -168,7 +218,7 @@ class Span {
                 last = (ranges[rows - 1].last + kWidth - 1) / kWidth * kWidth;
     float shifts[kTileRows];
     for (Index row = 0; row < rows; row++) {
-      float* scores = task.scores + row * kScoreStride;
+      float* scores = tile_scores + row * kScoreStride;
       if (task.softcap) cap(scores + first, last - first, task.softcap, scores + first);
       const bool whole = ranges[row].first <= first && ranges[row].last >= last;
       Vec largest = splat(-kInfinity);
@@ -185,7 +235,7 @@ class Span {
       shifts[row] = largest_lane(largest);
     }
     for (Index row = 0; row < rows; row++) {
-      float *scores = task.scores + row * kScoreStride, *partial = partials + row * stride;
+      float *scores = tile_scores + row * kScoreStride, *partial = partials + row * stride;
       for (Index d = 0; d < padded_head_dim; d += kLanes) store(partial + d, in_register(Vec{}));
       partial[padded_head_dim] = shifts[row], partial[padded_head_dim + 1] = 0;
       if (ranges[row].first >= ranges[row].last) continue;
@@ -208,10 +258,10 @@ class Span {
 
   template <int Rows>
   __attribute__((noinline)) void add_values(Index first_row, Index row, Range range) {
-    const Index stride = task.partial_stride;
-    const float* weights = task.scores + row * kScoreStride;
+    const Index stride = task.partial_stride, width = task.latent ? task.latent : task.cache.head_dim;
+    const float* weights = tile_scores + row * kScoreStride;
     Lookahead ahead = lookahead;
-    for (Index d = 0; d < task.cache.head_dim; d += kVecs<Rows> * kLanes) {
+    for (Index d = 0; d < width; d += kVecs<Rows> * kLanes) {
       float* outputs = task.partials + (first_row + row) * stride + d;
       Tile<Rows, kVecs<Rows>> tile;
       tile.each([&](int row, int v, Vec& sum) INLINE_LAMBDA { sum = load(outputs + row * stride + v * kLanes); });

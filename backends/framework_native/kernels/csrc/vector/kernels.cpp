@@ -11,10 +11,29 @@ namespace infer {
 
 extern const Isa ISA_NAME;
 const Isa ISA_NAME = {
-    NAME_OF(ISA_NAME), kLanes,        kTileRows,    normalise,     fill_band, matmul,
-    restore_block,     shrink,        rotate,       scale,         cap,       store_key_value,
-    attend_span,       merge_span,    convolve,     convolve_silu, scan,      gate,
-    maximum,           find_at_least, exponentiate,
+    NAME_OF(ISA_NAME),
+    kLanes,
+    kTileRows,
+    normalise,
+    fill_band,
+    matmul,
+    restore_block,
+    shrink,
+    rotate,
+    scale,
+    multiply_each,
+    cap,
+    store_key_value,
+    store_latent,
+    attend_span,
+    merge_span,
+    convolve,
+    convolve_silu,
+    scan,
+    gate,
+    maximum,
+    find_at_least,
+    exponentiate,
 };
 
 }  // namespace infer

@@ -64,13 +64,37 @@ INLINE Vec load_low_bf16(const char* words) {
   return kLanes == 8 ? load_high_bf16(words - 2) : (Vec)((Bits)load(words) << 16);
 }
 
+constexpr float kSwigluAlpha = 1.702f, kSwigluLimit = 7;
+
 template <Activation A>
 INLINE Vec activate(Vec x) {
   if constexpr (A == Activation::silu) return x / (1.0f + exp(-x));
   // (1 + tanh(u)) / 2 is the logistic function of 2u.
   if constexpr (A == Activation::gelu_tanh) return x / (1.0f + exp(-1.5957691216f * (x + 0.044715f * x * x * x)));
   if constexpr (A == Activation::relu) return larger(Vec{}, x);
+  if constexpr (A == Activation::relu2) return larger(Vec{}, x) * larger(Vec{}, x);
+  if constexpr (A == Activation::gelu) {
+    // The normal distribution's tail, within 1e-7, by formula 7.1.26 of Abramowitz and Stegun.
+    constexpr float coefficients[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    const Vec t = 1.0f / (1.0f + 0.2316418883f * larger(-x, x));
+    Vec series = splat(1.061405429f);
+    UNROLL for (float coefficient : coefficients) series = fma(series, t, splat(coefficient));
+    const Vec tail = 0.5f * series * t * exp(-0.5f * x * x);
+    return x * (x < Vec{} ? tail : 1.0f - tail);
+  }
+  if constexpr (A == Activation::clamped_swiglu) {
+    const Vec gate = smaller(splat(kSwigluLimit), x);
+    return gate / (1.0f + exp(-kSwigluAlpha * gate));
+  }
   return x;
+}
+
+template <Activation A>
+INLINE Vec activate_gated(Vec gate, Vec up) {
+  if constexpr (A == Activation::clamped_swiglu) {
+    up = larger(splat(-kSwigluLimit), smaller(splat(kSwigluLimit), up)) + 1.0f;
+  }
+  return activate<A>(gate) * up;
 }
 
 template <Activation A>
@@ -90,7 +114,7 @@ void finish_strip(const MatmulTask& task, const StripSums& sums) {
     };
     for (int panel = first; panel < last; panel++) {
       if (gated) {
-        put(first_column / 2 + panel * kLanes, activate<A>(sum(2 * panel)) * sum(2 * panel + 1));
+        put(first_column / 2 + panel * kLanes, activate_gated<A>(sum(2 * panel), sum(2 * panel + 1)));
       } else {
         UNROLL for (int v = 0; v < 2; v++)
             put(first_column + (2 * panel + v) * kLanes, activate<A>(sum(2 * panel + v)));
@@ -242,8 +266,9 @@ void multiply(const MatmulTask& task, StripSums& sums) {
 void matmul(const MatmulTask& task) {
   // In the order of Activation.
   constexpr decltype(&finish_strip<Activation::none>) by_activation[] = {
-      finish_strip<Activation::none>, finish_strip<Activation::silu>, finish_strip<Activation::gelu_tanh>,
-      finish_strip<Activation::relu>};
+      finish_strip<Activation::none>,          finish_strip<Activation::silu>,  finish_strip<Activation::gelu_tanh>,
+      finish_strip<Activation::relu>,          finish_strip<Activation::relu2>, finish_strip<Activation::gelu>,
+      finish_strip<Activation::clamped_swiglu>};
 
   StripSums sums;
   prefetch_up(task);

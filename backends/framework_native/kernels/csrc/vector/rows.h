@@ -55,6 +55,12 @@ void scale(const float* from, Index count, float factor, float* to) {
   for_each_lane(count, [&](Index at, auto kind) INLINE_LAMBDA { store(to + at, load_like(kind, from + at) * factor); });
 }
 
+void multiply_each(const float* from, const float* factors, Index count, float* to) {
+  for_each_lane(count, [&](Index at, auto kind) INLINE_LAMBDA {
+    store(to + at, load_like(kind, from + at) * load_like(kind, factors + at));
+  });
+}
+
 void cap(const float* from, Index count, float limit, float* to) {
   for (Index at = 0; at < count; at += kLanes) {
     const Vec x = load(from + at) / limit, size = larger(-x, x), square = x * x;
