@@ -137,7 +137,7 @@ def test_the_round_trip(name):
     first, *rest = (call.function for delta in engine.deltas for call in delta.tool_calls or [])
     assert first.name == "send" and "007" not in first.arguments and len(rest) > 10
 
-    # Any provider's ids will do.
+    # Any provider's ids will do, and a tool needs no more than a name.
     history = message.model_dump(exclude_none=True)
     for at, call in enumerate(history["tool_calls"]):
         call["id"] = f"toolu_01-{at}"
@@ -145,7 +145,9 @@ def test_the_round_trip(name):
         {"role": "tool", "tool_call_id": call["id"], "content": f"Done {call['id'][-1]}."}
         for call in history["tool_calls"]
     ]
-    prompt = engine.detokenize(engine.tokenize(InferRequest([*QUESTION, history, *results], tools=TOOLS)))
+    prompt = engine.detokenize(
+        engine.tokenize(InferRequest([*QUESTION, history, *results], tools=[*TOOLS, {"name": "bare"}]))
+    )
     assert "007" in prompt and all(result["content"] in prompt for result in results)
 
     held = [("send", ARGUMENTS | {"note": "a < b"} if own in ESCAPES_NOTHING else ARGUMENTS), *calls[1:]]

@@ -194,6 +194,21 @@ def test_a_response_template_can_point_to_a_bundled_format():
     assert calls_of(engine.says(text, ask(tool_choice="g"))) == [("g", {})] and not engine.response.inexact
 
 
+def test_a_response_template_may_close_a_call_with_the_end_of_the_turn():
+    function = {"name": "{name}", "arguments": "{content}"}
+    calls = {"open_pattern": r"<\|do\|>(?P<name>\w+) ", "close": "</s>", "content": "kv-lines"}
+    engine, text = with_response_template(calls | {"transform": {"function": function}}), "<|do|>g n: 12"
+    assert calls_of(engine.says(text, ask())) == [("g", {"n": "12"})]
+    assert engine.says(text, ask(), max_tokens=7).message.malformed_tool_call
+
+
+def test_a_response_template_whose_anchor_covers_the_opening_tag_keeps_the_stream():
+    thinking = {"open_pattern": r"(?=.*?</think>)", "close": "</think>"}
+    calls = {"open": "<tool_call>", "close": "</tool_call>", "content": "json"}
+    engine = with_response_template(calls, CHAT + "<think>{# </think> #}", thinking=thinking)
+    assert engine.says("Hm</think>Four.", HI).message.content == "Four." and engine.deltas[0].reasoning_content == "H"
+
+
 def rendering(call, before="", after=""):
     calls = "{% for c in m.tool_calls %}" + call + "{% endfor %}"
     return CHAT.replace(

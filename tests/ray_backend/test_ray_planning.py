@@ -98,6 +98,23 @@ class Count(pydantic.RootModel[int]):
     pass
 
 
+def test_an_answer_that_only_its_class_refuses_does_not_end_with_stop():
+    class Never(Count):
+        def model_post_init(self, context):
+            raise ValueError("too many")
+
+    engine = ScriptedEngine("123", capabilities=Capabilities.steered())
+    relayed = Relayed(engine.preparer.prepare("Hi", {"json_schema": Never}), "script")
+    order = unpack(relayed.order)
+    chunks = list(handle := engine.submit(order.request, order.config))
+    for chunk in chunks:
+        relayed.take_chunk(chunk)
+    relayed.take_response(handle.result(), updates=0)
+    (choice,) = relayed.response().choices
+    assert choice.finish_reason == relayed.chunk(len(chunks) - 1).choices[0].finish_reason == "content_filter"
+    assert "too many" in choice.message.parse_error
+
+
 @pytest.mark.parametrize(("stop", "parsed"), [([], Count(123)), (["3"], None)], ids=["whole", "cut"])
 def test_a_class_is_parsed_here_unless_a_stop_cut_the_answer(stop, parsed):
     """What the stop leaves, 12, would parse too."""

@@ -175,6 +175,8 @@ class TokenChoice(Choice):
         )
         hidden = is_skipped or (is_stop and not config.include_stop_str_in_output)
         piece = b"" if hidden else self._vocabulary.piece(token.id, self._before(position))
+        if is_stop and hidden and request.reply.templated:
+            self._reader.note_end(self._vocabulary.piece(token.id, self._before(position)))
         skipped = request.stop_specials.get(token.id, "") if is_skipped and not is_stop else ""
         self._release(*self._reader.push(piece, may_stop=may_stop, last=is_last, skipped=skipped))
         self._ids.append(token.id)

@@ -73,6 +73,11 @@ class MessageReader:
     def _is_undecided(self) -> bool:
         return self._thoughts is not None and self._thoughts.state == "undecided"
 
+    def note_end(self, piece: bytes) -> None:
+        """Before the last push: the stop token that it leaves out."""
+        if isinstance(self._thoughts, TemplateSplitter):
+            self._thoughts.end_of_turn = piece.decode(errors="replace")
+
     def push(
         self, piece: bytes, *, may_stop: bool = True, last: bool = False, skipped: str = ""
     ) -> tuple[str, Mapping[str, Any]]:

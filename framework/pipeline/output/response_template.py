@@ -90,6 +90,7 @@ class TemplateSplitter:
 
     def __init__(self, reading: Templated, log: CallLog | None, *, splits: bool) -> None:
         self.state = "text"  # never "answer", since another thought may come
+        self.end_of_turn = ""  # the token that ended the choice, which is hidden, but may be what closes a call
         self._reading, self._log, self._splits = reading, log, splits
         self._calls = reading.template.fields.get("tool_calls", {})
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -129,6 +130,11 @@ class TemplateSplitter:
             self._take(event)
 
     def _finish(self) -> None:
+        pattern = _anchor(self._calls, "close")
+        is_open = self._body is not None and not self._closer()
+        if is_open and pattern and compiled(pattern).search(self._unread + self.end_of_turn, 1):
+            for character in self.end_of_turn:
+                self._feed(character)
         # Only JSON shows by itself that it is whole.
         is_cut = self._body is not None and self._calls.get("content") != "json" and not self._closer()
         events = []
@@ -183,7 +189,7 @@ class TemplateSplitter:
             self._log.begin(name)
 
     def _end_calls(self, value: Any) -> None:
-        calls = [each.get("function", each) if isinstance(each, dict) else {} for each in _listed(value)]
+        calls: list[Any] = [each.get("function", each) if isinstance(each, dict) else {} for each in _listed(value)]
         log = self._log
         if (
             log is None

@@ -209,7 +209,7 @@ class ChatTemplate:
 
     def _shows_calls(self, source: str | None) -> bool:
         call = {"id": "call00000", "type": "function", "function": {"name": _MARK, "arguments": {_MARK: _MARK}}}
-        messages = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        messages: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
         try:
             return _MARK in self._render_form(messages, chat_template=source, tokenize=False)
         except Exception:  # then it is for the template to say what it wants
@@ -221,9 +221,9 @@ class ChatTemplate:
         variables = effort_variables(request.reasoning_effort, source or "").values | request.chat_template_kwargs
         errors: list[Exception] = []
         try:
-            for form in self._histories[source].forms(messages, request.tools):
+            for form, tools in self._histories[source].forms(messages, request.tools):
                 try:
-                    return self._render_form(form, tools=request.tools or None, **arguments, **variables)
+                    return self._render_form(form, tools=tools or None, **arguments, **variables)
                 except Exception as error:  # a template may raise anything
                     errors.append(error)
         except (TypeError, ValueError, RecursionError) as error:  # a call's arguments are not JSON

@@ -13,6 +13,7 @@ from framework.pipeline.tools.bundled import LAYOUTS
 from framework.pipeline.tools.layouts import CallLayout, as_json, filled
 
 Message: TypeAlias = Mapping[str, Any]
+Form: TypeAlias = tuple[Sequence[Message], Sequence[Message]]  # messages and tools
 
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 _PLAIN_ID = "call{index:05}"  # nine letters and digits, which is what Mistral's templates demand
@@ -25,30 +26,41 @@ class Histories:
         self._lists_tools = re.search(r"\btools\b", template) is not None
         self._shows_calls = functools.cache(shows_calls)
 
-    def forms(self, messages: Sequence[Message], tools: Sequence[Message]) -> Iterator[Sequence[Message]]:
-        """The conversation as it is to be rendered, and then what to try if the template refuses that."""
+    def forms(self, messages: Sequence[Message], tools: Sequence[Message]) -> Iterator[Form]:
+        """The conversation and tools as they are to be rendered, and then what to try if the template refuses that."""
         layout = self._layout
         messages = [self._with_thought(each) if each["role"] == "assistant" else each for each in messages]
         if tools and layout and layout.needs_tool_prompt and not self._lists_tools:
             messages = _with_tool_prompt(messages, tools, layout)
-        if not any(map(_calls_of, messages)):
-            yield messages
-            return
-        if layout and not self._shows_calls():
+        has_calls = any(map(_calls_of, messages))
+        if has_calls and layout and not self._shows_calls():
             messages = [_with_written_calls(each, layout) for each in messages]
-        elif layout and layout.call_id:
+        elif has_calls and layout and layout.call_id:
             messages = _regular(messages, layout.call_id)
-        elif layout and not layout.parallel:
+        elif has_calls and layout and not layout.parallel:
             messages = _one_call_a_turn(messages)
-        yield messages
-        yield (messages := _regular(messages, _PLAIN_ID))
-        yield [_with_text_as_thought(each) for each in _one_call_a_turn(messages)]
+        yield messages, tools
+        if (complete := [*map(_complete, tools)]) != list(tools):
+            yield messages, complete
+        if has_calls:
+            yield (messages := _regular(messages, _PLAIN_ID)), complete
+            yield [_with_text_as_thought(each) for each in _one_call_a_turn(messages)], complete
 
     def _with_thought(self, message: Message) -> Message:
         thought = next((text for key in THOUGHT_KEYS if (text := message.get(key)) and isinstance(text, str)), None)
         if thought is None or not self._thought_keys or any(map(message.get, self._thought_keys)):
             return message
         return {**message, self._thought_keys[0]: thought}
+
+
+def _complete(tool: Message) -> Message:
+    """With the fields that OpenAI lets a tool leave out."""
+    function = tool["function"]
+    parameters = {"type": "object", "properties": {}, **(function.get("parameters") or {})}
+    return {
+        **tool,
+        "function": {**function, "description": function.get("description") or "", "parameters": parameters},
+    }
 
 
 def _calls_of(message: Message) -> list[Message]:

@@ -5,7 +5,7 @@ import functools
 import json
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from framework.contract.errors import InferError, one_line
@@ -97,13 +97,14 @@ class ReplyFormat:
         return frozenset(piece for piece in pieces if isinstance(piece, int))
 
     def _template_reads(self, layout: CallLayout) -> bool:
-        assert self._template is not None
-        calls = self._template.parse(layout.write([_CALL])).get("tool_calls")
-        call = calls[0] if isinstance(calls, list) and len(calls) == 1 else calls
-        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
-            function = call.get("function", call)  # type: ignore[union-attr]
-            arguments = function["arguments"]
-            return (function["name"], json.loads(arguments) if isinstance(arguments, str) else arguments) == _CALL
+        for message in self._parsed(layout.write([_CALL])):
+            with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+                calls = message["tool_calls"]
+                (call,) = calls if isinstance(calls, list) else [calls]
+                function = call.get("function", call)
+                arguments = function["arguments"]
+                if (function["name"], json.loads(arguments) if isinstance(arguments, str) else arguments) == _CALL:
+                    return True
         return False
 
     @functools.cached_property
@@ -111,12 +112,25 @@ class ReplyFormat:
         """Whether it finds the thought and the answer where our own readers do."""
         assert self._template is not None
         field, tags = self._template.thought_field, self.tags
-        thought = f"{tags.lead}{tags.open}\n{_THOUGHT}\n{tags.close}{tags.gap}" if field and tags else ""
-        message = self._template.parse(thought + (self.channels.answer if self.channels else "") + _ANSWER)
-        expected = {"content": _ANSWER} | ({field: _THOUGHT} if field else {})
         if "content" not in self._template.fields:
             return True  # it describes something other than a chat
-        return all(str(message.get(name)).strip() == text for name, text in expected.items())
+        closed = f"{_THOUGHT}\n{tags.close}{tags.gap}" if field and tags else ""
+        # Where the prompt opens the thought, the template's anchor may cover the tag.
+        thoughts = (f"{tags.lead}{tags.open}\n{closed}", closed) if field and tags else ("",)
+        answer = (self.channels.answer if self.channels else "") + _ANSWER
+        expected = {"content": _ANSWER} | ({field: _THOUGHT} if field else {})
+        messages = (message for thought in thoughts for message in self._parsed(thought + answer))
+        return any(all(str(each.get(name)).strip() == text for name, text in expected.items()) for each in messages)
+
+    def _parsed(self, text: str) -> Iterator[Mapping[str, Any]]:
+        """By the response template, which may want to see one of the tokens that end a turn."""
+        if self._template is not None:
+            yield from (self._template.parse(text + end) for end in ("", *self._end_texts))
+
+    @functools.cached_property
+    def _end_texts(self) -> list[str]:
+        texts = (self._vocabulary.decode([token], skip_special_tokens=False) for token in sorted(self._eos_ids))
+        return list(filter(None, texts))
 
     @functools.cached_property
     def _inferred(self) -> CallLayout | None:
@@ -133,8 +147,8 @@ class ReplyFormat:
         if not (fresh and plain and text and text.startswith(fresh)):
             return None
         text = text[len(fresh) :].removesuffix(plain.partition(_ANSWER)[2])
-        for token in self._eos_ids:
-            text = text.partition(self._vocabulary.decode([token], skip_special_tokens=False) or "\0")[0]
+        for end in self._end_texts:
+            text = text.partition(end)[0]
         return text[empty.end() :] if (empty := _EMPTY_THOUGHT.match(text)) else text
 
     def _render(self, reply: dict[str, Any] | None, tools: Sequence[dict[str, Any]] = ()) -> str | None:
