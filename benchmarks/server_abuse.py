@@ -115,7 +115,7 @@ def _repeating(clients: int, make: Callable[[int], bytes], *, leaves: bool = Fal
                             pass
                     if once:
                         return
-                    stop.wait(0.02)
+                    stop.wait(0.1 if leaves else 0.02)
 
         with ThreadPoolExecutor(clients) as pool:
             senders = [pool.submit(send) for _ in range(clients)]

@@ -13,6 +13,7 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 KEEP_ALIVE_SECONDS = 75  # above clients' and proxies' own, or a connection would close as it is reused
 _FIRST_REQUEST_SECONDS = 30
+_UNREAD_SECONDS = 30
 _LEAST_CONNECTIONS = 4096
 
 
@@ -48,9 +49,7 @@ class Connections:
         self._max_queue = max_queue
         # When each must have sent its next request's headers. Those that have been idle for longest come first.
         self._deadlines: dict[Any, float] = {}
-
-    def __len__(self) -> int:
-        return len(self._deadlines)
+        self._unread_since: dict[Any, float] = {}  # those whose client is behind with reading
 
     def protocol_class(self) -> type[asyncio.Protocol]:
         connections = self
@@ -66,8 +65,16 @@ class Connections:
                     connections._expect_request(self, KEEP_ALIVE_SECONDS)
                 super().on_response_complete()
 
+            def pause_writing(self) -> None:
+                connections._unread_since[self] = time.monotonic()
+                super().pause_writing()
+
+            def resume_writing(self) -> None:
+                connections._unread_since.pop(self, None)
+                super().resume_writing()
+
             def connection_lost(self, error: Exception | None) -> None:
-                connections._deadlines.pop(self, None)
+                connections._forget(self)
                 super().connection_lost(error)
 
         return Protocol
@@ -77,17 +84,26 @@ class Connections:
         for connection in [each for each, deadline in self._deadlines.items() if deadline < now]:
             if not _is_being_answered(connection):
                 self._close(connection)
+        for connection in [each for each, since in self._unread_since.items() if since + _UNREAD_SECONDS < now]:
+            self._close(connection)
 
     def _expect_request(self, connection: Any, seconds: float) -> None:
         self._deadlines[connection] = time.monotonic() + seconds
 
     def _make_room(self) -> None:
-        """If all the others are being answered, the new one goes."""
+        """If no other is waiting for its client, the new one goes."""
         if len(self._deadlines) > _most_connections(self._max_queue):
-            self._close(next(each for each in self._deadlines if not _is_being_answered(each) or each.cycle.more_body))
+            self._close(next(filter(self._waits_for_client, self._deadlines)))
+
+    def _waits_for_client(self, connection: Any) -> bool:
+        return not _is_being_answered(connection) or connection.cycle.more_body or connection in self._unread_since
+
+    def _forget(self, connection: Any) -> None:
+        self._deadlines.pop(connection, None)
+        self._unread_since.pop(connection, None)
 
     def _close(self, connection: Any) -> None:
-        del self._deadlines[connection]
+        self._forget(connection)
         connection.transport.abort()  # `close` would wait for the client to read
 
 

@@ -1,4 +1,4 @@
-"""What the server says that it runs, in each API's words. Our own remote backends read these at load."""
+"""The model and the server, as each API describes them. Our own remote backends read these at load."""
 
 import time
 from typing import Any
@@ -42,7 +42,7 @@ def sglang_server(model: ServedModel, version: str) -> dict[str, Any]:
 
 
 def tgi_info(model: ServedModel, version: str) -> dict[str, Any]:
-    """A length of 0 is one that the engine does not tell."""
+    """A length of 0 is one that the engine does not report."""
     options = model.options
     return {
         "model_id": model.checkpoint,

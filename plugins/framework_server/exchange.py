@@ -111,7 +111,8 @@ class _Exchange:
     async def _read(self, body: bytearray) -> Handler | list[bytes]:
         """A body that names image URLs is read twice, so that no lane waits for the downloads in between."""
         images = ImageReader(self._service.options, self._is_over)
-        stored = self._service.store.size_named_in(body) if len(body) <= _LARGEST_SCANNED else 0
+        may_refer = self._route.path.startswith("/v1/responses") and len(body) <= _LARGEST_SCANNED
+        stored = self._service.store.size_named_in(body) if may_refer else 0
         while True:
             self._request_size = len(body) + stored + images.downloaded_bytes
             outcome = await run_in_lane(functools.partial(self._read_once, body, images), self._request_size)

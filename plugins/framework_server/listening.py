@@ -24,7 +24,6 @@ _BACKLOG = 2048
 _GOODBYE_SECONDS = 5  # for the requests that the drain cut off to tell their clients
 _ACCEPTED_AT_ONCE = 16  # so that idle connections can be closed before the descriptors run out
 _SWITCH_SECONDS = 0.001  # how long another thread may keep the GIL from the event loop, each time that it asks
-_TICKS_A_SECOND = 10  # uvicorn's
 
 
 @contextlib.contextmanager
@@ -85,8 +84,7 @@ class DrainingServer(uvicorn.Server):
             listener.listen(_BACKLOG)  # asyncio takes one number for the backlog and for how many it accepts at once
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % _TICKS_A_SECOND == 0:
-            self.connections.close_overdue()
+        self.connections.close_overdue()
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -89,7 +89,16 @@ class ServedModel:
         return self.configs_for([request], config)[0]
 
     def prompt_ids(self, request: InferRequest) -> list[int] | None:
-        return request.prompt_token_ids or (self.tokenize(request) if self._text else None)
+        """Of a request that is to run. One that cannot fit is refused, so that a list stops at its first."""
+        if request.prompt_token_ids or self._text is None:
+            return request.prompt_token_ids or None
+        context, text = self._text.context, request.prompt or ""
+        start = text[: 2 * _CHARACTERS_PER_TOKEN * context]
+        if len(start) < len(text) <= self._text_limit and len(self._engine.tokenize(start)) > 2 * context:
+            raise InvalidRequestError(f"the prompt has {len(text)} characters, far more than the context of {context}")
+        if len(token_ids := self.tokenize(request)) > context:
+            raise InvalidRequestError(f"the prompt has {len(token_ids)} tokens, more than the context of {context}")
+        return token_ids
 
     def tokenize(self, value: InferRequest | str) -> list[int]:
         """A bare text gets no special token."""

@@ -4,7 +4,7 @@ import json
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from framework import ChatMessage, DeltaMessage, ToolCall
 
@@ -20,6 +20,7 @@ class Part:
     call_index: int = 0
     call_id: str = ""
     name: str = ""
+    extras: dict[str, Any] = field(default_factory=dict)  # a provider's own fields, such as a thought's signature
 
     @property
     def text(self) -> str:
@@ -81,6 +82,7 @@ class PartStream:
         part = self._calls.setdefault(index, Part("call", call_index=len(self._calls)))
         name, arguments = (call.function.name, call.function.arguments) if call.function else (None, None)
         part.call_id = part.call_id or call.id or ""
+        part.extras |= call.model_extra or {}
         if part.index < 0 and name:
             part.name, part.call_id = name, part.call_id or f"call_{uuid.uuid4().hex[:24]}"
             arguments, part.deltas = part.text + (arguments or ""), []

@@ -37,9 +37,12 @@ class Served:
         self.http = httpx2.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
         wait_until(lambda: self.server.started)
 
-    def close(self):
+    def stop(self):
         self.http.close()
         self.server.should_exit = True
+
+    def close(self):
+        self.stop()
         self.thread.join()
 
     def post(self, path, **body):
@@ -82,10 +85,22 @@ def server_class():
     return Served
 
 
-@pytest.fixture
-def serve():
+@pytest.fixture(scope="module")
+def stopping():
+    """uvicorn takes a few ticks to stop, which the next test need not wait for."""
     with contextlib.ExitStack() as stack:
-        yield lambda engine, **options: stack.enter_context(contextlib.closing(Served(engine, **options)))
+        yield stack
+
+
+@pytest.fixture
+def serve(stopping):
+    def start(engine, **options):
+        served = stopping.enter_context(contextlib.closing(Served(engine, **options)))
+        stack.callback(served.stop)
+        return served
+
+    with contextlib.ExitStack() as stack:
+        yield start
 
 
 @pytest.fixture(scope="module")

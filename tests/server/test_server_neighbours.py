@@ -92,6 +92,23 @@ def test_a_client_that_stops_reading_loses_its_place(serve, monkeypatch):
         wait_until(lambda: served.traffic.choices == 0)
 
 
+def test_a_connection_whose_replies_go_unread_is_closed(serve, monkeypatch):
+    monkeypatch.setattr(connections, "_UNREAD_SECONDS", 0)
+    served = serve(ScriptedEngine("ok"))
+    served.app.state.service.store.put("a", {"text": "b" * (16 << 20)}, [])
+    with served.open("/version", receive_buffer=2048) as connection:
+        connection.sendall(b"GET /v1/responses/resp_a HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        wait_until(lambda: served.server.server_state.total_requests)
+        wait_until(lambda: not served.server.server_state.connections)
+
+
+def test_a_list_of_prompts_is_not_tokenised_past_the_first_that_cannot_fit(serve, monkeypatch):
+    served, lengths = serve(engine := ScriptedEngine()), []
+    monkeypatch.setattr(engine, "tokenize", lambda text: lengths.append(len(text)) or [5] * len(text))
+    assert "context" in served.refusal(COMPLETIONS, prompt=["a" * 100_000] * 8, seed=1)
+    assert lengths == [16 * 256]
+
+
 @pytest.mark.parametrize("slow", ["reader", "sender"])
 def test_a_slow_client_gives_way_in_a_full_queue(serve, monkeypatch, slow):
     monkeypatch.setattr(sending, "_STALLED_SECONDS", 3600)

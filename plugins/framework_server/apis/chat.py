@@ -108,7 +108,8 @@ def _message(parts: PartStream, message: ChatMessage | DeltaMessage) -> dict[str
                 body["content" if part.kind == "text" else "reasoning_content"] = delta
         elif action == "open":
             function = {"name": part.name, "arguments": ""}
-            calls[part.index] = {"index": part.call_index, "id": part.call_id, "type": "function", "function": function}
+            opening = {"index": part.call_index, "id": part.call_id, "type": "function", "function": function}
+            calls[part.index] = part.extras | opening
         elif delta:
             call = calls.setdefault(part.index, {"index": part.call_index, "function": {"arguments": ""}})
             call["function"]["arguments"] += delta
