@@ -39,7 +39,7 @@ class Metrics:
         self._completion_tokens.inc(usage.completion_tokens)
 
     def render(self, *, queued: int, healthy: bool, stats: EngineStats | None) -> bytes:
-        """The gauges are made anew, so that an engine which tells nothing has none rather than stale ones."""
+        """The gauges are made anew, so that an engine with no stats has none rather than stale ones."""
         gauges = {
             "queued_choices": ("Choices that count against --max-queue.", queued),
             "healthy": ("1 while /health passes.", healthy),

@@ -30,7 +30,9 @@ def limit_reply(calls: Sequence[EngineCall], model: ServedModel) -> None:
         )
     more = (limit - size) // max(sum(_per_token(call, model) for call in open_ended), 1)
     for call in open_ended:
-        if (length := _length(call, model) + more) < (model.context or 0):  # a server that tells none has its own limit
+        if (length := _length(call, model) + more) < (
+            model.context or 0
+        ):  # a server that reports none has its own limit
             call.config = call.config.model_copy(update={"max_tokens": length})
 
 

@@ -37,7 +37,7 @@ def _with_offsets(fields: Fields, model: ServedModel) -> list[dict[str, Any]]:
     model.check_text_size(text)
     encoded = model.tokenizer(text, return_offsets_mapping=model.tokenizer.is_fast, verbose=False)
     if "offset_mapping" not in encoded:
-        raise UnsupportedError("this model's tokenizer does not tell where its tokens lie; send prompt, not inputs")
+        raise UnsupportedError("this model's tokenizer has no offsets; send prompt, not inputs")
     return [
         {"id": token_id, "text": text[start:stop], "start": start, "stop": stop}
         for token_id, (start, stop) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)

@@ -12,13 +12,15 @@ from scripted import ScriptedEngine
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }} in <tool_call>;{% endfor %}"
     "{% for message in messages %}{{ message.role }}:{{ message.reasoning_content or '' }}{{ message.content }}"
-    "{% for call in message.tool_calls or [] %}{{ call.function.name }}({{ call.function.arguments.minutes }})"
+    "{% for call in message.tool_calls or [] %}"
+    '<tool_call>\n{"name": "{{ call.function.name }}", '
+    '"arguments": {{ call.function.arguments | tojson }}}\n</tool_call>'
     "{% endfor %};{% endfor %}"
 )
 CALL = '<think>hm</think><tool_call>\n{"name": "timer", "arguments": {"minutes": 12}}\n</tool_call>'
 SCHEMA = {"type": "object", "properties": {"minutes": {"type": "integer"}}, "required": ["minutes"]}
 ASK = [{"role": "user", "content": "Eggs"}]
-SECOND_PROMPT = "timer in <tool_call>;user:Eggs;assistant:hmtimer(12);tool:rings in 12;"
+SECOND_PROMPT = f"timer in <tool_call>;user:Eggs;assistant:hm{CALL.partition('</think>')[2]};tool:rings in 12;"
 
 pytestmark = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 

@@ -137,6 +137,13 @@ def test_messages_say_why_they_stopped_and_continue_a_prefill(serve):
     assert engine.generations[-1].request.prompt_text.endswith("zero")
 
 
+def test_messages_thinking_keeps_to_its_budget(served):
+    asked = {"messages": HI, "max_tokens": 30, "seed": 1, "thinking": {"type": "enabled", "budget_tokens": 3}}
+    opened = {"messages": [*HI, {"role": "assistant", "content": "<think>"}], "regex": "done"}
+    thought, text = served.post(MESSAGES, **asked | opened)["content"]
+    assert (thought["type"], text["text"]) == ("thinking", "done")
+
+
 def test_a_call_that_is_cut_is_flagged_and_not_offered_for_running(serve):
     served = serve(engine := ScriptedEngine(chat_template=TEMPLATE))
     engine.script = [*engine.tokenize('<tool_call>\n{"name": "f", "arguments": {"a": 7, "b": "x'), 1]

@@ -166,7 +166,7 @@ def test_replies_fit_the_description(served, fits_openai):
         ({"stream": True, "stream_options": {"include_usgae": True}}, "stream_options.include_usage"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "disagree"),
         ({"logit_bias": {"99999": 1}}, "99999"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "enormous"}, "reasoning_effort"),
         ({"verbosity": "low"}, "verbosity"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"response_format": {"type": "xml"}}, "xml"),

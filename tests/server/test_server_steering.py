@@ -14,7 +14,9 @@ SCHEMA = {"type": "object", "properties": {"a": {"const": 7}}, "required": ["a"]
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }} in <tool_call>;{% endfor %}"
     "{% for message in messages %}{{ message.content }}{% for call in message.tool_calls or [] %}"
-    "{{ call.function.arguments.minutes }}{% endfor %};{% endfor %}"
+    '<tool_call>\n{"name": "{{ call.function.name }}", '
+    '"arguments": {{ call.function.arguments | tojson }}}\n</tool_call>'
+    "{% endfor %};{% endfor %}"
 )
 TIMER = {"type": "function", "function": {"name": "timer", "parameters": {"type": "object"}}}
 CALL = '<think>hm</think><tool_call>\n{"name": "timer", "arguments": {"minutes": 12}}\n</tool_call>'
@@ -73,15 +75,19 @@ def test_a_tool_call_and_its_thinking_reach_the_official_client_and_come_back(se
     assert (choice.finish_reason, choice.message.reasoning_content) == ("tool_calls", "hm")
     assert (call.function.name, json.loads(call.function.arguments)) == ("timer", {"minutes": 12})
     chats.create(messages=[*HI, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "set"}], **asked)
-    assert engine.generations[-1].request.prompt_text.endswith("Hi;12;set;")
+    assert engine.generations[-1].request.prompt_text.endswith(f"Hi;{CALL.partition('</think>')[2]};set;")
 
 
-def test_tool_calls_fit_the_description(serve, fits_openai):
+def test_tool_calls_fit_the_description_and_stream_name_first(serve, fits_openai):
     served = serve(ScriptedEngine(CALL, chat_template=TEMPLATE))
     fits_openai("CreateChatCompletionResponse", served.post(CHAT, messages=HI, tools=[TIMER]))
-    *_, last, _ = served.events(CHAT, messages=HI, tools=[TIMER], stream=True)
-    assert last["choices"][0]["delta"]["tool_calls"]
-    fits_openai("CreateChatCompletionStreamResponse", last)
+    events = served.events(CHAT, messages=HI, tools=[TIMER], stream=True)[:-1]
+    with_calls = [event for event in events if "tool_calls" in event["choices"][0]["delta"]]
+    for event in (*with_calls[:2], events[-1]):
+        fits_openai("CreateChatCompletionStreamResponse", event)
+    first, *rest = (event["choices"][0]["delta"]["tool_calls"][0]["function"] for event in with_calls)
+    assert first == {"name": "timer", "arguments": ""} and len(rest) > 1
+    assert json.loads("".join(function["arguments"] for function in rest)) == {"minutes": 12}
 
 
 def test_thinking_after_a_raw_prompt_is_kept_apart_on_request(serve):

@@ -43,8 +43,8 @@ class MessagesHandler(SingleChoiceHandler):
 
     def _first_events(self) -> Iterable[Any]:
         usage = {"input_tokens": self._prompt_tokens, "output_tokens": 0}
-        message = {**self._header, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-        yield {"type": "message_start", "message": message | self._extras}
+        start: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        yield {"type": "message_start", "message": self._header | start | self._extras}
 
     def _part_events(self, event: PartEvent) -> Iterable[Any]:
         part = event.part

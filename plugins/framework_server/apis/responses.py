@@ -122,7 +122,7 @@ class ResponsesHandler(SingleChoiceHandler):
     def _final_body(self) -> dict[str, Any]:
         reason, usage = _INCOMPLETE.get(self._finish_reason or ""), self._usage
         cached = {"cached_tokens": usage.prompt_tokens_details.cached_tokens, "cache_write_tokens": 0}
-        body = self._response("incomplete" if reason else "completed") | {
+        body: dict[str, Any] = self._response("incomplete" if reason else "completed") | {
             "incomplete_details": {"reason": reason} if reason else None,
             "completed_at": None if reason else int(time.time()),
             "usage": {

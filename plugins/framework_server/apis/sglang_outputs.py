@@ -15,7 +15,7 @@ class OutputOptions:
     """What a prompt asks of its replies, and not of the engine."""
 
     rid: str
-    prompt: list[int] | None  # where it is needed before the engine tells it
+    prompt: list[int] | None  # where it is needed before the engine returns it
     scores_from: int | None
     with_text: bool
     with_prompt: bool
@@ -36,7 +36,7 @@ class SGLangOutput:
         self._own: list[Any] = []
         self._top: list[Any] = []
         self._hidden: list[list[float]] = []
-        self._final_fields: dict[str, Any] = {}  # what only the end tells
+        self._final_fields: dict[str, Any] = {}  # those that only the last chunk has
         self._finish: dict[str, Any] | None = None
 
     @property
@@ -51,7 +51,7 @@ class SGLangOutput:
         """Takes a whole response or a chunk, and one of its choices."""
         self._text += text
         if choice.token_ids is None or (text and not choice.token_ids and not choice.finish_reason):
-            self._token_ids = None  # the engine tells none
+            self._token_ids = None  # the engine returns none
         elif self._token_ids is not None:
             self._token_ids += choice.token_ids
         self._count = self._count + 1 if self._token_ids is None else len(self._token_ids)

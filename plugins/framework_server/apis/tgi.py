@@ -56,7 +56,7 @@ class TGIHandler(Handler):
         is_able = not model.declines("logprobs") and (
             scored.logprobs_mode == "raw" or not model.declines("logprobs_mode")
         )
-        # A token's logprob may be null, so an engine that cannot give TGI's kind can still tell its tokens.
+        # A token's logprob may be null, so an engine that cannot give TGI's kind can still return its tokens.
         if config.n > 1 or config.top_logprobs or (is_able and (self._details or (streams and model.vocabulary))):
             config = scored
         self.calls = [EngineCall(request, model.config_for(request, config))]
@@ -166,7 +166,7 @@ class _Tokens:
         """Each token, and its `top_tokens` field."""
         text = (choice.delta if hasattr(choice, "delta") else choice.message).content or ""
         if choice.token_ids is None or (text and not choice.token_ids):
-            raise UnsupportedError("TGI's details and streams need token ids, and the engine behind tells none")
+            raise UnsupportedError("TGI's details and streams need token ids, and the engine behind returns none")
         entries: Sequence[TokenLogprob | None] = [None] * len(choice.token_ids)
         entries = choice.logprobs.content if choice.logprobs else entries
         for at, (token_id, entry) in enumerate(zip(choice.token_ids, entries, strict=True), 1):
