@@ -14,6 +14,7 @@ import simulated_gpu
 import tiny
 import torch
 import triton
+from compile_variants import launch_variants
 from triton.backends.compiler import GPUTarget
 
 from framework.sampling import SamplingRules
@@ -132,6 +133,7 @@ choice._trial_failure = lambda *arguments: None  # nothing is computed, so there
 with simulated_gpu.installed(interpret=False) as cuda:
     cuda.capability = divmod(CAPABILITY, 10)
     late = [run_case(*case) for case in CASES]
+    launch_variants()
     candidates = compile_candidates()
 report = {"compiled": list(compiled.values()), "defined": defined_kernels(), "late": late, "candidates": candidates}
 print(json.dumps(report))
