@@ -1,9 +1,10 @@
 """What a family's description is built from."""
 
 from framework_native.models.architecture import Architecture, PerLayer
-from framework_native.models.blocks.attention import SelfAttention
+from framework_native.models.blocks.attention import SelfAttention, SharedKvAttention
 from framework_native.models.blocks.ends import Embedding, LmHead
 from framework_native.models.blocks.experts import Experts
+from framework_native.models.blocks.latent_attention import LatentAttention
 from framework_native.models.blocks.mlp import Mlp
 from framework_native.models.blocks.recurrent import GatedDeltaNet, Mamba2
 from framework_native.models.blocks.short_conv import ShortConv
@@ -17,12 +18,14 @@ __all__ = [
     "Embedding",
     "Experts",
     "GatedDeltaNet",
+    "LatentAttention",
     "LmHead",
     "Mamba2",
     "Mlp",
     "PerLayer",
     "SelfAttention",
     "Settings",
+    "SharedKvAttention",
     "ShortConv",
     "TensorNames",
     "read_activation",

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import namedtuple
+from dataclasses import replace
 
 import pytest
 import torch
@@ -34,14 +35,14 @@ def attend(gpu, kernels, shape, attention, dtype, spans, nan_key=None):
         for (first, count), size in zip(spans, needed, strict=True)
     ]
     cache = torch.full((sum(needed) + 1, shape.block_size, 2, shape.kv_heads, shape.head_dim), torch.nan, dtype=dtype)
-    queries, expected = [], []
+    queries, expected, query_dim = [], [], shape.head_dim * (2 if attention.latent else 1)
     for chunk in chunks:
         positions = torch.arange(chunk.first_position + len(chunk.tokens))
         seed = len(positions)  # so chunks that end at the same place belong to the same text
         entries = noise(len(positions), *cache.shape[2:], seed=seed).to(dtype)
         entries[positions == (-1 if nan_key is None else nan_key), 0] = torch.nan
         cache[torch.tensor(chunk.tables[0])[positions // shape.block_size], positions % shape.block_size] = entries
-        whole = noise(len(positions), attention.query_heads, shape.head_dim, seed=seed + 1)
+        whole = noise(len(positions), attention.query_heads, query_dim, seed=seed + 1)
         queries.append(whole[chunk.first_position :].to(dtype))
         expected.append(reference._attend(queries[-1].float(), entries.float(), attention))
         if attention.window is not None:
@@ -49,14 +50,18 @@ def attend(gpu, kernels, shape, attention, dtype, spans, nan_key=None):
             chunk.tables[0][:freed] = [-1000] * freed
 
     rows = list(range(sum(count for _, count in spans)))
-    layout, packed = pack(StepPlan(chunks, rows), Buckets([1, 8], [max(needed) + 1]), Paging(shape.block_size))
+    paging = Paging(shape.block_size, (2 if attention.latent else 1,))
+    layout, packed = pack(StepPlan(chunks, rows), Buckets([1, 8], [max(needed) + 1]), paging)
     batch = Batch.within(gpu.upload(packed), layout)
     places = batch.selected[: len(rows)].long()
-    placed = torch.zeros(layout.rows, attention.query_heads, shape.head_dim, dtype=dtype, device=gpu.device)
+    placed = torch.zeros(layout.rows, attention.query_heads, query_dim, dtype=dtype, device=gpu.device)
     placed[places] = torch.cat(queries).to(gpu.device)
     keys, values = (each.flatten(0, 1).contiguous().to(gpu.device) for each in cache.unbind(2))
-    output = kernels.for_step(batch.paged[0])(placed, keys, values, attention)
-    assert output.shape == placed.shape
+    if attention.latent:  # a block of them takes the room of a block of keys and one of values
+        keys = cache.flatten(0, 2).to(gpu.device)
+    sinks = None if attention.sinks is None else attention.sinks.to(gpu.device)
+    output = kernels.for_step(batch.paged[0])(placed, keys, values, replace(attention, sinks=sinks))
+    assert output.shape[:2] == placed.shape[:2]
     return output[places].float().cpu(), torch.cat(expected)
 
 
@@ -140,3 +145,15 @@ def test_a_nan_key_reaches_the_tokens_that_see_it_however_many_splits_are_empty(
     )
     output, _ = attend(gpu, kernels, shape, attention, torch.float16, [(3, 1), (2, 1), (1, 4)], nan_key=3)
     assert output.isnan().flatten(1).float().mean(1).tolist() == [1, 0, 0, 0, 1, 1]
+
+
+def test_latents_and_sinks_have_the_same_bits_split_or_not(gpu):
+    attention = Attention(cache=FIRST, query_heads=3, scale=0.3, latent=20, sinks=3 * noise(3))
+
+    def run(spans, **splitting):
+        kernels = TritonAttention(24, True, Splitting(**splitting))
+        return attend(gpu, kernels, Shape(24, 1, 13), attention, torch.float32, spans)
+
+    whole, expected = run([(297, 3)], wanted_programs=1)
+    torch.testing.assert_close(whole, expected, atol=TOLERANCE[torch.float32], rtol=0)
+    assert torch.equal(run([(299, 1)])[0], whole[-1:])

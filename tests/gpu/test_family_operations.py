@@ -2,7 +2,7 @@
 
 import pytest
 import tiny
-from attention_families import family_model
+from attention_families import dense_projections, family_model
 from runners import assert_like, driver
 
 ONE_LAYER = {"num_hidden_layers": 1}
@@ -29,3 +29,17 @@ def test_equals_transformers(name):
     with driver(model, kernels="triton", max_num_seqs=1, enforce_eager=name != "deepseek_v3") as native:
         [tokens] = native.run(text)
     assert_like(model, tokens, text)
+
+
+@pytest.mark.parametrize("name", ["gemma4_text with shared KV", "deepseek_v3"])
+def test_in_16_bits_with_an_adapter(tmp_path, name):
+    model, text = family_model(name, **CASES[name]), tiny.random_ids(3)
+    adapted = tiny.random_adapter(tmp_path, model, target_modules=dense_projections(model))
+    with driver(model, dtype="float16", batch_invariant=True, max_num_seqs=1, enforce_eager=True) as native:
+        [tokens] = native.run({"ids": text, "adapter": native.load_adapter(tmp_path)})
+    assert_like(adapted, tokens, text, tolerance=0.05)
+
+
+def test_sinks_keep_a_model_from_xformers():
+    with driver(family_model("gpt_oss", **CASES["gpt_oss"]), dtype="float16", enforce_eager=True) as native:
+        assert native.loaded.kernels == "triton" and "sinks" in native.loaded.warnings[0]

@@ -7,7 +7,7 @@ import tiny
 import torch
 import transformers
 from attention_families import SETTINGS, dense_projections, family_model
-from checks import assert_greedy_like, bits, ids
+from checks import assert_greedy_like, bits, ids, one
 from runners import driver
 from safetensors.torch import load_file, save_file
 from thread_ranks import on_thread_ranks
@@ -19,6 +19,9 @@ from framework_native.scheduling.plan import Embedded
 PREFIX = tiny.random_ids(140)  # longer than a window, and than a span of attention
 PROMPTS = [ids(each) for each in ([5], PREFIX[:9] * 3, [*PREFIX, 7], PREFIX + tiny.random_ids(13, 1))]
 GREEDY = {"temperature": 0, "max_tokens": 6, "logprobs": True, "ignore_eos": True}
+# Together they outgrow the crowded pool. With two tokens to choose from, n-grams are proposed, and some rejected.
+REPEATING = [ids([10 + each, *[5, 5, 6] * 4]) for each in range(12)]
+TWO_TOKENS = {"seed": 0, "max_tokens": 30, "logprobs": True, "logit_bias": {5: 100, 6: 100}}
 ALONE = {"threads": 1, "max_num_seqs": 1, "enable_prefix_caching": False, "speculative": "off"}
 CROWDED = {"threads": 2, "block_size": 7, "num_blocks": 25, "max_num_batched_tokens": 37, "speculative": "ngram"}
 
@@ -44,7 +47,10 @@ def case(request, tmp_path_factory):
     adapted = tiny.random_adapter(adapter, second, target_modules=dense_projections(second))
     with load_engine(folder, "native", **ALONE) as engine:
         alone = answers(engine)
-    return SimpleNamespace(folder=folder, model=model, alone=alone, second=second, adapter=adapter, adapted=adapted)
+        repeated = engine.infer(REPEATING, TWO_TOKENS, use_tqdm=False)
+    return SimpleNamespace(
+        folder=folder, model=model, alone=alone, repeated=repeated, second=second, adapter=adapter, adapted=adapted
+    )
 
 
 def test_equals_transformers(case):
@@ -57,6 +63,9 @@ def test_a_crowded_engine_has_the_same_bits_and_takes_new_weights_and_an_adapter
     with load_engine(case.folder, "native", kernels=[*instruction_sets()][-1], **CROWDED) as engine:
         for _ in ("cold", "warm"):
             assert list(map(bits, answers(engine))) == list(map(bits, case.alone))
+        assert list(map(bits, engine.infer(REPEATING, TWO_TOKENS, use_tqdm=False))) == list(map(bits, case.repeated))
+        stats = engine.stats()
+        assert stats.preemptions and 0 < stats.accepted_tokens < stats.guessed_tokens
         engine.update_weights(case.second)
         engine.load_adapter("own", case.adapter)
         plain, adapted = answers(engine, [PROMPTS[1], InferRequest(prompt_token_ids=PREFIX[:30], adapter="own")])
@@ -162,3 +171,14 @@ def test_deepseek_caches_one_latent_and_takes_its_float32_router_back(tmp_path):
         if native.loaded.dtype == torch.bfloat16:
             with pytest.raises(InvalidRequestError, match="would round"):
                 native.update({"model.layers.1.mlp.gate.weight": torch.full((12, 48), 0.1)})
+
+
+def test_scoring_and_constraints_where_layers_run_only_for_the_rows_that_want_logits(tmp_path):
+    model, text = family_model("gemma4_text with shared KV"), PREFIX[:50]
+    with torch.no_grad():
+        expected = model(torch.tensor([text])).logits[0, :-1].log_softmax(-1)[range(49), text[1:]]
+    with load_engine(tiny.save(tmp_path, model), "native", max_num_batched_tokens=21) as engine:
+        scored = one(engine, ids(text), max_tokens=0, prompt_logprobs=0)
+        assert one(engine, ids(text), regex="(yes|no)!").text in ("yes!", "no!")
+    found = torch.tensor([each.logprob for each in scored.prompt_logprobs[1:]])
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)

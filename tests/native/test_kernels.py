@@ -59,7 +59,7 @@ def run(runner, chunks):
     outputs=st.integers(1, 150),
     stored=st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
     dtype=ARITHMETIC,
-    activation=st.sampled_from(["none", "silu", "gelu_tanh", "relu"]),
+    activation=st.sampled_from(["none", "silu", "gelu_tanh", "relu", "relu2", "gelu", "clamped_swiglu"]),
     norm=st.sampled_from([None, "rms", "layer"]),
     extras=st.sets(st.sampled_from(["gate", "bias", "residual", "transposed", "int8"])),
 )
@@ -188,6 +188,40 @@ def test_sequences_that_share_blocks_get_the_bits_that_they_get_alone(
     runner.forward(StepPlan(last_steps[::-1], []))  # leaves other values in the buffers
     runner.forward(StepPlan(last_steps, some))
     assert torch.equal(runner.compute_logits(range(len(some))), together[some])
+
+
+@pytest.mark.parametrize(
+    ("heads", "latent", "turning", "block_size", "dtype"),
+    [(3, 10, 6, 5, torch.float32), (20, 70, 2, 200, torch.bfloat16), (100, 32, 16, 16, torch.float32)],
+)
+def test_latent_attention_with_sinks(name, heads, latent, turning, block_size, dtype):
+    widths = heads * latent, heads * turning, latent + turning
+    table, count = noise(271, sum(widths)), -(-270 // block_size)
+    table[270], blocks = torch.nan, list(range(count))[::-1]
+
+    def runner_of(kernels):
+        sinks = kernels.vector(3 * noise(heads))
+        attention = Attention(cache=FIRST, query_heads=heads, scale=0.2, latent=latent, sinks=sinks)
+
+        def compute(operations, rows):
+            parts = [operations.columns(rows, [range(sum(widths[:at]), sum(widths[: at + 1]))]) for at in range(3)]
+            angles = operations.angles(Rope((0.1,) * (turning // 2)))
+            return operations.attend(operations.write_latent(*parts, angles, attention, heads == 3), attention)
+
+        runner = runner_for(kernels, table, compute, [Paged(1, widths[2] // 2)], block_size, count)
+        runner.forward(StepPlan([Chunk(0, [270] * 270, [blocks])], []))  # leaves NaN in every slot
+        return runner
+
+    def pieces(runner, *ends):
+        return torch.cat(
+            [run(runner, [Chunk(a, list(range(a, b)), [blocks])]) for a, b in zip((0, *ends), ends, strict=False)]
+        )
+
+    whole, runner = pieces(runner_of(CpuKernels(name, dtype, 1)), 270), runner_of(CpuKernels(name, dtype, 3))
+    tolerance = 3e-2 if dtype == torch.bfloat16 else 3e-5
+    torch.testing.assert_close(whole, pieces(runner_of(ReferenceKernels(dtype)), 270), atol=tolerance, rtol=0)
+    assert torch.equal(whole, pieces(runner, 37, 268, 269, 270))
+    assert torch.equal(whole[[260, 269]], run(runner, [Chunk(at, [at], [blocks]) for at in (260, 269)]))  # one prefix
 
 
 @settings(max_examples=30)

@@ -76,3 +76,13 @@ def test_candidates_inside_a_character_keep_their_bytes():
     candidates = response.choices[0].logprobs.content[0].top_logprobs
     assert len({bytes(candidate.bytes) for candidate in candidates}) == 10
     assert 0x80 <= candidates[0].bytes[0] < 0xC0  # a continuation byte
+
+
+def test_pythia_equals_transformers():
+    """Its activations are so large that transformers' own float32 is 2e-4 off, so the oracle is float64."""
+    name = "EleutherAI/pythia-160m"
+    with load_engine(name, "native", dtype="float32") as engine:
+        responses = engine.infer(PROMPTS[:2], GREEDY | {"max_tokens": 16})
+    oracle = Oracle(name, torch.float64)
+    for response in responses:
+        assert_greedy_like(oracle, response)

@@ -113,7 +113,8 @@ def _modules(tensors: Mapping[str, torch.Tensor], recipe: _Recipe, architecture:
         if len(pair) < 2:
             raise InvalidRequestError(f"it has only lora_{next(iter(pair))} for {saved}")
         name, rank = architecture.names.own_name(saved), recipe.rank(saved)
-        if name is None and not pair["B"].any():  # training on text leaves those of a vision tower at zero
+        # Training on text leaves those of a vision or audio tower at zero.
+        if (name is None or architecture.names.skips(name)) and not pair["B"].any():
             continue
         if name not in shapes or name is None:
             raise UnsupportedError(f"{saved} is not a dense projection in a layer of this model's text decoder")
