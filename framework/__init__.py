@@ -27,6 +27,8 @@ __all__ = [
     "InvalidRequestError",
     "LoadError",
     "Metric",
+    "Pooled",
+    "RankedDocument",
     "RequestCancelledError",
     "RequestConfig",
     "ResultTimeoutError",
@@ -50,6 +52,7 @@ _MODULES = (
     "runtime.load",
     "contract.requests",
     "contract.responses",
+    "contract.pooling",
     "contract.reports",
     "contract.metrics",
     "contract.base",
@@ -76,6 +79,7 @@ if TYPE_CHECKING:
         UnsupportedError,
     )
     from framework.contract.metrics import InferStats, Metric
+    from framework.contract.pooling import Pooled, RankedDocument
     from framework.contract.reports import EngineInfo, EngineStats
     from framework.contract.requests import InferRequest, RequestConfig
     from framework.contract.responses import (

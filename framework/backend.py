@@ -5,6 +5,7 @@ from framework.contract.download import download
 from framework.contract.errors import engine_error, missing_extra, one_line, unknown_name
 from framework.contract.image_parts import with_image_parts
 from framework.contract.options import EngineOptions, LocalOptions
+from framework.contract.pooling import PoolingConfig, PoolingInput, PoolingMode
 from framework.contract.responses import FinishReason, TokenLogprob, TopLogprob
 from framework.contract.schema import StrictModel
 from framework.contract.seeds import RepeatSeeds, fresh_seed
@@ -25,6 +26,9 @@ from framework.pipeline.output.choice import Token
 from framework.pipeline.output.deltas import merge_delta
 from framework.pipeline.output.generation import Generation
 from framework.pipeline.output.thinking import ThoughtSplitter
+from framework.pipeline.pooling.finishing import finish_pooling
+from framework.pipeline.pooling.pooler import Pooler
+from framework.pipeline.pooling.reading import read_pooler
 from framework.pipeline.prepare.control_tokens import ControlTokens
 from framework.pipeline.prepare.preparer import ModelText, PreparedRequest
 from framework.pipeline.schemas.classes import schema_of
@@ -57,6 +61,10 @@ __all__ = [
     "LoopThread",
     "ModelOrigin",
     "ModelText",
+    "Pooler",
+    "PoolingConfig",
+    "PoolingInput",
+    "PoolingMode",
     "PreparedRequest",
     "PromptImage",
     "RepeatSeeds",
@@ -82,6 +90,7 @@ __all__ = [
     "enforceable_schema",
     "engine_error",
     "explain_failures",
+    "finish_pooling",
     "fresh_seed",
     "given_tokenizer",
     "lazy_weights",
@@ -92,6 +101,7 @@ __all__ = [
     "named_tensors",
     "one_line",
     "parse_answer",
+    "read_pooler",
     "registered",
     "require_memory",
     "run_in_lane",

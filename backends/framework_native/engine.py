@@ -27,10 +27,12 @@ from framework_native.intake import Intake
 from framework_native.kernels.runner import Runner
 from framework_native.loading import load_rank
 from framework_native.models.adapter import read_adapter
+from framework_native.models.blocks.ends import LmHead
 from framework_native.models.sources import model_name, new_weights, open_model
 from framework_native.options import NativeOptions
 from framework_native.parallel.ranks import start_ranks
 from framework_native.placement import choose_gpu
+from framework_native.pooling_stepper import PoolingStepper
 from framework_native.scheduling.scheduler import Scheduler
 from framework_native.speculation.choice import (
     DraftModel,
@@ -63,12 +65,15 @@ class NativeEngine(SteppingEngine):
                 (checkpoint.config() if checkpoint else source.module.config) if architecture.takes_images else None
             )
             companions = load_companions(checkpoint or source.module, options, config)
+            pooler, context = source.pooler, context_length(options, architecture.context)
+            if pooler is not None and has_draft_model(options):
+                raise InvalidRequestError(f"{source.name} does not generate, so it has no use for a draft model")
             blueprint = Blueprint(
                 name=source.name,
                 architecture=architecture,
                 weights=source.weights,
                 options=options.model_copy(update={"tokenizer": None}),  # ranks need none, and it may not pickle
-                context=context_length(options, architecture.context),
+                context=pooler.context(context, companions.tokenizer, options.max_model_len) if pooler else context,
                 gpu=gpu,
             )
             # Before the KV pool, which takes the memory that is left.
@@ -81,7 +86,8 @@ class NativeEngine(SteppingEngine):
             context, context_option = _context_within_pool(blueprint, loaded.cache.num_blocks)
             text = ModelText(
                 tokenizer=companions.tokenizer,
-                generation_config=companions.generation_config,
+                generation_config={} if pooler else companions.generation_config,
+                pooler=pooler,
                 vocab_size=architecture.vocab_size,
                 context=context,
                 context_option=context_option,
@@ -89,8 +95,9 @@ class NativeEngine(SteppingEngine):
                 no_images="the native engine takes images only for SmolVLM, Idefics3 and LLaVA, and this model is none",
             )
             info = _info(blueprint, loaded, checkpoint.revision if checkpoint else None, context)
+            info = info.model_copy(update=pooler.info() if pooler else {"task": "generate"})
             self._architecture, self._options = architecture, blueprint.options
-            proposer = choose_proposer(blueprint, loaded, draft)
+            proposer = None if pooler else choose_proposer(blueprint, loaded, draft)
             self._adapters = Adapters()
             intake = Intake(self._adapters, encoder, options.enable_jump_forward)
             stepper = _stepper(blueprint, loaded, runner, intake, proposer)
@@ -174,7 +181,8 @@ def _stepper(
         options.enable_prefix_caching,
     )
     speculator = Speculator(scheduler, proposer) if proposer else None
-    return NativeStepper(scheduler, runner, intake, speculator, loaded.weight_bytes, loaded.unit_bytes)
+    kind = NativeStepper if isinstance(blueprint.architecture.head, LmHead) else PoolingStepper
+    return kind(scheduler, runner, intake, speculator, loaded.weight_bytes, loaded.unit_bytes)
 
 
 def _info(blueprint: Blueprint, loaded: Loaded, revision: str | None, context: int) -> EngineInfo:

@@ -39,6 +39,8 @@ class Intake:
         if request.source.adapter is not None:
             sequence.adapter = self.adapters.pin(generation, request.source.adapter)
             sequence.extra_keys.append((0, sequence.adapter.encode()))
+        if request.pooling is not None:  # it wants rows as logits are wanted, the last position's included
+            sequence.generates, sequence.wanted_from = True, request.pooling.first
         if request.images:
             self.unseen[sequence] = None
         return sequence

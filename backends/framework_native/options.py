@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from framework.backend import LocalOptions, available_cores
+from framework.backend import LocalOptions, PoolingMode, available_cores
 
 
 class NativeOptions(LocalOptions):
@@ -13,6 +13,7 @@ class NativeOptions(LocalOptions):
         *("threads", "tensor_parallel_size", "enforce_eager", "kernels", "quantization", "batch_invariant"),
     )
 
+    pooling: PoolingMode | None = None  # makes it an embedding model, pooled in this way
     block_size: int | None = Field(default=None, ge=1, le=4096)
     num_blocks: int | None = Field(default=None, ge=1, lt=2**31)
     max_num_seqs: int = Field(default=256, ge=1, le=65_536)

@@ -9,18 +9,22 @@ from typing import Any
 import torch
 from pydantic import Field
 
-from framework import EngineInfo
+from framework import Capabilities, EngineInfo
 from framework.backend import (
     Checkpoint,
     LocalOptions,
     ModelText,
+    Pooler,
+    PoolingMode,
     SteppingEngine,
     context_length,
     explain_failures,
     load_companions,
+    read_pooler,
 )
 from framework_transformers import CAPABILITIES
 from framework_transformers.loading import check_given_model, load_model
+from framework_transformers.pooling import PoolingStepper
 from framework_transformers.probe import fastest_faithful
 from framework_transformers.stepper import TransformersStepper
 from framework_transformers.weights import checked_update
@@ -37,6 +41,7 @@ class TransformersOptions(LocalOptions):
     max_num_seqs: int = Field(default=32, ge=1)
     max_num_batched_tokens: int = Field(default=2048, ge=1)  # prompts prefilled together, padding included
     enable_jump_forward: bool = True
+    pooling: PoolingMode | None = None  # makes it an embedding model, pooled in this way
 
 
 class TransformersEngine(SteppingEngine):
@@ -47,31 +52,28 @@ class TransformersEngine(SteppingEngine):
         if isinstance(model, str | os.PathLike):
             origin = Checkpoint(model, options)
             name, revision, config = origin.name, origin.revision, origin.config()
+            pooler = read_pooler(origin, options.pooling)
         else:
-            check_given_model(model, options)
+            pooler = check_given_model(model, options, options.pooling)
             origin, config = model, model.config
             name, revision = config.name_or_path or type(model).__name__, None
         companions = load_companions(origin, options, config if config.model_type in _IMAGE_MODELS else None)
         if isinstance(origin, Checkpoint):
-            model = load_model(origin, config, options)
+            model = load_model(origin, config, options, pooler)
+        self._model, self._options = weakref.ref(model), options.model_copy(update={"tokenizer": None})
+        self._pooler = pooler
+        if pooler is not None:
+            text = _pooled_text(model.config.get_text_config(), companions.tokenizer, pooler, options)
+            info = _info(model, name, revision, text.context, pooler.info())
+            pooling = PoolingStepper(model, pooler, options.max_num_seqs, options.max_num_batched_tokens)
+            super().__init__(pooling, info, Capabilities(), text, options)
+            return
 
         with explain_failures(name):
             runnable, vocab_size = fastest_faithful(model)
         images = companions.images if runnable.shortcuts.cache else None  # or they would be encoded for each token
         context = _context(model.config.get_text_config(), options)
-        more: dict[str, Any] = {"hidden_size": getattr(model.config.get_text_config(), "hidden_size", None)}
-        info = EngineInfo(
-            backend="transformers",
-            version=version("transformers"),
-            model=name,
-            revision=revision,
-            device=str(model.device),
-            dtype=str(model.dtype).removeprefix("torch."),
-            kernels=model.config._attn_implementation,
-            threads=torch.get_num_threads(),
-            max_model_len=context,
-            **more,
-        )
+        info = _info(model, name, revision, context, {"task": "generate"})
         text = ModelText(
             tokenizer=companions.tokenizer,
             generation_config=companions.generation_config,
@@ -90,13 +92,11 @@ class TransformersEngine(SteppingEngine):
             capabilities = capabilities.refused_when(
                 "prompt_logprobs", lambda each: each.prompt_logprobs is not None, reason
             )
-        self._model, self._options = weakref.ref(model), options.model_copy(update={"tokenizer": None})
         super().__init__(stepper, info, capabilities, text, options)
-        logger.info("%s: %s on %s, %d threads", info.model, info.dtype, info.device, info.threads)
 
     def update_weights(self, weights: Any) -> int:
         self.require_usable()
-        updates = checked_update(self._model(), weights, self._options)
+        updates = checked_update(self._model(), weights, self._options, self._pooler)
 
         @torch.inference_mode()
         def write() -> None:
@@ -112,6 +112,31 @@ class TransformersEngine(SteppingEngine):
 
     def wake(self) -> None:
         self.set_asleep(False, lambda: None)
+
+
+def _info(model: Any, name: str, revision: str | None, context: int, task: dict[str, Any]) -> EngineInfo:
+    info = EngineInfo(
+        backend="transformers",
+        version=version("transformers"),
+        model=name,
+        revision=revision,
+        device=str(model.device),
+        dtype=str(model.dtype).removeprefix("torch."),
+        kernels=model.config._attn_implementation,
+        threads=torch.get_num_threads(),
+        max_model_len=context,
+        hidden_size=getattr(model.config.get_text_config(), "hidden_size", None),
+        **task,
+    )
+    logger.info("%s: %s on %s, %d threads", info.model, info.dtype, info.device, info.threads)
+    return info
+
+
+def _pooled_text(config: Any, tokenizer: Any, pooler: Pooler, options: LocalOptions) -> ModelText:
+    context = pooler.context(_context(config, options), tokenizer, options.max_model_len)
+    return ModelText(
+        tokenizer=tokenizer, generation_config={}, vocab_size=config.vocab_size, context=context, pooler=pooler
+    )
 
 
 def _context(config: Any, options: LocalOptions) -> int:

@@ -1,5 +1,6 @@
 """Getting a transformers model that is ready to run."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -8,17 +9,21 @@ from framework import InvalidRequestError, UnsupportedError
 from framework.backend import (
     Checkpoint,
     LocalOptions,
+    Pooler,
+    PoolingMode,
     explain_failures,
     load_pretrained,
     one_line,
+    read_pooler,
     require_memory,
     torch_dtype,
 )
 
 
-def load_model(checkpoint: Checkpoint, config: Any, options: LocalOptions) -> Any:
-    checkpoint.require_language_model()
-    kind = _auto_class(checkpoint, config)
+def load_model(checkpoint: Checkpoint, config: Any, options: LocalOptions, pooler: Pooler | None = None) -> Any:
+    if pooler is None:
+        checkpoint.require_language_model()
+    kind, settings = _pooling_class(checkpoint, config, pooler) if pooler else (_auto_class(checkpoint, config), {})
     device = _device(options.device)
     saved_dtype = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
     # Merged into 16 bits, much of an adapter's change would be rounded away.
@@ -32,7 +37,7 @@ def load_model(checkpoint: Checkpoint, config: Any, options: LocalOptions) -> An
         # Older releases choose an attention that drops the cap without a word.
         is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         attention = {"attn_implementation": "eager"} if is_capped else {}
-        return load_pretrained(checkpoint, kind, **attention, dtype=dtype).to(device)
+        return load_pretrained(checkpoint, kind, **attention, **settings, dtype=dtype).to(device)
 
 
 def _auto_class(checkpoint: Checkpoint, config: Any) -> Any:
@@ -50,14 +55,34 @@ def _auto_class(checkpoint: Checkpoint, config: Any) -> Any:
     raise UnsupportedError(f"it runs models that write text from text, and {config.model_type} is not one")
 
 
-def check_given_model(model: Any, options: LocalOptions) -> None:
+def _pooling_class(checkpoint: Checkpoint, config: Any, pooler: Pooler) -> tuple[Any, dict[str, Any]]:
+    """The auto class, and arguments for the model."""
+    import transformers
+
+    own_code = checkpoint.raw_config.get("auto_map", {})
+    if pooler.model_class.endswith("RewardModel") and "AutoModel" in own_code:
+        if not checkpoint.source["trust_remote_code"]:
+            raise UnsupportedError(f"a {pooler.model_class} is the model's own code, which needs trust_remote_code")
+        return transformers.AutoModel, {}
+    if pooler.task == "token_classify":
+        return transformers.AutoModelForTokenClassification, {}
+    if pooler.task == "classify":
+        return transformers.AutoModelForSequenceClassification, {}
+    if config.model_type in ("t5", "mt5", "umt5"):  # saved without a decoder
+        return transformers.AutoModelForTextEncoding, {}
+    kind = None if "AutoModel" in own_code else transformers.MODEL_MAPPING.get(type(config), None)
+    has_pooler = isinstance(kind, type) and "add_pooling_layer" in inspect.signature(kind).parameters
+    return transformers.AutoModel, {"add_pooling_layer": False} if has_pooler else {}
+
+
+def check_given_model(model: Any, options: LocalOptions, mode: PoolingMode | None) -> Pooler | None:
     """The caller's model is used as it is, so options that would change it are refused."""
     if not (hasattr(model, "forward") and hasattr(model, "config")):
         raise InvalidRequestError(f"model must be a hub id, a folder or a transformers model, not {model!r:.60}")
-    if (
-        getattr(model, "generation_config", None) is None
-        or getattr(model, "main_input_name", "input_ids") != "input_ids"
-    ):
+    pooler = read_pooler(model, mode)
+    if (pooler is None and getattr(model, "generation_config", None) is None) or getattr(
+        model, "main_input_name", "input_ids"
+    ) != "input_ids":
         raise UnsupportedError(f"it runs models that write text from text, and {type(model).__name__} is not one")
     for name in ("dtype", "device"):
         actual, wanted = str(getattr(model, name)).removeprefix("torch."), getattr(options, name)
@@ -65,6 +90,7 @@ def check_given_model(model: Any, options: LocalOptions) -> None:
             raise InvalidRequestError(f"{name} is {wanted}, but the model in memory has {actual}; convert it first")
     if options.revision is not None:
         raise InvalidRequestError("revision applies to hub models, and this one is in memory")
+    return pooler
 
 
 def _device(name: str) -> torch.device:

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 
 from framework import InvalidRequestError
-from framework.backend import Checkpoint, LazyWeight, LocalOptions, lazy_weights, unknown_name, unwrapped
+from framework.backend import Checkpoint, LazyWeight, LocalOptions, Pooler, lazy_weights, unknown_name, unwrapped
 from framework_transformers.loading import load_model
 
 
-def checked_update(model: Any, given: Any, options: LocalOptions) -> list[tuple[torch.Tensor, LazyWeight]]:
+def checked_update(
+    model: Any, given: Any, options: LocalOptions, pooler: Pooler | None
+) -> list[tuple[torch.Tensor, LazyWeight]]:
     """Each of the model's tensors that is to change, with its new values. It changes nothing itself."""
     if isinstance(given, torch.nn.Module) and unwrapped(given) is unwrapped(model):
         return []  # the caller trains the very model that runs here
@@ -18,7 +20,7 @@ def checked_update(model: Any, given: Any, options: LocalOptions) -> list[tuple[
         dtype = str(model.dtype).removeprefix("torch.")
         options = options.model_copy(update={"revision": None, "device": "cpu", "dtype": dtype})
         checkpoint = Checkpoint(given, options)
-        given = load_model(checkpoint, checkpoint.config(), options)
+        given = load_model(checkpoint, checkpoint.config(), options, pooler)
     own = {_bare(name): each for name, each in model.state_dict().items()}
     has_adapters = any(".base_layer." in name for name in own)
     updates: dict[object, tuple[torch.Tensor, LazyWeight]] = {}

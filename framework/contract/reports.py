@@ -1,5 +1,7 @@
 """What a loaded engine says about itself."""
 
+from typing import Literal
+
 from pydantic import BaseModel, ConfigDict
 
 
@@ -21,6 +23,10 @@ class EngineInfo(_Report):
     max_model_len: int  # 0 where a server does not say
     hidden_size: int | None = None  # of the states that return_hidden_states gives
     batch_invariant: bool = False
+    task: Literal["generate", "embed", "classify", "token_classify"] | None = None  # None where a server does not say
+    labels: list[str] | None = None  # a classifier's, in the order of its logits
+    embedding_size: int | None = None
+    prompts: dict[str, str] | None = None  # an embedding model's, by name
 
 
 class EngineStats(_Report):

@@ -9,6 +9,7 @@ from framework.contract.capabilities import FEATURES, NEUTRAL_VALUES, Capabiliti
 from framework.contract.errors import BatchError, InferError, InvalidRequestError, UnsupportedError
 from framework.contract.metrics import Metric
 from framework.contract.options import EngineOptions
+from framework.contract.pooling import PoolingConfig, PoolingInput
 from framework.contract.reports import EngineInfo, EngineStats
 from framework.contract.requests import ConfigLike, RequestLike
 from framework.pipeline.output.generation import Generation
@@ -136,6 +137,18 @@ class BareEngine(InferEngine):
 
     async def score_async(self, pairs: Iterable[Any], **kwargs: Any) -> list[Any]:
         return list(await self._own("score_async", "cannot score")(pairs, **kwargs))
+
+    def run_pooling(
+        self, inputs: list[PoolingInput], config: PoolingConfig, return_exceptions: bool, use_tqdm: bool
+    ) -> list[Any]:
+        pool = self._own("pool", f"cannot {config.task}")
+        return list(pool(inputs=inputs, return_exceptions=return_exceptions, **config.model_dump(exclude_unset=True)))
+
+    async def run_pooling_async(
+        self, inputs: list[PoolingInput], config: PoolingConfig, return_exceptions: bool
+    ) -> list[Any]:
+        pool, options = self._own("pool_async", f"cannot {config.task}"), config.model_dump(exclude_unset=True)
+        return list(await pool(inputs=inputs, return_exceptions=return_exceptions, **options))
 
     def tokenize(self, value: RequestLike) -> list[int]:
         return list(self._own("tokenize", "has no tokenizer")(value))

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
@@ -13,11 +14,15 @@ from framework.contract.capabilities import Capabilities
 from framework.contract.errors import EngineError, InferError, InvalidRequestError, UnsupportedError, unknown_name
 from framework.contract.metrics import Metric
 from framework.contract.options import EngineOptions
+from framework.contract.pooling import Pooled, PoolingConfig, PoolingInput
 from framework.contract.reports import EngineInfo, EngineStats
 from framework.contract.requests import ConfigLike, InferRequest, RequestLike, require_list
 from framework.contract.responses import Score
 from framework.contract.seeds import RepeatSeeds
 from framework.pipeline.output.generation import Generation
+from framework.pipeline.pooling.finishing import as_pooled
+from framework.pipeline.pooling.inputs import PoolingPreparer
+from framework.pipeline.pooling.pooler import wrong_task
 from framework.pipeline.prepare.preparer import (
     ModelText,
     PreparedRequest,
@@ -30,12 +35,13 @@ from framework.pipeline.prepare.support import Support
 from framework.runtime.batch import Collector, Configs, Outcome, pair_with_configs, raise_failures
 from framework.runtime.fingerprint import fingerprint_of
 from framework.runtime.handle import ChunkStream, InferHandle, require_process
-from framework.runtime.lanes import prepare_in_lane
+from framework.runtime.lanes import prepare_in_lane, run_in_lane, size_of
+from framework.runtime.pooling import PoolingMethods
 from framework.runtime.scoring import Pair, Scoring, shares
 from framework.runtime.search.driver import Searches
 
 
-class InferEngine(BaseInferEngine, ms_swift.EngineNames):
+class InferEngine(BaseInferEngine, PoolingMethods, ms_swift.EngineNames):
     """A backend subclasses this and supplies `start`. Any number of threads and event loops may share one engine."""
 
     steered = False  # whether the backend writes through `framework.decoding`
@@ -278,6 +284,35 @@ class InferEngine(BaseInferEngine, ms_swift.EngineNames):
         groups = (scores[first : first + len(labels)] for first in range(0, len(scores), len(labels)))
         return [dict(zip(labels, shares(group, normalize), strict=True)) for group in groups]
 
+    def run_pooling(
+        self, inputs: list[PoolingInput], config: PoolingConfig, return_exceptions: bool, use_tqdm: bool
+    ) -> list[Pooled | InferError]:
+        started = self._launch_valid(self._prepare_pooling(inputs, config, return_exceptions))
+        with Collector((), use_tqdm, len(started)) as collector:
+            for index, pending in enumerate(started):
+                collector.add(index, pending)
+            results = {index: as_pooled(outcome) for index, outcome in collector.drain()}
+        return [results[index] for index in range(len(results))]
+
+    async def run_pooling_async(
+        self, inputs: list[PoolingInput], config: PoolingConfig, return_exceptions: bool
+    ) -> list[Pooled | InferError]:
+        prepare = functools.partial(self._prepare_pooling, inputs, config, return_exceptions)
+        size = size_of([[vars(each) if isinstance(each, InferRequest) else each for each in inputs]])
+        started = self._launch_valid(await run_in_lane(prepare, size))
+        results: list[Pooled | InferError] = []
+        try:
+            for pending in started:
+                try:
+                    results.append(as_pooled(await pending) if isinstance(pending, InferHandle) else pending)
+                except InferError as error:
+                    results.append(error)
+        finally:
+            for pending in started:
+                if isinstance(pending, InferHandle):
+                    pending.cancel()
+        return results
+
     def tokenize(self, value: RequestLike) -> list[int]:
         """The ids of a bare text, with no special token added; or of a request, as the model would get them."""
         encoder = self._token_preparer().encoder
@@ -298,6 +333,35 @@ class InferEngine(BaseInferEngine, ms_swift.EngineNames):
         prepared = self.preparer.prepare(request, config, repeats)
         self.check_request(prepared)
         return self.adapt_request(prepared)
+
+    def _prepare_pooling(
+        self, inputs: list[PoolingInput], config: PoolingConfig, return_exceptions: bool
+    ) -> list[PreparedRequest | InferError]:
+        self.require_usable()
+        if self.model_text is None:
+            raise UnsupportedError(f"the {self.info.backend} backend cannot {config.task}")
+        if self._pooling_preparer is None:
+            raise wrong_task("generate", config.task)
+        self._pooling_preparer.check(config)
+        prepared: list[PreparedRequest | InferError] = []
+        for index, value in enumerate(inputs):
+            try:
+                self.check_request(request := self._pooling_preparer.prepare(value, config))
+                prepared.append(request)
+            except (InvalidRequestError, UnsupportedError) as error:
+                if not return_exceptions:
+                    raise type(error)(f"input {index}: {error}") from error.__cause__
+                prepared.append(error)
+        return prepared
+
+    @functools.cached_property
+    def _pooling_preparer(self) -> PoolingPreparer | None:
+        preparer = self._token_preparer()
+        return preparer.text.pooler and PoolingPreparer(preparer, preparer.text.pooler)
+
+    def _launch_valid(self, requests: Sequence[PreparedRequest | InferError]) -> list[InferHandle | InferError]:
+        handles = iter(self._launch([each for each in requests if not isinstance(each, InferError)]))
+        return [each if isinstance(each, InferError) else next(handles) for each in requests]
 
     def _launch_unless_invalid(self, *arguments: Any) -> InferHandle | InferError:
         try:

@@ -36,6 +36,10 @@ _OPERATIONAL_INFO = frozenset(
         "matmuls",
         "products",
         "hidden_size",
+        "task",
+        "labels",
+        "embedding_size",
+        "prompts",
     }
 )
 # For options that no options class declares, such as vLLM's own arguments.
@@ -128,6 +132,8 @@ def fingerprint_of(
             "tool_template": digest(templates.get("tool_use")) if isinstance(templates, dict) else None,
             "eos_ids": sorted(defaults.eos_ids(text.generation_config, text.tokenizer)),
         }
+        if text.pooler is not None:
+            facts["pooling"] = text.pooler.digest()
     return {"tokenizer": None} | facts
 
 

@@ -43,13 +43,13 @@ async def run_in_lane(task: Callable[[], Result], size: int, *, compiles: bool =
 async def prepare_in_lane(prepare: Callable[[Any, Any], Result], request: Any, config: Any) -> Result:
     given = [vars(each) if isinstance(each, BaseModel) else each for each in (request, config)]
     compiles = any(each.get(name) for each in given if isinstance(each, Mapping) for name in _MAY_COMPILE)
-    size = _size_of(given)
+    size = size_of(given)
     if isinstance(given[0], Mapping) and given[0].get("images"):  # a small file may hold many pixels
         size = max(size, SMALL_TASK)
     return await run_in_lane(functools.partial(prepare, request, config), size, compiles=compiles)
 
 
-def _size_of(values: list[Any]) -> int:
+def size_of(values: list[Any]) -> int:
     """It stops counting at the last lane, so it is quick whatever it is given."""
     size, waiting = 0, [*values]
     while waiting and size < _LANE_STARTS[-1]:

@@ -172,7 +172,10 @@ def test_eos_comes_from_the_config_where_the_generation_config_has_none(tmp_path
 def test_a_classifier_or_an_embedder_writes_no_text(copy, tmp_path, backend):
     config = tiny.random_model(tie_word_embeddings=True, num_labels=1).config
     classifier = tiny.save(tmp_path / "classifier", transformers.LlamaForSequenceClassification(config))
-    with pytest.raises(UnsupportedError, match="LlamaForSequenceClassification"):
+    with load_engine(classifier, backend) as engine, pytest.raises(UnsupportedError, match="cannot generate"):
+        engine.infer(["Hi"])
+    tiny.edit_config(classifier, architectures=["LlamaForQuestionAnswering"])
+    with pytest.raises(UnsupportedError, match="LlamaForQuestionAnswering"):
         load_engine(classifier, backend)
     (copy / "modules.json").write_text(json.dumps([{"type": "sentence_transformers.models.Pooling"}]))
     with pytest.raises(UnsupportedError, match="sentence-transformers"):

@@ -21,7 +21,7 @@ PUBLIC = {
     "framework": """
         load_engine list_backends compare Comparison run_batch Backend Capabilities hookimpl
         BaseInferEngine InferEngine InferHandle EngineInfo EngineStats Metric InferStats InferRequest RequestConfig
-        ChatCompletionResponse ChatCompletionResponseChoice ChatMessage ToolCall UsageInfo Score
+        ChatCompletionResponse ChatCompletionResponseChoice ChatMessage ToolCall UsageInfo Score Pooled RankedDocument
         ChatCompletionStreamResponse ChatCompletionResponseStreamChoice DeltaMessage
         InferError InvalidRequestError UnsupportedError EngineError LoadError AccessError BatchError
         RequestCancelledError ResultTimeoutError""",
@@ -30,6 +30,7 @@ PUBLIC = {
         ModelText Vocabulary PreparedRequest Generation Token TokenLogprob TopLogprob FinishReason with_image_parts
         Checkpoint load_pretrained context_length given_tokenizer available_cores available_memory require_memory
         engine_error explain_failures one_line unknown_name ToolFormat WrittenCall
+        Pooler PoolingConfig PoolingInput PoolingMode read_pooler finish_pooling
         as_engine ModelOrigin unidentified StrictModel missing_extra
         registered Background run_in_lane SMALL_TASK RepeatSeeds fresh_seed
         load_companions torch_dtype named_tensors unwrapped ImagePrompts PromptImage ControlTokens download

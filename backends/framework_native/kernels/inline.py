@@ -3,8 +3,9 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 
 from framework.backend import Token
@@ -59,6 +60,12 @@ class InlineRunner(ABC, Generic[Packed]):
                 sampled = with_states(sampled, own, self.compute_states(rows).numpy()[wanted].tolist())
             tokens += sampled
         return lambda: tokens
+
+    def head_rows(self, plan: StepPlan) -> Any:
+        self.forward(plan)
+        rows = range(len(plan.logit_rows))
+        parts = [self.compute_logits(rows[first : first + LOGIT_ROWS]).numpy().copy() for first in rows[::LOGIT_ROWS]]
+        return np.concatenate(parts) if parts else np.empty((0, 0), np.float32)
 
     def update_weights(self, weights: Weights) -> int:
         return self._model.update(weights)

@@ -1,7 +1,7 @@
 """What the engine may ask of a loaded model: steps, and changes between them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import torch
 
@@ -57,6 +57,9 @@ class Runner(Protocol):
 
     def start(self, plan: StepPlan, draws: Sequence[Draw]) -> ReadTokens:
         """The draws are in the order of their rows, which count the plan's `logit_rows`."""
+
+    def head_rows(self, plan: StepPlan) -> Any:
+        """In place of `start`, for a model that is pooled: its head's result for the `logit_rows`, as a NumPy array."""
 
     def update_weights(self, weights: Weights) -> int:
         """Replaces those of the model's tensors that `weights` has. Returns by how many bytes the weights grew."""

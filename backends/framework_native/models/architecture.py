@@ -7,6 +7,7 @@ from typing import Any
 from framework import InvalidRequestError
 from framework_native.models.blocks.block import Block
 from framework_native.models.blocks.ends import Embedding, LmHead
+from framework_native.models.blocks.pooling_heads import ClassifierHead, PoolingHead
 from framework_native.models.config import ModelConfig
 from framework_native.models.linear import Linear
 from framework_native.models.names import Stacked, TensorNames
@@ -25,7 +26,7 @@ class Architecture(ModelConfig):
     names: TensorNames
     embedding: Embedding
     blocks: tuple[Block, ...]  # in the order that they run; a layer is usually two
-    head: LmHead
+    head: LmHead | PoolingHead | ClassifierHead
     takes_images: bool = False  # its vision side gives vectors that stand in for tokens, and attention stays causal
 
     def __post_init__(self) -> None:
@@ -56,7 +57,9 @@ class Architecture(ModelConfig):
         return {name: each for block in self.blocks for name, each in block.stacked_tensors(self.hidden_size).items()}
 
     def tied_tensors(self) -> tuple[str, ...]:
-        return (f"{self.embedding.module}.weight", f"{self.head.module}.weight") if self.head.tied else ()
+        if not (isinstance(self.head, LmHead) and self.head.tied):
+            return ()
+        return f"{self.embedding.module}.weight", f"{self.head.module}.weight"
 
     def check_ranks(self, ranks: int) -> None:
         most, things = min(block.most_ranks() for block in self.blocks)

@@ -16,7 +16,7 @@ logger = logging.getLogger("framework.native")
 def describe(checkpoint: Checkpoint, options: LocalOptions) -> Architecture:
     """Raises UnsupportedError for anything in the config that the decoder does not implement."""
     _family(checkpoint.raw_config.get("model_type"))  # before transformers is asked, which may not know the type
-    if options.trust_remote_code and "AutoModelForCausalLM" in checkpoint.raw_config.get("auto_map", {}):
+    if options.trust_remote_code and any("AutoModel" in name for name in checkpoint.raw_config.get("auto_map", {})):
         raise UnsupportedError("it cannot run a model's own code")
     return describe_config(checkpoint.config(), options)
 
@@ -28,6 +28,8 @@ def describe_config(config: Any, options: LocalOptions) -> Architecture:
 def describe_settings(settings: Settings, max_model_len: int | None) -> Architecture:
     description = _family(settings.take("model_type")).describe
     settings.expect("is_causal", True)
+    for name in ("num_labels", "sentence_transformers", "sbert_ce_default_activation_function"):  # a classifier's
+        settings.take(name, None)
     function = pkgutil.resolve_name(description) if isinstance(description, str) else description
     architecture: Architecture = function(settings, max_model_len)
     settings.refuse_unread()

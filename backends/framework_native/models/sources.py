@@ -7,12 +7,15 @@ from typing import Any
 import torch
 
 from framework import InvalidRequestError, UnsupportedError
-from framework.backend import Checkpoint, LocalOptions, base_model, explain_failures, lazy_weights
+from framework.backend import Checkpoint, Pooler, base_model, explain_failures, lazy_weights, read_pooler
 from framework_native.models.adapter import read_adapter
 from framework_native.models.architecture import Architecture
+from framework_native.models.blocks.pooling_heads import PoolingHead
 from framework_native.models.families import describe, describe_config
 from framework_native.models.in_memory import weights_in_memory
+from framework_native.models.pooling import with_pooling_head
 from framework_native.models.weights import WeightFiles, Weights
+from framework_native.options import NativeOptions
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Source:
     weights: Weights
     checkpoint: Checkpoint | None = None
     module: Any = None  # the model in memory, without its wrappers
+    pooler: Pooler | None = None
 
 
 def model_name(model: Any) -> str:
@@ -31,13 +35,16 @@ def model_name(model: Any) -> str:
     return getattr(model, "name_or_path", "") or type(model).__name__
 
 
-def open_model(model: Any, options: LocalOptions) -> Source:
+def open_model(model: Any, options: NativeOptions) -> Source:
     if isinstance(model, str | os.PathLike):
         checkpoint = Checkpoint(model, options)
-        checkpoint.require_language_model()
         architecture = describe(checkpoint, options)
+        if (pooler := read_pooler(checkpoint, options.pooling)) is None:
+            checkpoint.require_language_model()
+        architecture = with_pooling_head(architecture, pooler)
         adapter = read_adapter(checkpoint.adapter, architecture) if checkpoint.adapter else None
-        return Source(checkpoint.name, architecture, WeightFiles(checkpoint, architecture, adapter), checkpoint)
+        weights = WeightFiles(checkpoint, architecture, adapter)
+        return Source(checkpoint.name, architecture, weights, checkpoint, pooler=pooler)
 
     module, name = base_model(model), model_name(model)
     if not (isinstance(module, torch.nn.Module) and hasattr(module, "config")):
@@ -48,14 +55,17 @@ def open_model(model: Any, options: LocalOptions) -> Source:
     origins = (kind.__module__ for kind in type(module).__mro__)
     if not next(each for each in origins if not each.startswith("torch.distributed.")).startswith("transformers."):
         raise UnsupportedError(f"it cannot run a model's own code, and {type(module).__name__} is not transformers'")
-    architecture = describe_config(module.config, options)
-    return Source(name, architecture, _in_memory(name, model, architecture), module=module)
+    pooler = read_pooler(module, options.pooling)
+    architecture = with_pooling_head(describe_config(module.config, options), pooler)
+    return Source(name, architecture, _in_memory(name, model, architecture), module=module, pooler=pooler)
 
 
-def new_weights(given: Any, architecture: Architecture, options: LocalOptions) -> Weights:
+def new_weights(given: Any, architecture: Architecture, options: NativeOptions) -> Weights:
     """For `Runner.update_weights`. Tensors in memory are not copied, and must not change until that returns."""
     if not isinstance(given, str | os.PathLike | torch.nn.Module):
         return _in_memory("the new weights", given, architecture)
+    if isinstance(architecture.head, PoolingHead):  # a model in memory does not say that it embeds
+        options = options.model_copy(update={"pooling": "mean"})
     with explain_failures(model_name(given)):
         source = open_model(given, options.model_copy(update={"revision": None}))
     if what := architecture.difference(source.architecture):

@@ -81,6 +81,9 @@ class Ranks:
         self._send(self._connections, (plan, draws))
         return self._read
 
+    def head_rows(self, plan: StepPlan) -> Any:
+        return self._call("head_rows", plan)[0]
+
     def update_weights(self, weights: Weights) -> int:
         return sum(self._call("update_weights", for_ranks(weights), weights=weights))
 

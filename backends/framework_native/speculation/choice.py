@@ -77,6 +77,8 @@ def _load_draft(target: Blueprint, tokenizer: Any, num_blocks: int, kernels: Hos
     options = target.options.model_copy(update=settings)
     with explain_failures(f"the draft model {model_name(name)}"):
         source = open_model(name, options)
+        if source.pooler is not None:
+            raise InvalidRequestError(f"the draft model {name} embeds or classifies text, and does not write it")
         if source.checkpoint is not None and source.checkpoint.tokenizer().get_vocab() != tokenizer.get_vocab():
             raise InvalidRequestError(f"the draft model {name} has another tokenizer than {target.name}")
         small = Blueprint(

@@ -14,6 +14,7 @@ from framework.contract.requests import ConfigLike, InferRequest, RequestConfig,
 from framework.contract.seeds import RepeatSeeds, fresh_seed
 from framework.pipeline.constraints.guide import Guidance
 from framework.pipeline.output.message_reader import Reply
+from framework.pipeline.pooling.pooler import Pooler, PoolingRequest, wrong_task
 from framework.pipeline.prepare import defaults
 from framework.pipeline.prepare.prompts import PromptEncoder, require_unicode, to_request
 from framework.pipeline.prepare.reply_planning import ReplyPlanner, plain_reply
@@ -39,6 +40,7 @@ class ModelText:
     encoder_decoder: bool = False  # so an output is a text of its own, and does not continue the prompt
     images: ImagePrompts | None = None  # where the backend runs the vision tower itself
     no_images: str = "this model takes no images"  # what such a backend says where it has none
+    pooler: Pooler | None = None  # of a model that embeds or classifies, and so does not generate
 
 
 def for_model(capabilities: Capabilities, text: ModelText, steered: bool) -> Capabilities:
@@ -72,6 +74,7 @@ class PreparedRequest:
     images: Sequence[PromptImage] = ()
     guidance: Guidance | None = None
     continuations: Sequence[list[int]] = ()  # each choice's tokens, where they are scored and not drawn
+    pooling: PoolingRequest | None = None  # it then ends with `finish_pooling`
 
     @property
     def cache_salt(self) -> str | None:
@@ -189,6 +192,8 @@ class TokenPreparer:
         )
 
     def prepare(self, value: RequestLike, given: ConfigLike, repeats: RepeatSeeds | None = None) -> PreparedRequest:
+        if self.text.pooler is not None:
+            raise wrong_task(self.text.pooler.task, "generate or score text")
         request = self.encoder.to_request(value)
         asked = RequestConfig.snapshot({} if given is None else given)
         config = _with_defaults(greedy_if_beams(asked), self._defaults)

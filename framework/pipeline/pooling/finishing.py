@@ -1,0 +1,26 @@
+"""How a backend ends a pooling request, and how the engine reads the result."""
+
+import numpy as np
+
+from framework.contract.errors import EngineError, InferError
+from framework.contract.pooling import Pooled
+from framework.contract.responses import ChatCompletionResponse
+from framework.pipeline.output.generation import Generation
+from framework.pipeline.pooling.pooler import Floats
+
+
+def finish_pooling(generation: Generation, rows: Floats) -> None:
+    """`rows` are the final states or the head's logits, for each position from the request's `pooling.first` on."""
+    assert generation.request.pooling is not None
+    if np.isfinite(rows).all():
+        generation.extra["pooled"] = generation.request.pooling.reduce(rows)
+        generation.finish(0, "length")
+    else:
+        generation.fail(EngineError("the model's outputs were NaN or infinite"))
+
+
+def as_pooled(outcome: ChatCompletionResponse | InferError) -> Pooled | InferError:
+    if isinstance(outcome, InferError):
+        return outcome
+    usage = outcome.usage
+    return Pooled((outcome.model_extra or {})["pooled"], usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens)
