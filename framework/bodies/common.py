@@ -73,9 +73,9 @@ def read_config(fields: Fields) -> dict[str, Any]:
 def read_cache_salt(fields: Fields) -> dict[str, str]:
     """Either field keeps a client's cache apart, so with both, requests share only where both agree."""
     salt, key = fields.get("cache_salt", str), fields.get("prompt_cache_key", str)
-    if salt and key:
-        salt = hashlib.sha256(json.dumps([salt, key]).encode()).hexdigest()
-    return {"cache_salt": salt or key} if salt or key else {}
+    if key:  # a key is often easy to guess, so it never stands for the salt of the same text
+        salt = hashlib.sha256(json.dumps([salt or None, key]).encode()).hexdigest()
+    return {"cache_salt": salt} if salt else {}
 
 
 def read_template_options(fields: Fields) -> dict[str, Any]:
