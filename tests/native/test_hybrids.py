@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from framework import UnsupportedError, load_engine
 from framework_native.kernels.choice import instruction_sets
+from framework_native.scheduling.scheduler import Scheduler
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "logprobs": True, "ignore_eos": True}
 LOOP, PREFIX = tiny.random_ids(7), tiny.random_ids(70, 1)
@@ -91,3 +92,31 @@ def test_qwen3_5_as_published_loads_and_takes_either_of_its_models_as_new_weight
     tiny.edit_config(folder, text_config=text | {"output_gate_type": "sigmoid"})
     with pytest.raises(UnsupportedError, match="output_gate_type"):
         load_engine(folder, "native")
+
+
+def test_states_far_larger_than_a_block_of_keys_hit_and_do_not_grow_with_the_text(tmp_path, monkeypatch):
+    held, commit = [], Scheduler.commit
+
+    def counted(scheduler, step):
+        commit(scheduler, step)
+        held.append(scheduler.cache.pool.used_by(0))
+
+    def cached(response):
+        return response.usage.prompt_tokens_details.cached_tokens
+
+    monkeypatch.setattr(Scheduler, "commit", counted)
+    model = hybrids.random_model("qwen3_5_text", head_dim=16, linear_key_head_dim=128, linear_value_head_dim=128)
+    prompt, shots, config = tiny.random_ids(300), tiny.random_ids(200, 1), GREEDY | {"max_tokens": 150}
+    with load_engine(tiny.save(tmp_path, model), "native", speculative="off", **FLOAT32) as engine:
+        first = one(engine, ids(prompt), **config)
+        state_bytes = 2 * 4 * 128 * 128 * 4
+        assert max(held) == 1 and engine.stats().kv_bytes < 6 * state_bytes
+        again = one(engine, ids(prompt), **config)
+        turn = one(engine, ids(prompt + first.choices[0].token_ids + LOOP), **GREEDY)
+        without_thinking = one(engine, ids(prompt[:-4] + LOOP * 3), **GREEDY)
+        questions = engine.infer([ids(shots + tiny.random_ids(40, seed)) for seed in range(2, 7)], GREEDY)
+    assert [*map(cached, (first, again, turn, without_thinking))] == [0, 288, 448, 288]
+    assert [*map(cached, questions)] == [0, 0, 192, 192, 192]
+    assert bits(again) == bits(first)
+    for response in (turn, questions[-1]):
+        assert_greedy_like(model, response)

@@ -16,6 +16,8 @@ namespace {
 
 constexpr Index kTokens = 150, kVocabulary = 101, kHidden = 75, kMlp = 90, kQueryHeads = 6, kKvHeads = 2, kHeadDim = 22;
 constexpr Index kRanks = 19, kExperts = 5, kChosen = 2, kChannels = 275, kTaps = 3;
+// A head's values are a strip of vectors, single vectors and a remainder, on every instruction set.
+constexpr Index kHeads = 2, kKeyDim = 7, kValueDim = 85, kValues = kHeads * kValueDim, kMixed = 2 * kKeyDim + kValues;
 
 struct Case {
   const char* name;
@@ -75,8 +77,8 @@ class RandomWeights {
   uint64_t state = 1;
 };
 
-Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, const StateCache& states, Storage storage,
-                    Adapter& adapter) {
+Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, const StateCache& states,
+                    const StateCache& matrices, Storage storage, Adapter& adapter) {
   RandomWeights weights(runtime, storage);
   const auto rows = [&](Index width) { return runtime.rows(kTokens, width, false); };
   const auto linear = [&](Rows input, const Matrix& matrix, Norm norm, Activation activation, Rows residual) {
@@ -108,6 +110,18 @@ Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, co
                       weights.vector(kTaps * kChannels), weights.vector(kChannels)});
   hidden = linear(convolved, weights.matrix(kHidden, kChannels), {}, {}, hidden);
 
+  for (Index layer = 0; layer < matrices.layers; layer++) {
+    const bool delta = layer == 0;
+    const Rows input = linear(hidden, weights.matrix(kMixed + kValues + (1 + delta) * kHeads, kHidden), norm, {}, {});
+    const Rows scanned = rows(kValues), normed = rows(kValues), gated = rows(kValues);
+    program.recur({scanned, input, &matrices, layer, 1, kKeyDim, weights.vector(kTaps * kMixed),
+                   delta ? Vector{} : weights.vector(kMixed), weights.vector(kHeads), weights.vector(kHeads),
+                   delta ? Vector{} : weights.vector(kHeads), delta ? weights.vector(kValueDim) : Vector{}, 1e-5f});
+    program.group_norm(normed, scanned, weights.vector(kValues), kValueDim, 1e-5f);
+    program.gate(gated, normed, linear(hidden, weights.matrix(delta ? 1 : kValues, kHidden), norm, {}, {}));
+    hidden = linear(gated, weights.matrix(kHidden, kValues), {}, {}, hidden);
+  }
+
   const Rows scores = linear(hidden, weights.matrix(kExperts, kHidden), norm, {}, {});
   Experts experts = {rows(kChosen * kHidden), hidden, scores, norm, 0, {}, {}, Activation::silu, kChosen, false};
   for (Index expert = 0; expert < kExperts; expert++) {
@@ -126,14 +140,15 @@ void fingerprint(const Isa& isa, const Case& test, const Schedule& schedule) {
   Runtime runtime(isa.name, schedule.threads, test.bfloat16, test.int8);
   std::vector<int32_t> blocks(ceil_div(kTokens, schedule.block_size));
   std::iota(blocks.rbegin(), blocks.rend(), 0);
-  // A unit is large enough for a block of either group, and the last one holds the state.
+  // A unit is large enough for a block of either of the first two groups. The third's block takes the last few.
   const int32_t state = blocks.size();
-  const CacheMemory memory(state + 1, 2 * kKvHeads * 2 * schedule.block_size * kHeadDim * sizeof(float));
+  const CacheMemory memory(state + 4, 2 * kKvHeads * 2 * schedule.block_size * kHeadDim * sizeof(float));
   const KvCache cache(runtime, memory, 0, 2, schedule.block_size, kKvHeads, kHeadDim, 0);
   const StateCache states(memory, 1, 1, (kTaps - 1) * kChannels);
+  const StateCache matrices(memory, 2, 2, (kTaps - 1) * kMixed + kValues * kKeyDim);
   Program program(runtime);
   Adapter adapter(runtime);
-  const Rows logits = record_decoder(runtime, program, cache, states, test.storage, adapter);
+  const Rows logits = record_decoder(runtime, program, cache, states, matrices, test.storage, adapter);
 
   uint64_t hash = 0;
   const auto absorb = [&](float value) { hash = (hash ^ std::bit_cast<uint32_t>(value)) * 0x100000001b3u; };
@@ -141,7 +156,9 @@ void fingerprint(const Isa& isa, const Case& test, const Schedule& schedule) {
   for (Index end : schedule.chunk_ends) {
     std::vector<int32_t> state_table(end - position + 1, kNoBlock);
     state_table.front() = position ? state : kNoBlock, state_table.back() = state;
-    std::vector<Chunk> chunks = {{position, {}, {blocks, state_table}, {}, &adapter}};
+    std::vector<int32_t> matrix_table = state_table;
+    for (int32_t& block : matrix_table) block += block != kNoBlock;
+    std::vector<Chunk> chunks = {{position, {}, {blocks, state_table, matrix_table}, {}, &adapter}};
     std::vector<Draw> draws;
     for (; position < end; position++) {
       chunks[0].tokens.push_back(position * 37 % kVocabulary);
