@@ -38,6 +38,7 @@ class SamplingRules:
     logprobs_mode: LogprobsMode | None = None  # None: no logprobs
     top_logprobs: int = 0
     hidden_states: bool = False  # whether the runner adds each row's state to its token
+    sampling_mask: bool = False  # whether a drawn token has the ids that it was drawn from
     # Where a sampler may keep these rules in its own form, from one step to the next.
     packed: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
@@ -54,6 +55,7 @@ class SamplingRules:
             ids_without_token=request.ids_without_token,
             logprobs_mode=config.logprobs_mode if config.logprobs else None,
             hidden_states=config.return_hidden_states,
+            sampling_mask=config.return_sampling_mask,
             **config.model_dump(include=copied | {"min_tokens", "top_logprobs"}),
         )
 
@@ -108,15 +110,17 @@ def _sample_row(logits: torch.Tensor, draw: Draw) -> Token | None:
             return None
         chosen = _choose(scores, draw)
         token = chosen if draw.given < 0 else draw.given
+    mask = scores.isfinite().nonzero()[:, 0].tolist() if rules.sampling_mask and draw.given < 0 else ()
     if rules.logprobs_mode is None:
-        return Token(token)
+        return Token(token, sampling_mask=mask)
 
     source = scores if rules.logprobs_mode == "processed" else logits
     divisor = 1.0 if rules.logprobs_mode == "raw" or rules.temperature == 0 else rules.temperature
     logprobs = ((source - source.max()) / divisor).double().log_softmax(0).float().nan_to_num(neginf=_LOWEST_LOGPROB)
     top = _best(source, rules.top_logprobs)
     rank = int(token_ranks(logits[None], _ids([token]))) if draw.wants_rank else None
-    return Token(token, float(logprobs[token]), list(zip(top.tolist(), logprobs[top].tolist(), strict=True)), (), rank)
+    candidates = list(zip(top.tolist(), logprobs[top].tolist(), strict=True))
+    return Token(token, float(logprobs[token]), candidates, (), rank, mask)
 
 
 def token_ranks(logits: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from framework_native.family import Family
 
 __all__ = ["Family"]
 
-CAPABILITIES = Capabilities.steered("images", "adapter", "return_hidden_states")
+CAPABILITIES = Capabilities.steered("images", "adapter", "return_hidden_states", "return_sampling_mask")
 
 
 @hookimpl

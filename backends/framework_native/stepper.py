@@ -5,7 +5,8 @@ Meanwhile each sequence ends in a placeholder for its unread token, which the ru
 sequence, whose next step depends on that token, waits for it instead; and so does a batch that speculates.
 """
 
-from collections.abc import Mapping
+import secrets
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -21,6 +22,7 @@ from framework_native.models.weights import Weights
 from framework_native.scheduling.plan import placeholder
 from framework_native.scheduling.scheduler import ScheduledStep, Scheduler
 from framework_native.speculation.speculator import Speculator
+from framework_native.vision.encoder import ImageEncoder
 
 # Who gets a draw's result: the sequence and position whose logits it used, the choice, and the sequence that goes on
 # with the token. That is None where the token is the choice's last. The choice is None where the token was known
@@ -49,6 +51,7 @@ class NativeStepper:
         self.intake = intake
         self.speculator = speculator
         self._weight_bytes = weight_bytes
+        self._has_weights = True
         self._unit_bytes = unit_bytes
         self._sequences: dict[Generation, list[Sequence]] = {}
         self._speculates = False  # in this step
@@ -132,7 +135,7 @@ class NativeStepper:
             cached_blocks=pool.cached,
             total_blocks=pool.total,
             preemptions=self.scheduler.preemptions,
-            weight_bytes=self._weight_bytes,
+            weight_bytes=self._weight_bytes if self._has_weights else 0,
             kv_bytes=pool.touched_units * self._unit_bytes,
             guessed_tokens=self.speculator.proposed if self.speculator else 0,
             accepted_tokens=self.speculator.accepted if self.speculator else 0,
@@ -152,15 +155,30 @@ class NativeStepper:
             encoder.tower.check(vision)
         if decoder.unread or encoder is None:
             self._weight_bytes += self.runner.update_weights(decoder)
+            self._has_weights = True
         if encoder is not None:
             encoder.update(vision)
+            self._encode_again(encoder)
 
-    def sleep(self) -> None:
+    def carry_over(self, keeps_cache: Callable[[Generation], bool]) -> None:
+        for sequence in self.scheduler.running[::-1]:
+            if keeps_cache(sequence.owner.generation):
+                # Its later blocks will rest on the old weights' too, so no other request may find them.
+                sequence.root, sequence.hashes = secrets.token_bytes(len(sequence.root)), []
+            else:
+                self.scheduler.recompute(sequence)
+
+    def sleep(self, level: int = 1) -> None:
         self.runner.sleep()
+        if level == 2:
+            self.runner.release_weights()
+            self._has_weights = False
         if self.speculator is not None:
             self.speculator.proposer.sleep()
 
     def wake(self) -> None:
+        if not self._has_weights:
+            raise InvalidRequestError("sleep(level=2) gave up the weights; call update_weights before wake")
         self.runner.wake()
         if self.speculator is not None:
             try:
@@ -187,6 +205,15 @@ class NativeStepper:
     @property
     def _has_unread(self) -> bool:
         return bool(self._recipients or self._read_through)
+
+    def _encode_again(self, encoder: ImageEncoder) -> None:
+        """The images of the requests under way, with the new tower."""
+        self.intake.unseen = dict.fromkeys(self.intake.unseen)
+        for generation, sequences in self._sequences.items():
+            if pictured := [each for each in sequences if each.embedded]:
+                embedded = encoder.start(generation).result()
+                for sequence in pictured:
+                    sequence.embedded = embedded
 
     def _await_draws(self, step: ScheduledStep[Writer]) -> None:
         """Notes who gets each of the step's draws."""

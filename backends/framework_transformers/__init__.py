@@ -6,7 +6,7 @@ from framework import Backend, Capabilities, hookimpl
 
 __all__: list[str] = []
 
-CAPABILITIES = Capabilities.steered("images", "return_hidden_states")
+CAPABILITIES = Capabilities.steered("images", "return_hidden_states", "return_sampling_mask")
 
 
 @hookimpl

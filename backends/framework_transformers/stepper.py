@@ -2,6 +2,7 @@
 
 import copy
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -30,8 +31,9 @@ class Row:
 
     @property
     def prefill_length(self) -> int:
-        """Up to its first wanted logits, but with every image, since those enter only in the first pass."""
-        return 1 + max([self.wanted_from, *(image.positions[-1] for image in self.generation.request.images)])
+        """Up to its prompt's first wanted logits, but with every image, since those enter only in the first pass."""
+        wanted = min(self.wanted_from, self.writer.rules.prompt_length - 1)
+        return 1 + max([wanted, *(image.positions[-1] for image in self.generation.request.images)])
 
     @property
     def gap(self) -> int:
@@ -136,6 +138,16 @@ class TransformersStepper:
 
     def flush_cache(self) -> None:
         """Nothing is kept from one request to the next."""
+
+    def carry_over(self, keeps_cache: Callable[[Generation], bool]) -> None:
+        for batch in reversed(self._batches):
+            for row in reversed(batch.rows):
+                if not keeps_cache(row.generation):
+                    row.computed = 0
+                    self._waiting.setdefault(row.generation, []).insert(0, row)
+                    self._waiting.move_to_end(row.generation, last=False)
+            batch.replace_rows([(index, row) for index, row in enumerate(batch.rows) if row.computed])
+        self._batches = [batch for batch in self._batches if batch.rows]
 
     def _admit(self) -> list[Row]:
         room = self._max_seqs - sum(len(batch.rows) for batch in self._batches)

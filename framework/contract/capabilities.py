@@ -42,11 +42,13 @@ FEATURES = (
     "thinking_token_budget",
     "adapter",
     "return_hidden_states",
+    "return_sampling_mask",
     "num_beams",
     "best_of",
 )
 
-_STEERED_FEATURES = frozenset(FEATURES) - {"images", "extra_body", "adapter", "return_hidden_states"}
+_OWN_FEATURES = {"images", "extra_body", "adapter", "return_hidden_states", "return_sampling_mask"}
+_STEERED_FEATURES = frozenset(FEATURES) - _OWN_FEATURES
 
 Condition: TypeAlias = "Callable[[RequestConfig], object]"
 

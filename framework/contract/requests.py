@@ -165,6 +165,7 @@ class RequestConfig(StrictModel):
     length_penalty: float = Field(default=1.0, ge=-100, le=100)
     best_of: int | None = Field(default=None, ge=1, le=MAX_CHOICES)
     return_hidden_states: bool = False
+    return_sampling_mask: bool = False
     stream: bool = False
     return_details: bool = False  # ms-swift's switch for token ids, which responses always have
 

@@ -104,6 +104,8 @@ class _Choice(_Response):
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     hidden_states: list[list[float]] | None = None  # for each token, the last layer's state that predicted it
+    sampling_mask: list[list[int]] | None = None  # for each token, the ids that it was drawn from
+    weight_versions: list[int] | None = None  # for each token, where the weights changed while it was written
 
 
 class ChatCompletionResponseChoice(_Choice):

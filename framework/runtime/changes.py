@@ -1,13 +1,30 @@
-"""Changes to a running model: new weights, adapters and sleep. Each takes its turn among the requests."""
+"""Changes to a running model: new weights, adapters, pauses and sleep. Each takes its turn among the requests."""
 
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from framework.contract.errors import EngineError
+from framework.contract.errors import EngineError, InvalidRequestError
 from framework.pipeline.output.generation import Generation
+
+# What an update does with running requests: lets them finish, or carries them over with their cache recomputed or kept.
+RunningRequests: TypeAlias = Literal["finish", "recompute", "keep"]
+PauseMode: TypeAlias = Literal["keep", "wait", "abort"]
+SleepLevel: TypeAlias = Literal[1, 2]
+WaitsFor: TypeAlias = Callable[[Generation], bool] | None
+
+
+def check_change(*, running: object = "finish", mode: object = "keep", level: object = 1) -> None:
+    """Refuses an unknown value for an argument of `update_weights`, `pause` or `sleep`."""
+    for name, value, kind in (
+        ("running", running, RunningRequests),
+        ("mode", mode, PauseMode),
+        ("level", level, SleepLevel),
+    ):
+        if value not in get_args(kind):
+            raise InvalidRequestError(f"{name} must be {' or '.join(map(repr, get_args(kind)))}, not {value!r:.40}")
 
 
 @dataclass
@@ -25,12 +42,19 @@ class ModelState:
         return True
 
 
+def paused_error() -> InvalidRequestError:
+    return InvalidRequestError(
+        "this would wait for ever, since the engine is paused with requests unfinished; "
+        'call resume() first, or update with running="recompute"'
+    )
+
+
 class Change(NamedTuple):
     """Like a step, it has a long part and a quick one under the lock. If `run` raises InferError, nothing changed."""
 
     run: Callable[[], Any]
     finish: Callable[[Any], Any]
-    drains: bool  # whether it waits for the requests that came before it
+    waits_for: WaitsFor  # which of the requests that came before it
     outcome: futures.Future[Any]
 
     def claim(self) -> bool:
@@ -45,14 +69,17 @@ class Backlog(deque[Change | Generation]):
     def waiting(self) -> int:
         return sum(isinstance(each, Generation) and not each.done for each in self)
 
-    def next_change(self, admit: Callable[[Generation], None], is_idle: Callable[[], bool]) -> Change | None:
+    def next_change(self, admit: Callable[[Generation], None], live: set[Generation], is_paused: bool) -> Change | None:
         """Admits the requests whose turn has come. The change that it returns stays first while it runs."""
         while self:
             if isinstance(first := self[0], Change):
-                if first.drains and not (first.outcome.done() or is_idle()):
+                must_wait = first.waits_for and not first.outcome.done() and any(map(first.waits_for, live))
+                if must_wait and not is_paused:
                     return None
                 if first.claim():
-                    return first
+                    if not must_wait:
+                        return first
+                    first.outcome.set_exception(paused_error())
             self.popleft()
             if isinstance(first, Generation):
                 admit(first)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any, Protocol, TypeVar
 
-from framework.contract.errors import EngineError, InferError, engine_error
+from framework.contract.errors import EngineError, InferError, RequestCancelledError, engine_error
 from framework.contract.reports import EngineStats
 from framework.pipeline.output.generation import Generation
-from framework.runtime.changes import Backlog, Change
+from framework.runtime.changes import Backlog, Change, WaitsFor
 
 Result = TypeVar("Result")
 
@@ -21,7 +21,8 @@ class Stepper(Protocol):
 
     It may also have `close`, which is called after the last step however the engine ended, and `interrupt`, which the
     thread that closes the engine calls to cut a running step short. If it leaves work in flight between steps, `settle`
-    must complete that.
+    must complete that. To take new weights under running requests it needs `carry_over(keeps_cache)`, which drops the
+    cache of each generation that `keeps_cache` denies, and lets no other request find that of the rest.
     """
 
     def add(self, generation: Generation) -> None: ...
@@ -48,6 +49,7 @@ class StepLoop:
         self._stepper: Stepper | None = stepper
         self._live: set[Generation] = set()
         self._held = Backlog()
+        self._parked: Backlog | None = None  # while paused: the requests that came since
         self._end: EngineError | None = None  # why no more requests are taken
         self._lock = threading.RLock()
         # Ended generations, or None to wake the thread. SimpleQueue is safe to use from a finaliser.
@@ -84,13 +86,13 @@ class StepLoop:
     def stats(self) -> EngineStats:
         with self._lock:
             stats = self.call(lambda stepper: stepper.stats())
-            held = self._held.waiting
+            held = self._held.waiting + (self._parked.waiting if self._parked else 0)
         return stats.model_copy(update={"steps": self.steps, "waiting": stats.waiting + held})
 
-    def change(self, run: Callable[[], Any], finish: Callable[[Any], Result], drains: bool) -> Result:
+    def change(self, run: Callable[[], Any], finish: Callable[[Any], Result], waits_for: WaitsFor) -> Result:
         outcome: futures.Future[Result] = futures.Future()
         try:
-            self.call(lambda _: self._held.append(Change(run, finish, drains, outcome)))
+            self.call(lambda _: self._held.append(Change(run, finish, waits_for, outcome)))
             self._news.put(None)
             return outcome.result()
         except BaseException:
@@ -98,6 +100,27 @@ class StepLoop:
                 futures.wait([outcome])
             self._news.put(None)
             raise
+
+    @property
+    def is_paused(self) -> bool:
+        return self._parked is not None
+
+    @property
+    def live(self) -> list[Generation]:
+        """For a change's `finish`, as the next three are."""
+        return [*self._live]
+
+    def pause(self) -> None:
+        self._parked = self._parked or Backlog()
+
+    def resume(self) -> None:
+        parked, self._parked = self._parked or (), None
+        self._held.extendleft(reversed(parked))
+
+    def abort(self) -> None:
+        for each in [*self._live, *(self._parked or ())]:
+            if isinstance(each, Generation):
+                each.fail(RequestCancelledError("the request was aborted by a pause"))
 
     def close(self) -> None:
         if os.getpid() != self._process:  # a forked child has no thread, and may have inherited a held lock
@@ -128,8 +151,8 @@ class StepLoop:
                 self._forget(stepper, self._news.get())
             if self._stepper is None:
                 return
-            change = self._held.next_change(functools.partial(self._admit, stepper), lambda: not self._live)
-            plan = None if change else stepper.schedule()
+            change = self._held.next_change(functools.partial(self._admit, stepper), self._live, self.is_paused)
+            plan = None if change or self.is_paused else stepper.schedule()
         if change:
             return self._apply(stepper, change)
         if plan is None:
@@ -143,7 +166,9 @@ class StepLoop:
             self.steps += 1
 
     def _admit(self, stepper: Stepper, generation: Generation) -> None:
-        if self._admits(generation):
+        if self._parked is not None:
+            self._parked.append(generation)
+        elif self._admits(generation):
             self._live.add(generation)
             stepper.add(generation)
             generation.watch(functools.partial(self._news.put, generation))
@@ -172,7 +197,8 @@ class StepLoop:
         with self._lock:
             self._stepper = None
             self._end = self._end or end
-            waiting, self._live, self._held = Backlog([*self._live, *self._held]), set(), Backlog()
+            waiting = Backlog([*self._live, *self._held, *(self._parked or ())])
+            self._live, self._held, self._parked = set(), Backlog(), None
         waiting.fail(self._end_error)
         self._news.put(None)
 

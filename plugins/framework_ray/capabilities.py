@@ -2,4 +2,4 @@
 
 from framework import Capabilities
 
-CAPABILITIES = Capabilities.steered("images", "extra_body", "adapter", "return_hidden_states")
+CAPABILITIES = Capabilities.steered("images", "extra_body", "adapter", "return_hidden_states", "return_sampling_mask")

@@ -6,6 +6,7 @@ import torch
 from runners import assert_like, driver, eventful_life
 
 from framework import InvalidRequestError
+from framework.sampling import SamplingRules, sample
 from framework_native.kernels.runner import StepError
 from framework_native.scheduling.plan import Embedded
 
@@ -73,3 +74,20 @@ def test_ranks_that_split_sums_through_new_weights_an_adapter_and_sleep_with_exp
     answers, oracles = eventful_life(tmp_path, model, ["k_proj", "o_proj"], **options)
     for tokens, (oracle, text) in zip(answers, oracles, strict=True):
         assert_like(oracle, tokens, text)
+
+
+def test_a_sampling_mask_is_the_references(gpu):
+    from framework_native.kernels.cuda import sampler
+
+    logits = torch.randn(3, 301, generator=torch.Generator().manual_seed(0))
+    rules = [
+        SamplingRules(top_k=4, sampling_mask=True),
+        SamplingRules(top_k=2),
+        SamplingRules(top_p=0.5, sampling_mask=True),
+    ]
+    draws, masks = [each.draw(row, 0, []) for row, each in enumerate(rules)], []
+    with gpu.active():
+        on_gpu = logits.to(gpu.device)
+        drawn = sampler.sample(gpu, lambda rows: on_gpu[rows], draws, None, masks)
+        tokens, bits = gpu.download(drawn)(), gpu.download(torch.cat(masks))()
+    assert sampler.with_masks(sampler.read_tokens(tokens), draws, bits) == sample(logits, draws)

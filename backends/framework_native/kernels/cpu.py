@@ -73,6 +73,11 @@ class CpuKernels:
             return 0
         return 2 * matrix.inputs * matrix.outputs * (1 + matrix.gated)
 
+    def release(self, matrices: Sequence[_cpu.Matrix]) -> Callable[[], None]:
+        for matrix in matrices:
+            self._runtime.release(matrix)
+        return lambda: None  # the pages come back as they are written
+
     def write_weights(self, matrix: _cpu.Matrix, first: int, part: Weight) -> None:
         if self.growth(matrix, _DTYPES[part.format]):
             self._runtime.widen(matrix)

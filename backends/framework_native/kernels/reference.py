@@ -27,7 +27,7 @@ from framework_native.kernels.operations import (
     Rope,
 )
 from framework_native.kernels.runner import Model
-from framework_native.kernels.weights import INT8_BLOCK, LoraDelta, Weight
+from framework_native.kernels.weights import INT8_BLOCK, LoraDelta, Weight, release_tensors
 from framework_native.parallel import collectives
 from framework_native.scheduling.cache_layout import CacheLayout, CachePlace, Paged
 from framework_native.scheduling.plan import Chunk, StepPlan
@@ -114,6 +114,9 @@ class ReferenceKernels:
 
     def vector(self, values: Tensor) -> Tensor:
         return _own_floats(values)
+
+    def release(self, matrices: Sequence[_Matrix]) -> Callable[[], None]:
+        return release_tensors(matrix.weight for matrix in matrices)
 
     def growth(self, matrix: _Matrix, dtype: torch.dtype) -> int:
         return 0

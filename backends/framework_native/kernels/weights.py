@@ -1,10 +1,12 @@
 """How a model's weights reach the kernels, which keep them in a layout of their own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import torch
+
+from framework import LoadError
 
 Matrix: TypeAlias = Any
 Stack: TypeAlias = Any
@@ -56,6 +58,26 @@ class LoraDelta(NamedTuple):
     up: torch.Tensor  # [outputs of all the parts, ranks]
 
 
+def release_tensors(tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
+    """`Kernels.release`, for weights that torch holds. They keep their shapes, and views of them stay valid."""
+    storages = {(storage := each.untyped_storage()).data_ptr(): (storage, storage.nbytes()) for each in tensors}
+
+    def empty() -> None:
+        for storage, _ in storages.values():
+            storage.resize_(0)
+
+    def restore() -> None:
+        try:
+            for storage, size in storages.values():
+                storage.resize_(size)
+        except RuntimeError as error:
+            empty()
+            raise LoadError("there is too little free memory for the weights; free some and update again") from error
+
+    empty()
+    return restore
+
+
 class Kernels(Protocol):
     """Puts a model's weights into the kernels' layout."""
 
@@ -73,6 +95,9 @@ class Kernels(Protocol):
 
     def growth(self, matrix: Matrix, dtype: torch.dtype) -> int:
         """How many more bytes of the host's memory the matrix takes once weights of this dtype are written to it."""
+
+    def release(self, matrices: Sequence[Matrix]) -> Callable[[], None]:
+        """Gives their weights' memory back. Returns what takes it again, after which every weight must be written."""
 
     def write_weights(self, matrix: Matrix, first: int, part: Weight) -> None:
         """Replaces the outputs from `first` on, counted over all the parts. It rounds only where `matrix` would."""

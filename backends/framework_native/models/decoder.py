@@ -62,5 +62,8 @@ class Decoder:
             raise InvalidRequestError(f"give both {' and '.join(self._untied)}: the checkpoint's differed, though tied")
         return self._slots.update(weights.unread)
 
+    def release(self) -> None:
+        self._slots.release()
+
     def lora_deltas(self, adapter: Adapter) -> Iterator[LoraDelta]:
         return self._slots.lora_deltas(adapter.modules)

@@ -27,6 +27,11 @@ class Slots:
     only_dtype: torch.dtype | None
     by_name: dict[str, Slot] = field(default_factory=dict)  # tied tensors share one
     matrices: list[tuple[Matrix, Sequence[Linear]]] = field(default_factory=list)
+    _restore: Callable[[], None] | None = None  # while the matrices' memory is given back
+
+    def release(self) -> None:
+        """Gives the matrices' memory back. The next update must have them all."""
+        self._restore = self._restore or self.kernels.release([matrix for matrix, _ in self.matrices])
 
     def update(self, entries: Mapping[str, Entry]) -> int:
         """Checks everything, and only then writes. Returns by how many bytes the weights grew."""
@@ -38,6 +43,11 @@ class Slots:
                 raise InvalidRequestError(
                     f"{twin.key} and {entry.key} are tied in this model, but were given different values"
                 )
+        for name, slot in self.by_name.items() if self._restore else ():
+            if len(slot.shape) == 2 and id(slot) not in chosen:
+                raise InvalidRequestError(
+                    f"after sleep(level=2) an update needs the whole model, and {name} is missing"
+                )
         grown: dict[int, int] = {}
         for slot, entry in chosen.values():
             for matrix in slot.matrices:
@@ -48,6 +58,9 @@ class Slots:
             require_memory(needed, "keeping the new weights in float32", "give them in the checkpoint's dtype")
 
         with torch.inference_mode():  # in which the engine's own tensors may have been made
+            if self._restore:
+                self._restore()
+                self._restore = None
             for slot, entry in chosen.values():
                 tensor = entry.read()
                 for write in slot.writes:

@@ -1,6 +1,5 @@
 """A model's tensors under the decoder's names, from safetensors or from memory. None is copied before it is taken."""
 
-import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -8,7 +7,6 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 
 from framework import InvalidRequestError, LoadError, UnsupportedError
 from framework.backend import Checkpoint
@@ -19,8 +17,6 @@ from framework_native.models.linear import Linear
 from framework_native.models.names import Stacked, TensorNames
 
 _SAVED_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-# No arithmetic here is wider than float32.
-_DTYPES = {dtype: dtype for dtype in _SAVED_DTYPES.values()} | {torch.float64: torch.float32}
 
 
 class Weights:
@@ -65,17 +61,6 @@ class Weights:
         for name in self.unread:
             raise UnsupportedError(f"it has no use for the checkpoint's tensor {name}")
 
-    def in_files(self, folder: Path) -> "Weights":
-        """The decoder's tensors, for other processes to map. Those in memory are saved to `folder`, one at a time."""
-        saved = copy.copy(self)
-        saved.unread, saved._vision = dict(self.unread), []
-        for number, (name, entry) in enumerate(self.unread.items()):
-            if isinstance(entry.source, torch.Tensor):
-                file = folder / f"{number}.safetensors"
-                save_file({entry.key: entry.read().cpu().contiguous()}, file)
-                saved.unread[name] = replace(entry, source=file, part=())
-        return saved
-
 
 class WeightFiles(Weights):
     def __init__(self, checkpoint: Checkpoint, architecture: Architecture, adapter: Adapter | None) -> None:
@@ -89,15 +74,6 @@ class WeightFiles(Weights):
             linears = architecture.adaptable_modules()
             entries = [_adapted(entry, adapter, architecture.names, linears) for entry in entries]
         super().__init__(checkpoint.name, entries, architecture)
-
-
-class WeightsInMemory(Weights):
-    def __init__(self, model: str, tensors: Iterable[tuple[str, torch.Tensor]], architecture: Architecture) -> None:
-        given = list(tensors)
-        super().__init__(model, [_entry_in_memory(key, tensor) for key, tensor in given], architecture)
-        # The engine reads on a stream of its own, where a trainer's last step may not have finished.
-        for device in {tensor.device for _, tensor in given if tensor.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()
 
 
 def _unstacked(entry: Entry, stacked: Stacked) -> list[tuple[str, Entry]]:
@@ -123,11 +99,3 @@ def _saved_entries(file: Path) -> Iterator[Entry]:
         for key in tensors.keys():  # noqa: SIM118 (it is not a dict)
             header = tensors.get_slice(key)
             yield Entry(file, key, _SAVED_DTYPES.get(header.get_dtype(), header.get_dtype()), tuple(header.get_shape()))
-
-
-def _entry_in_memory(key: str, tensor: torch.Tensor) -> Entry:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
-        raise UnsupportedError(f"it copies plain tensors, and {key} is sharded, quantised or sparse; give it whole")
-    if tensor.is_meta:
-        raise UnsupportedError(f"it copies weights, and {key} has none: it is on the meta device")
-    return Entry(tensor.detach(), key, _DTYPES.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape))

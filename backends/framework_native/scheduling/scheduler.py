@@ -77,6 +77,12 @@ class Scheduler(Generic[Owner]):
                 self.cache.commit(sequence, len(chunk.tokens))
                 sequence.wanted_from = max(sequence.wanted_from, sequence.computed)
 
+    def recompute(self, sequence: TokenSequence[Owner]) -> None:
+        """Takes a running sequence's blocks away, and puts it first in the queue."""
+        self.running.remove(sequence)
+        self.cache.release(sequence)
+        self.add(sequence, first=True)
+
     def spare_rows(self) -> int:
         """How many draft tokens the next step has room for, if all it has to do is one token for each sequence."""
         count = len(self.running)

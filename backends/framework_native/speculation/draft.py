@@ -113,6 +113,7 @@ class DraftModelProposer:
             ids_without_token=tokenless,
             logprobs_mode=None,
             hidden_states=False,
+            sampling_mask=False,
         )
         root = sequence.root
         if not self.shares_prefixes:

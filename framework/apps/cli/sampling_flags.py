@@ -41,6 +41,7 @@ SAMPLING_FLAGS: dict[str, tuple[Any, str]] = {
     "length_penalty": (float, "Beams and best-of divide a logprob by the length to this power."),
     "best_of": (int, "Sample this many, and keep the n likeliest."),
     "return_hidden_states": (bool, "Report the last layer's state for each token."),
+    "return_sampling_mask": (bool, "Report the ids that each token was drawn from."),
 }
 METAVARS = {
     "stop": "TEXT",

@@ -37,6 +37,7 @@ class Generation:
         self.thread: threading.Thread | None = None  # the step loop's, where one writes it
         self.done = False
         self.error: InferError | None = None
+        self._updates: list[tuple[int, list[int]]] = []  # each later weight version, and the choices' lengths then
         self._vocabulary = vocabulary
         self._prompt_scores: Sequence[Token] | None = None
         self._choices = [self._new_choice(index) for index in range(request.config.n)]
@@ -132,6 +133,26 @@ class Generation:
     def token_count(self, index: int) -> int:
         return self._choices[index].token_count
 
+    @property
+    def has_tokens(self) -> bool:
+        return any(choice.token_count for choice in self._choices)
+
+    @property
+    def is_scoring(self) -> bool:
+        """Scores have no version for each token, so the weights must not change under them."""
+        wants_prompt = self.request.config.prompt_logprobs is not None and self._prompt_scores is None
+        return wants_prompt or bool(self.request.continuations)
+
+    def note_update(self, weight_version: int) -> None:
+        """Its tokens from now on come from these weights."""
+        with self.lock:
+            if self.done:
+                return
+            if self.has_tokens:
+                self._updates.append((weight_version, [choice.token_count for choice in self._choices]))
+            else:
+                self.weight_version = weight_version
+
     def has_ended(self, index: int) -> bool:
         return self.done or self._choices[index].finish_reason is not None
 
@@ -197,7 +218,7 @@ class Generation:
             ends = choice.finish_reason is not None and position == len(choice.texts) - 1
             is_last = self._unfinished == 0 and number == len(self._events) - 1
         delta = responses.DeltaMessage(role=None if position else "assistant", **choice.delta(position))
-        fields = choice.describe(position, position + 1, ends=ends)
+        fields = self._describe(choice, position, position + 1, ends=ends)
         return responses.ChatCompletionStreamResponse(
             **self.header,
             choices=[responses.ChatCompletionResponseStreamChoice(delta=delta, **fields)],
@@ -214,7 +235,7 @@ class Generation:
         choices = [
             responses.ChatCompletionResponseChoice(
                 message=responses.ChatMessage(**choice.message()),
-                **choice.describe(0, len(choice.texts), ends=True),
+                **self._describe(choice, 0, len(choice.texts), ends=True),
             )
             for choice in self._choices
         ]
@@ -231,6 +252,16 @@ class Generation:
             inexact=list(dict.fromkeys(self.inexact)),
             timings=self._timings(),
         )
+
+    def _describe(self, choice: Choice, start: int, end: int, *, ends: bool) -> dict[str, Any]:
+        fields = choice.describe(start, end, ends=ends)
+        if self._updates:
+            versions = [self.weight_version] * len(fields["token_ids"])
+            for version, lengths in self._updates[:]:
+                first = max(lengths[choice.index] - start, 0)
+                versions[first:] = [version] * (len(versions) - first)
+            fields["weight_versions"] = versions
+        return fields
 
     def _usage(self) -> responses.UsageInfo:
         prompt, completion = self.prompt_tokens, sum(choice.token_count for choice in self._choices)

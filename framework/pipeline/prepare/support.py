@@ -4,10 +4,10 @@ import logging
 from collections.abc import Collection
 
 from framework.contract.capabilities import NEUTRAL_VALUES, Capabilities
-from framework.contract.errors import UnsupportedError
+from framework.contract.errors import InvalidRequestError, UnsupportedError
 from framework.contract.requests import CONSTRAINTS, InferRequest, RequestConfig
 from framework.pipeline.constraints.grammars import must_call
-from framework.pipeline.prepare.search_rules import checked_search
+from framework.pipeline.prepare.search_rules import checked_search, is_search
 from framework.plugins import registry
 
 logger = logging.getLogger(__name__)
@@ -26,10 +26,22 @@ def _options_in_use(request: InferRequest, config: RequestConfig) -> list[str]:
         "thinking_token_budget": config.thinking_token_budget is not None,
         "adapter": request.adapter is not None,
         "return_hidden_states": config.return_hidden_states,
+        "return_sampling_mask": config.return_sampling_mask,
         "num_beams": config.num_beams > 1,
         "best_of": (config.best_of or 0) > config.n,
     }
     return sampling + [name for name, used in features.items() if used]
+
+
+def _check_sampling_mask(config: RequestConfig) -> None:
+    """Where nothing is cut, each token's set would be the whole vocabulary."""
+    if is_search(config):
+        raise UnsupportedError("return_sampling_mask cannot be combined with num_beams or best_of")
+    if config.temperature == 0:
+        raise InvalidRequestError("return_sampling_mask needs a temperature above 0; greedy decoding samples nothing")
+    is_constrained = config.logits_processors or any(getattr(config, name) is not None for name in CONSTRAINTS)
+    if not (config.top_k or (config.top_p or 1) < 1 or config.min_p or is_constrained):
+        raise InvalidRequestError("return_sampling_mask needs top_k, top_p, min_p or a constraint to narrow the tokens")
 
 
 class Support:
@@ -53,6 +65,8 @@ class Support:
             if name not in self._capabilities.inexact:
                 raise self._refusal(name)
             near[name] = self._capabilities.inexact[name]
+        if config.return_sampling_mask:
+            _check_sampling_mask(config)
         for caveat in self._capabilities.caveats:
             if caveat.applies(config):
                 if caveat.refused:

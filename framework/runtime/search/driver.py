@@ -86,13 +86,16 @@ class Searches:
                 self._add(_Search(generation, start, vocabulary, model))
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """For a change to the model, which must not fall between rounds: searches end before it or begin after it."""
+    def paused(self, waits: Callable[[], bool] = lambda: True) -> Iterator[None]:
+        """For a change to the model, which must not fall between rounds: searches end before it or begin after it.
+
+        `waits` says no where the backend is paused, so that those left have not begun.
+        """
         with self._pausing:
             try:
                 with self._lock:
                     self._held, parents = [], [search.parent for search in self._live]
-                for parent in parents:
+                for parent in parents if waits() else ():
                     parent.watch((ended := threading.Event()).set)
                     ended.wait()
                 yield
@@ -101,6 +104,12 @@ class Searches:
                     held, self._held = self._held or [], None
                 for search in held:
                     self._add(search)
+
+    def abort(self) -> None:
+        with self._lock:
+            parents = [search.parent for search in self._live]
+        for parent in parents:
+            parent.fail(RequestCancelledError("the request was aborted by a pause"))
 
     def _add(self, search: _Search) -> None:
         with self._lock:

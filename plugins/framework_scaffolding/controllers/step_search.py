@@ -24,6 +24,7 @@ _WHOLE_ANSWER_OPTIONS = (
     "thinking_token_budget",
     "split_reasoning",
     "return_hidden_states",
+    "return_sampling_mask",
 )
 
 

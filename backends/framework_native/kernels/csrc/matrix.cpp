@@ -1,5 +1,7 @@
 #include "matrix.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <span>
@@ -103,6 +105,13 @@ void allocate(Runtime& runtime, Matrix& matrix, Storage storage) {
   matrix.data = runtime.weights.bytes(kLeadIn + blocks * matrix.block_bytes) + kLeadIn;
 }
 
+// Whole pages go back to the system, and the ragged ends, which share theirs, are zeroed by hand.
+void clear(char* start, Index count) {
+  const Index edge = std::min<Index>(count, sysconf(_SC_PAGESIZE));
+  std::memset(start, 0, edge), std::memset(start + count - edge, 0, edge);
+  give_back(start, count);
+}
+
 }  // namespace
 
 Index column_of(const Isa& isa, const Matrix& matrix, Index output) {
@@ -185,6 +194,14 @@ void widen_matrix(Runtime& runtime, Matrix& matrix) {
     }
   });
   give_back(narrow.data, narrow.panels * narrow.panel_bytes);
+}
+
+void release_matrix(const Matrix& matrix) {
+  const Index blocks = matrix.panels * blocks_in_panel(matrix);
+  clear(matrix.data, blocks * matrix.block_bytes);
+  if (!matrix.tables) return;
+  clear(reinterpret_cast<char*>(matrix.tables), blocks * kTableBytes);
+  clear(reinterpret_cast<char*>(matrix.spills), blocks * matrix.block_bytes / 3);
 }
 
 void add_matrix_row(const Isa& isa, const Matrix& matrix, Index output, float* to) {

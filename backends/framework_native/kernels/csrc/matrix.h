@@ -35,6 +35,9 @@ Index panels_per_task(const Runtime& runtime, const Matrix& matrix, Index bands)
 // Stores the same weights as float32.
 void widen_matrix(Runtime& runtime, Matrix& matrix);
 
+// Zeroes its weights, and gives their memory back until they are written again.
+void release_matrix(const Matrix& matrix);
+
 // Adds one output's weights to `to`. This is how an embedding is looked up, so a tied one is stored once.
 void add_matrix_row(const Isa& isa, const Matrix& matrix, Index output, float* to);
 

@@ -121,6 +121,7 @@ NB_MODULE(_cpu, module) {
       .def(nb::init<const std::string&, int, bool, bool>())
       .def("matrix", make_matrix, nb::rv_policy::reference_internal)
       .def("widen", widen_matrix, nb::call_guard<nb::gil_scoped_release>())
+      .def("release", [](Runtime&, const Matrix& matrix) { release_matrix(matrix); })
       .def("write_weights",
            [](Runtime& runtime, const Matrix& matrix, Index first, const Tensor& tensor, Storage storage) {
              const MatrixPart part = part_of(tensor, matrix.inputs, storage);

@@ -60,6 +60,7 @@ class RowSampler {
       const int32_t chosen = is_plain_greedy() ? tokens_at_least(logits, highest)[0] : apply_rules();
       if (chosen < 0) return std::nullopt;
       if (draw.given < 0) sample.token = chosen;
+      if (draw.given < 0 && draw.wants_mask) sample.mask.assign(runners.begin(), runners.end());
     }
     if (draw.mode != LogprobsMode::none) report(sample);
     return sample;
@@ -72,6 +73,7 @@ class RowSampler {
   const Index size;
   float *const scores, *const weights, *const spare;
   int32_t* const places;
+  std::span<const int32_t> runners;  // the tokens that `choose` drew from, until `places` is used again
 
   std::span<const int32_t> tokens_at_least(const float* values, float bar) {
     return {places, size_t(isa.find_at_least(values, size, bar, places))};
@@ -137,7 +139,8 @@ class RowSampler {
     int32_t winner = 0;
     double record = 0;
     // A weight of 0 cannot win.
-    for (int32_t token : tokens_at_least(weights, std::max(lightest, FLT_MIN))) {
+    runners = tokens_at_least(weights, std::max(lightest, FLT_MIN));
+    for (int32_t token : runners) {
       const double u = uniform(draw.noise_key, token);
       if (weights[token] <= record * u) continue;
       if (const double speed = weights[token] / -exact_log(1 - u); speed > record) record = speed, winner = token;

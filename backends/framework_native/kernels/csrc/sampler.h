@@ -26,6 +26,7 @@ struct Draw {
   Index prompt_length = 0;
   LogprobsMode mode = LogprobsMode::none;
   Index top_logprobs = 0;
+  bool wants_mask = false;           // whether the sample has the tokens that it was drawn from
   int32_t given = -1;                // a token to report instead of choosing one
   std::span<const uint8_t> allowed;  // a bit for each token; empty allows all
   std::span<const float> processed;  // scores to start from, instead of the logits
@@ -36,6 +37,7 @@ struct Sample {
   float logprob = 0;
   std::vector<Candidate> top;
   std::optional<Index> rank;  // of a given token, where logprobs are raw
+  std::vector<int32_t> mask;
 };
 
 // A draw yields nothing where its logits hold NaN or leave no token to choose.

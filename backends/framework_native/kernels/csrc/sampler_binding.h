@@ -42,6 +42,7 @@ inline Draw read_draw(nb::handle object) {
   read(rules, "frequency_penalty", draw.frequency_penalty);
   read(rules, "bias", draw.bias);
   read(rules, "top_logprobs", draw.top_logprobs);
+  read(rules, "sampling_mask", draw.wants_mask);
   if (const auto mode = nb::cast<std::optional<std::string>>(rules.attr("logprobs_mode"))) {
     draw.mode = *mode == "raw"        ? LogprobsMode::raw
                 : *mode == "tempered" ? LogprobsMode::tempered
@@ -65,8 +66,12 @@ inline nb::list sample_rows(Runtime& runtime, Rows logits, nb::sequence objects,
   }
   nb::list results;
   for (const auto& each : samples) {  // the fields of a framework.backend.Token, with no hidden state
-    results.append(each ? nb::object(nb::make_tuple(each->token, each->logprob, each->top, nb::tuple(), each->rank))
-                        : nb::none());
+    if (!each) {
+      results.append(nb::none());
+      continue;
+    }
+    const nb::object mask = each->mask.empty() ? nb::object(nb::tuple()) : nb::cast(each->mask);
+    results.append(nb::make_tuple(each->token, each->logprob, each->top, nb::tuple(), each->rank, mask));
   }
   return results;
 }

@@ -19,6 +19,7 @@ class PackedDraws(NamedTuple):
     top: int  # the most candidates that any reports
     has_history: bool
     has_given: bool
+    has_cuts: bool
     is_steered: bool  # whether any has a mask or a logits processor
 
 
@@ -55,6 +56,7 @@ def pack_draws(draws: Sequence[Draw]) -> PackedDraws:
         top=int(records["top"].max(initial=0, where=records["mode"] > 0)),
         has_history=any(histories),
         has_given=max(given) >= 0,
+        has_cuts=bool(records["cuts"].any()),
         is_steered=allowed.count(None) < len(draws) or processors.count(None) < len(draws),
     )
 
@@ -64,6 +66,7 @@ def _record(rules: SamplingRules) -> bytes:
     record = np.zeros((), RECORD)
     record["top_k"], record["prompt_length"] = max(0, rules.top_k), rules.prompt_length
     record["mode"], record["top"], record["biases"] = _MODES[rules.logprobs_mode], rules.top_logprobs, len(rules.bias)
+    record["cuts"] = rules.logprobs_mode == "processed" or rules.sampling_mask  # whether scores show what was cut
     record["temperature"], record["top_p"], record["min_p"] = rules.temperature, rules.top_p, rules.min_p
     record["repetition"] = rules.repetition_penalty
     record["presence"], record["frequency"] = rules.presence_penalty, rules.frequency_penalty

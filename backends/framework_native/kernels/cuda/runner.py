@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from framework import EngineError
+from framework.backend import Token
 from framework.sampling import Draw
 from framework_native.kernels.cuda import sampler
 from framework_native.kernels.cuda.adapters import Adapters
@@ -110,6 +111,11 @@ class CudaRunner:
             vars(self).pop("_cache", None)
             self._gpu.release_cached_memory()
 
+    def release_weights(self) -> None:
+        with self._gpu.active():
+            self._model.release()
+            self._gpu.release_cached_memory()
+
     def wake(self) -> None:
         if self._asleep:
             try:
@@ -184,17 +190,24 @@ class CudaRunner:
             result: Tensor = self._model.logits(operations, hidden.map(lambda tensor: tensor[rows]))
             return result
 
-        self._drawn = sampler.sample(self._gpu, logits, draws, self._drawn)
+        masks: list[Tensor] = []
+        self._drawn = sampler.sample(self._gpu, logits, draws, self._drawn, masks)
         if self._ranks > 1:  # GPUs of different kinds might round differently
             collectives.broadcast(self._drawn)
         read = self._gpu.download(self._drawn)
+        read_masks = self._gpu.download(torch.cat(masks)) if masks else None
+
+        def read_tokens() -> list[Token | None]:
+            tokens = sampler.read_tokens(read())
+            return tokens if read_masks is None else sampler.with_masks(tokens, draws, read_masks())
+
         if not (wanted := [draw.row for draw in draws if draw.rules.hidden_states]):
-            return lambda: sampler.read_tokens(read())
+            return read_tokens
         picked = self._gpu.upload(np.array(wanted, np.int32))
         operations = CudaOperations(self._toolkit, self._cache, batch)
         states = self._model.states(operations, hidden.map(lambda tensor: tensor.index_select(0, picked)))
         read_states = self._gpu.download(states)
-        return lambda: with_states(sampler.read_tokens(read()), draws, read_states().tolist())
+        return lambda: with_states(read_tokens(), draws, read_states().tolist())
 
     def _forward(self, batch: Batch) -> Stream:
         hidden: Stream = self._model.forward(CudaOperations(self._toolkit, self._cache, batch, self._adapters))

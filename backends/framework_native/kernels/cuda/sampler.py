@@ -24,10 +24,17 @@ def fill_placeholders(ids: Tensor, drawn: Tensor | None) -> None:
         )
 
 
-def sample(gpu: Gpu, logits_of: Callable[[slice], Tensor], draws: Sequence[Draw], drawn: Tensor | None) -> Tensor:
+def sample(
+    gpu: Gpu,
+    logits_of: Callable[[slice], Tensor],
+    draws: Sequence[Draw],
+    drawn: Tensor | None,
+    masks: list[Tensor] | None = None,
+) -> Tensor:
     """A row for each draw: its token or -1, its logprob's bits, then the id and logprob of each top candidate.
 
     If any draw wants its token's rank, every row has one more column, which holds the rank or 0.
+    The sampling masks of the draws that want them are appended to `masks`, as rows of bits.
     """
     packed = pack_draws(draws)
     buffer = gpu.upload(packed.buffer)
@@ -51,6 +58,8 @@ def sample(gpu: Gpu, logits_of: Callable[[slice], Tensor], draws: Sequence[Draw]
                     kernels.adjust[1,](*own, draw.process(logits[draw.row - group[0].row]), draw.row, **sizes)
             _constrain(gpu, scores, group)
         kernels.choose[len(group),](*common, **sizes)
+        if packed.has_cuts and masks is not None:
+            masks += _mask_bits(gpu, scores, group)
         if packed.has_given:
             _put_given(gpu, results[first : first + len(group), 0], group)
         if packed.modes[first : first + len(group)].any():
@@ -67,6 +76,24 @@ def _constrain(gpu: Gpu, scores: Tensor, draws: Sequence[Draw]) -> None:
         uploaded = gpu.upload(np.concatenate([np.array([*masks], np.int32), words]))
         rows, bits = uploaded[: len(masks)], uploaded[len(masks) :].view(torch.uint8).view(len(masks), width)
         scores[rows] = scores[rows].masked_fill(ruled_out(bits, scores.shape[1]), -torch.inf)
+
+
+def _mask_bits(gpu: Gpu, scores: Tensor, draws: Sequence[Draw]) -> list[Tensor]:
+    if not (wanted := [index for index, draw in enumerate(draws) if draw.rules.sampling_mask]):
+        return []
+    kept = scores.index_select(0, gpu.upload(np.array(wanted, np.int32))) > -torch.inf
+    bits = torch.nn.functional.pad(kept.view(torch.uint8), (0, -scores.shape[1] % 8)).view(len(wanted), -1, 8)
+    return [(bits << torch.arange(8, dtype=torch.uint8, device=bits.device)).sum(2, dtype=torch.uint8)]
+
+
+def with_masks(tokens: Sequence[Token | None], draws: Sequence[Draw], bits: Ints) -> list[Token | None]:
+    """`bits` has a row for each draw that wants its mask."""
+    masked = list(tokens)
+    for index, row in zip((index for index, draw in enumerate(draws) if draw.rules.sampling_mask), bits, strict=True):
+        if (token := masked[index]) is not None:
+            ids = np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little"))
+            masked[index] = token._replace(sampling_mask=ids.tolist())
+    return masked
 
 
 def _put_given(gpu: Gpu, chosen: Tensor, draws: Sequence[Draw]) -> None:
@@ -86,7 +113,7 @@ def _ranks(gpu: Gpu, logits: Tensor, draws: Sequence[Draw], spare: Tensor) -> Te
 def read_tokens(results: Ints) -> list[Token | None]:
     if results.shape[1] == 2:  # the usual step, for which `Token(...)` would take twice as long
         new, pairs = tuple.__new__, zip(results[:, 0].tolist(), results.view(np.float32)[:, 1].tolist(), strict=True)
-        return [new(Token, (token, logprob, (), (), None)) if token >= 0 else None for token, logprob in pairs]
+        return [new(Token, (token, logprob, (), (), None, ())) if token >= 0 else None for token, logprob in pairs]
     width = results.shape[1] // 2 * 2
     ranks = results[:, width].tolist() if width < results.shape[1] else [0] * len(results)
     columns = results[:, :width:2].tolist(), results.view(np.float32)[:, 1::2].tolist(), ranks

@@ -7,13 +7,13 @@ import numpy as np
 import triton
 import triton.language as tl
 
-_INTEGERS = "row key_low key_high top_k prompt_length mode top bias biases banned bans history history_length"
+_INTEGERS = "row key_low key_high top_k prompt_length mode top bias biases banned bans history history_length cuts"
 _FLOATS = "temperature top_p min_p repetition presence frequency"
 RECORD = np.dtype([(name, np.uint32) for name in _INTEGERS.split()] + [(name, np.float32) for name in _FLOATS.split()])
 
 ROW, KEY_LOW, KEY_HIGH, TOP_K, PROMPT_LENGTH, MODE, TOP = map(tl.constexpr, range(7))
-BIAS, BIASES, BANNED, BANS, HISTORY, HISTORY_LENGTH = map(tl.constexpr, range(7, 13))
-TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY, FIELDS = map(tl.constexpr, range(13, 20))
+BIAS, BIASES, BANNED, BANS, HISTORY, HISTORY_LENGTH, CUTS = map(tl.constexpr, range(7, 14))
+TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY, FIELDS = map(tl.constexpr, range(14, 21))
 RAW, PROCESSED = tl.constexpr(1), tl.constexpr(3)
 
 INFINITY = tl.constexpr(float("inf"))
@@ -146,7 +146,7 @@ def choose(
             speeds, racers = tl.maximum(speeds, speed), tl.where(speed > speeds, ids, racers)
         token = tl.min(tl.where(speeds == tl.max(speeds), racers, VOCAB))
 
-        if tl.load(record + MODE) == PROCESSED:
+        if tl.load(record + CUTS) != 0:
             for first in range(0, VOCAB, BLOCK):
                 ids = first + lanes
                 score = tl.load(scores + ids, mask=ids < VOCAB, other=-INFINITY)

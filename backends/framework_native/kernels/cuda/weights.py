@@ -1,13 +1,13 @@
 """A model's weights on the GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from framework_native.kernels.weights import Weight
+from framework_native.kernels.weights import Weight, release_tensors
 
 
 @dataclass(eq=False)
@@ -53,6 +53,9 @@ class CudaKernels:
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device, torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+    def release(self, matrices: Sequence[Matrix]) -> Callable[[], None]:
+        return release_tensors(matrix.weight for matrix in matrices)
 
     def growth(self, matrix: Matrix, dtype: torch.dtype) -> int:
         return 0
