@@ -3,18 +3,20 @@
     python -m benchmarks.batch_memory
 
 The engine is scripted and loads no torch, so the job's own memory is nearly all that is measured. Each job is stopped
-half way and resumed, in a process of its own.
+half way and resumed, in a process of its own. CSV is written as CSV, and Parquet and Arrow as Parquet.
 """
 
 import argparse
 import csv
 import functools
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.errors import BenchmarkError
@@ -26,7 +28,8 @@ from benchmarks.timing import (
 from framework import Capabilities, EngineInfo, EngineStats, InferEngine, run_batch
 from framework.backend import EngineOptions, Generation
 
-FORMATS = ("jsonl", "json", "csv", "parquet")
+OUTPUTS = {"jsonl": "jsonl", "csv": "csv", "parquet": "parquet", "arrow": "parquet", "json": "jsonl.gz"}  # by input
+FORMATS = ("jsonl", "csv", "parquet", "arrow")
 ALLOWED_RATIO = 1.2
 
 
@@ -50,6 +53,12 @@ def write_input(path: Path, count: int) -> None:
         import pyarrow.parquet
 
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    elif path.suffix == ".arrow":
+        import pyarrow
+
+        table = pyarrow.Table.from_pylist(rows)
+        with pyarrow.ipc.new_stream(path, table.schema) as writer:
+            writer.write_table(table, max_chunksize=1000)  # as the datasets library does
     elif path.suffix == ".csv":
         with path.open("w", newline="") as file:
             csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
@@ -58,7 +67,7 @@ def write_input(path: Path, count: int) -> None:
 
 
 def run_here(source: Path, count: int) -> None:
-    output = source.with_name(source.name + ".out")
+    output = source.with_name(f"{source.name}.out.{OUTPUTS[source.suffix[1:]]}")
     job = functools.partial(run_batch, Scripted(), source, output, {"seed": 0}, field="question", use_tqdm=False)
     both = timed(lambda: [job(limit=limit) for limit in (count // 2, None)])
     assert (both.result[-1].rows, both.result[-1].failed) == (count, 0)
@@ -79,10 +88,11 @@ def run(given: argparse.Namespace) -> None:
     if given.run:
         return run_here(given.run, given.rows)
     ratios = []
-    with tempfile.TemporaryDirectory() as folder:
-        for kind in given.formats:
-            small, _ = measure(Path(folder), kind, given.rows // 10)
-            large, seconds = measure(Path(folder), kind, given.rows)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
+        sizes = (given.rows // 10, given.rows)
+        runs = {kind: [pool.submit(measure, Path(folder), kind, size) for size in sizes] for kind in given.formats}
+        for kind, both in runs.items():
+            (small, _), (large, seconds) = (each.result() for each in both)
             ratios.append(large / small)
             cost = f"{seconds / given.rows * 1e6:.0f} microseconds of CPU a row"
             print(f"{kind:8} {small:.1f} MB, and {large:.1f} MB on ten times the rows: {ratios[-1]:.2f}x; {cost}")
@@ -92,7 +102,7 @@ def run(given: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="A batch job's peak memory, on a file and on one a tenth as long.")
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--formats", nargs="+", choices=OUTPUTS, default=FORMATS)
     parser.add_argument("--run", type=Path, help=argparse.SUPPRESS)
     add_counts(parser, rows=100_000)
     run_command(parser, run)

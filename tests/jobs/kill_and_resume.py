@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import pyarrow.parquet  # noqa: F401
 from transformers import AutoTokenizer, LlamaConfig  # noqa: F401
 
 import framework_native.engine  # noqa: F401
@@ -22,7 +23,8 @@ sys.argv[1:] = ["batch", source, output, *flags]
 
 
 def rows():
-    return Path(output).read_bytes().count(b"\n") if Path(output).exists() else 0
+    log = Path(output + ".job.jsonl")
+    return log.read_bytes().count(b"\n") if log.exists() else 0
 
 
 counts = []

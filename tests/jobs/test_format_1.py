@@ -12,6 +12,7 @@ from toy import SteeredEngine
 
 from framework import InvalidRequestError, run_batch
 from framework.apps.jobs.job import Job, JobOptions
+from framework.apps.jobs.reading import FileSource
 from framework.apps.jobs.score import ScoreTask
 
 CONFIG = {"max_tokens": 4, "temperature": 0.5, "seed": 1}
@@ -60,7 +61,7 @@ def test_prompts_are_tokenised_as_they_were(files, stopped, engine):
 
 def test_texts_and_pairs_are_scored_as_they_were(files, stopped, engine):
     whole = stopped("scores.jsonl")
-    with Job(ScoreTask(source=files.source, window=6, stride=3), files.source, files.output, JobOptions()) as job:
+    with Job(ScoreTask(source=FileSource(files.source), window=6, stride=3), files.output, JobOptions()) as job:
         assert job.run(engine, {}).resumed == 1
     assert files.read("logprob") == pytest.approx([row["logprob"] for row in whole], abs=1e-4)
 

@@ -225,8 +225,8 @@ def test_overwrite_replaces_only_what_a_job_wrote(files):
         assert run(files, EchoEngine(), overwrite=True).resumed == 0 and files.output.read_text() == whole
 
 
-@pytest.mark.parametrize("name", ["out.jsonl.gz", "out.ZST", "out.parquet", "out.json.bz2", "out.csv"])
-def test_an_output_named_as_another_format_is_refused(files, tmp_path, name):
-    with pytest.raises(InvalidRequestError, match=r"name it .*/out\.jsonl$"):
+@pytest.mark.parametrize("name", ["out.xlsx", "out.ZIP", "out.parquet.gz", "out.tar.gz"])
+def test_an_output_named_as_a_format_that_is_not_written_is_refused(files, tmp_path, name):
+    with pytest.raises(InvalidRequestError, match="end its name in"):
         run_batch(EchoEngine(), files.write(["a"])[0], tmp_path / name)
     assert list(tmp_path.iterdir()) == [files.source]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from framework import InvalidRequestError
 from framework.apps.jobs import json_rows, reading, table_rows
-from framework.apps.jobs.reading import read_rows
+from framework.apps.jobs.reading import FileSource, read_rows
 from framework.apps.jobs.row import as_json
 
 ROWS = [{"id": "1", "prompt": 'café, "au"; lait\nplease'}, {"id": "2", "prompt": "a\u2028b"}]
@@ -25,7 +25,7 @@ def table(delimiter=",", rows=ROWS):
 
 
 def read(files, name, content, **options):
-    return list(read_rows(files.write(content, name)[0], ["prompt"], **options))
+    return list(FileSource(files.write(content, name)[0], **options).rows(["prompt"]))
 
 
 SAVED = {
@@ -39,6 +39,10 @@ SAVED = {
     "clean.csv": table(),
     "semicolons.CSV": table(";"),
     "tabs.tsv": table("\t"),
+    "unicode.txt": table("\t"),
+    "columns.json": json.dumps({name: {at: row[name] for at, row in enumerate(ROWS)} for name in ROWS[0]}),
+    "index.json": json.dumps(dict(enumerate(ROWS)), indent=1),
+    "split.json": json.dumps({"columns": [*ROWS[0]], "index": [0, 1], "data": [[*row.values()] for row in ROWS]}),
     "tabs.csv": table("\t"),
     "excel.csv": "sep=;\n" + table(";"),
     "title.csv": "Prompt,\nSaved today, by me\n,\n" + table() + ",\n\n",
@@ -82,7 +86,7 @@ def test_a_file_gives_the_same_rows_however_it_was_saved(files, name):
 )
 def test_a_bad_row_has_its_line_and_costs_no_other(files, name, content, expected):
     limit = csv.field_size_limit()
-    found = {row.line: row.problem or str(row.value) for row in read(files, name, content)}
+    found = {row.line: row.problem or str(row.value) for row in read(files, name, content, encoding="utf-8")}
     assert found.keys() == expected.keys() and all(expected[line] in found[line] for line in found)
     assert csv.field_size_limit() == limit
 
@@ -101,7 +105,9 @@ def test_a_bad_row_has_its_line_and_costs_no_other(files, name, content, expecte
         ("a.csv", "prompt\nHi".encode("utf-16-le"), "NUL"),
         ("a.txt", "Hi".encode("utf-16") + b"\x00\xd8a\x00", "UTF-16"),
         ("a.xlsx", b"PK\x03\x04", "workbook"),
-        ("a.jsonl.gz", gzip.compress(b"", mtime=0), "compressed"),
+        ("a.jsonl.gz", gzip.compress(b'"a"', mtime=0)[:-6], "cut short"),
+        ("a.arrow", b"ARROW1\0\0 no", "as Arrow"),
+        ("a.csv", "prompt\ncafé\n".encode() + b"caf\xe9\n", "line 3: .*other lines are"),
         ("a.json", '[\n"a",\n{"b": }]', "line 3: not valid JSON"),
         ("a.json", '["a"\n"b"]', "line 2: not valid JSON"),
         ("a.json", '["a",', "not valid JSON"),

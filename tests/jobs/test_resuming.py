@@ -53,13 +53,15 @@ def test_five_kills_give_the_rows_of_one_unbroken_run(files, tmp_path):
     if not source.exists():
         source, _ = files.write([{"question": f"What is {number} + {number}?"} for number in range(200)])
     folder = tiny.save(tmp_path / "model", tiny.random_model(max_position_embeddings=1024))
-    script = Path(__file__).with_name("kill_and_resume.py")
-    counts = json.loads(subprocess.check_output([sys.executable, script, folder, source, files.output]))
+    script, output = Path(__file__).with_name("kill_and_resume.py"), tmp_path / "out.parquet"
+    files.output, files.record = tmp_path / "out.parquet.job.jsonl", tmp_path / "out.parquet.job.json"
+    counts = json.loads(subprocess.check_output([sys.executable, script, folder, source, output]))
     assert len(counts) == 5 and 0 < counts[0] < counts[-1] < 200
     with load_engine(folder) as engine:
         seed = json.loads(files.record.read_text())["settings"]["seed"]
-        run_batch(engine, source, tmp_path / "whole.jsonl", {"max_tokens": 8, "seed": seed}, field="question")
-    assert files.output.read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
+        run_batch(engine, source, tmp_path / "whole.parquet", {"max_tokens": 8, "seed": seed}, field="question")
+    assert files.output.read_bytes() == (tmp_path / "whole.parquet.job.jsonl").read_bytes()
+    assert output.read_bytes() == (tmp_path / "whole.parquet").read_bytes()
     assert len(set(files.read("response"))) > 190
 
 
@@ -260,7 +262,7 @@ def test_files_that_are_not_the_jobs_are_left_alone(files, tmp_path):
     refused("overwrite the input", tmp_path / "link", overwrite=True)
     refused("not a plain file", tmp_path)
     refused("No such file", tmp_path / "no" / "out.jsonl")
-    refused("JSON Lines", tmp_path / "out.csv")
+    refused("JSON Lines", tmp_path / "out.xlsx")
     files.output.write_text("my notes")
     refused("no job's output", overwrite=True)
     files.output.unlink()

@@ -23,6 +23,8 @@ def batch(
         list[str] | None, typer.Option(metavar="OPTION", help="A row's own value replaces the flag's. Repeatable.")
     ] = None,
     quoting: jobs.Quoting = "auto",
+    encoding: jobs.Encoding = None,
+    sheet: jobs.Sheet = None,
     adapters: jobs.Adapters = None,
     limit: jobs.Limit = None,
     output_prefix: jobs.OutputPrefix = "",
@@ -37,9 +39,10 @@ def batch(
     """
     from framework.apps.jobs.batch_task import BatchTask
     from framework.apps.jobs.job import Job, JobOptions
+    from framework.apps.jobs.source import open_source
 
     task = BatchTask(
-        source=source,
+        source=open_source(source, quoting, encoding, sheet),
         config=setup.config,
         field=field,
         template=template,
@@ -47,7 +50,6 @@ def batch(
         raw=raw,
         keep=keep or (),
         per_row=per_row or (),
-        quoting=quoting,
     )
     options = JobOptions(
         limit=limit,
@@ -57,4 +59,4 @@ def batch(
         assume_same_engine=assume_same_engine,
         max_in_flight=max_in_flight,
     )
-    jobs.run_job(Job(task, source, output, options), setup, adapters)
+    jobs.run_job(Job(task, output, options), setup, adapters)

@@ -1,4 +1,4 @@
-"""What `batch` and `score` share: their flags, and running a job to its report."""
+"""What the job commands share: their flags, and running a job to its report."""
 
 from __future__ import annotations
 
@@ -16,8 +16,13 @@ from framework.apps.reporting.display import printable
 if TYPE_CHECKING:
     from framework.apps.jobs.job import Job
 
-Input = Annotated[Path, typer.Argument(metavar="INPUT", help="JSONL, JSON, CSV, TSV, Parquet, or one text a line.")]
-Output = Annotated[Path, typer.Argument(metavar="OUTPUT", help="JSON Lines, one for each row.")]
+Input = Annotated[
+    Path,
+    typer.Argument(metavar="INPUT", help="JSONL, JSON, CSV, TSV, xlsx, Parquet, Arrow, a saved data set, or texts."),
+]
+Output = Annotated[Path, typer.Argument(metavar="OUTPUT", help="Ends in .jsonl, .jsonl.gz, .parquet or .csv.")]
+Encoding = Annotated[str | None, typer.Option(help="The input's, such as cp1252. Needed only where it is ambiguous.")]
+Sheet = Annotated[str | None, typer.Option(help="The workbook's sheet, where several have the column.")]
 Limit = Annotated[int | None, typer.Option(help="Only the first rows. A later run can go on to the rest.")]
 OutputPrefix = Annotated[str, typer.Option(help="Put before the names of the columns that are added.")]
 RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Try the output's failed rows again.")]
@@ -49,7 +54,7 @@ def run_job(job: Job, setup: Setup, adapters: list[str] | None, report: Callable
                 print("interrupted; the same command goes on from here", file=sys.stderr)
                 raise
         resumed = f", {summary.resumed} of them from an earlier run" if summary.resumed else ""
-        path = printable(str(job.output.path))
+        path = printable(str(job.path))
         print(f"{summary.rows} {'row' if summary.rows == 1 else 'rows'} in {path}{resumed}", file=sys.stderr)
         report()
     if summary.cut_off:

@@ -26,6 +26,8 @@ def score(
     per_token: Annotated[bool, typer.Option("--per-token", help="Also write each token's logprob.")] = False,
     keep: jobs.Keep = None,
     quoting: jobs.Quoting = "auto",
+    encoding: jobs.Encoding = None,
+    sheet: jobs.Sheet = None,
     adapters: jobs.Adapters = None,
     limit: jobs.Limit = None,
     output_prefix: jobs.OutputPrefix = "",
@@ -40,9 +42,10 @@ def score(
     """
     from framework.apps.jobs.job import Job, JobOptions
     from framework.apps.jobs.score import ScoreTask, totals
+    from framework.apps.jobs.source import open_source
 
     task = ScoreTask(
-        source=source,
+        source=open_source(source, quoting, encoding, sheet),
         field=field,
         context_field=context_field,
         continuation_field=continuation_field,
@@ -51,7 +54,6 @@ def score(
         stride=stride,
         per_token=per_token,
         keep=keep or (),
-        quoting=quoting,
     )
     options = JobOptions(
         max_in_flight=max_in_flight,
@@ -61,7 +63,7 @@ def score(
         assume_same_engine=assume_same_engine,
         output_prefix=output_prefix,
     )
-    job = Job(task, source, output, options)
+    job = Job(task, output, options)
 
     def report() -> None:
         figures = {name: value for name, value in totals(job.output, output_prefix).items() if value is not None}

@@ -1,11 +1,13 @@
-"""A file of requests, answered by any engine."""
+"""A file or a frame of requests, answered by any engine."""
 
 import os
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from framework.apps.jobs.batch_task import BatchTask
 from framework.apps.jobs.job import Job, JobOptions, JobSummary
+from framework.apps.jobs.source import open_source
 from framework.apps.jobs.table_format import Quoting
 from framework.contract.base import BaseInferEngine
 from framework.contract.requests import ConfigLike
@@ -14,7 +16,7 @@ from framework.runtime.bare import as_engine
 
 def run_batch(
     engine: BaseInferEngine,
-    input_path: str | os.PathLike[str],
+    input_path: Any,
     output_path: str | os.PathLike[str],
     request_config: ConfigLike = None,
     *,
@@ -25,6 +27,8 @@ def run_batch(
     keep: Collection[str] = (),
     per_row: Collection[str] = (),
     quoting: Quoting = "auto",
+    encoding: str | None = None,
+    sheet: str | None = None,
     limit: int | None = None,
     output_prefix: str = "",
     retry_failed: bool = False,
@@ -33,11 +37,14 @@ def run_batch(
     max_in_flight: int | None = None,
     use_tqdm: bool = True,
 ) -> JobSummary:
-    """Answers each row of a file, as `framework-infer batch` does. Called again, it resumes."""
+    """Answers each row, as `framework-infer batch` does. Called again, it resumes.
+
+    The input is a path, a pandas or polars frame, a `datasets.Dataset`, an Arrow table or a list of rows. The output's
+    name picks its format.
+    """
     engine = as_engine(engine)
-    source, output = Path(input_path).expanduser(), Path(output_path).expanduser()
     task = BatchTask(
-        source=source,
+        source=open_source(input_path, quoting, encoding, sheet),
         config=request_config,
         field=field,
         template=template,
@@ -45,7 +52,6 @@ def run_batch(
         raw=raw,
         keep=keep,
         per_row=per_row,
-        quoting=quoting,
     )
     options = JobOptions(
         limit=limit,
@@ -56,5 +62,5 @@ def run_batch(
         max_in_flight=max_in_flight,
         use_tqdm=use_tqdm,
     )
-    with Job(task, source, output, options) as job:
+    with Job(task, Path(output_path).expanduser(), options) as job:
         return job.run(engine, {})

@@ -1,22 +1,21 @@
 """The task of `batch`: a row's request, and the columns of its response."""
 
 import asyncio
+import contextlib
 import hashlib
+import json
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar
 
 from framework.apps.jobs.engine_facts import EngineFacts
 from framework.apps.jobs.openai_rows import body_of
-from framework.apps.jobs.reading import read_rows
 from framework.apps.jobs.record import Difference
-from framework.apps.jobs.row import Row, listed, usual_name, usual_names
+from framework.apps.jobs.row import AmbiguousRowError, Row, listed, usual_name, usual_names
 from framework.apps.jobs.row_requests import CONFIG_FIELDS, REQUEST_FIELDS, RowRequests
 from framework.apps.jobs.same_engine import ModelWatch
-from framework.apps.jobs.table_format import Quoting
-from framework.apps.jobs.task import AmbiguousRowError
+from framework.apps.jobs.source import Source
 from framework.contract.capabilities import NEUTRAL_VALUES
 from framework.contract.errors import InvalidRequestError, unknown_name
 from framework.contract.requests import CONSTRAINTS, ConfigLike, InferRequest, RequestConfig
@@ -44,9 +43,12 @@ def row_seed(job_seed: int, index: int) -> int:
 
 @dataclass(kw_only=True)
 class BatchTask:
-    columns: ClassVar[Sequence[str]] = ("response", "finish_reason", "usage", "choices", "prompt_logprobs", "inexact")
+    columns: ClassVar[Sequence[str]] = (
+        *("response", "parsed", "finish_reason", "usage"),
+        *("choices", "prompt_logprobs", "inexact"),
+    )
 
-    source: Path
+    source: Source
     config: ConfigLike = None
     field: str | None = None
     template: str | None = None
@@ -54,7 +56,6 @@ class BatchTask:
     raw: bool = False
     keep: Collection[str] = ()
     per_row: Collection[str] = ()
-    quoting: Quoting = "auto"
 
     def __post_init__(self) -> None:
         self._config = RequestConfig.snapshot({} if self.config is None else self.config)
@@ -70,9 +71,7 @@ class BatchTask:
         self._per_row = set(per_row)
         given = self.config.model_fields_set if isinstance(self.config, RequestConfig) else self.config or ()
         self._explicit = {name for name in given if getattr(self._config, name) not in (None, [], {})}
-        self._requests = RowRequests(
-            self.source.absolute().parent, self.field, self.template, self.system, self.raw, keep
-        )
+        self._requests = RowRequests(self.source.folder, self.field, self.template, self.system, self.raw, keep)
         self._settings = {name: getattr(self, name) for name in ("field", "template", "system", "raw")} | {"keep": keep}
         self._longest = 0  # of the prompts and answers of earlier runs, in tokens
         self._options_in_rows: set[str] = set()
@@ -80,8 +79,8 @@ class BatchTask:
         self._models_in_rows: set[str] = set()
         self._has_raw_prompts = False
 
-    def rows(self, source: Path) -> Iterator[Row]:
-        return read_rows(source, self._requests.wanted, quoting=self.quoting)
+    def rows(self) -> Iterator[Row]:
+        return self.source.rows(self._requests.wanted)
 
     def settings(self) -> dict[str, Any]:
         return {"command": "batch", **self._settings}
@@ -167,7 +166,7 @@ class BatchTask:
         response = await self._respond(fields, row, config)
         names_model = "model" in config.extra_body
         self._watch.check(fields.get("adapter"), response.weight_version, None if names_model else response.model)
-        return _columns(response, config)
+        return {name: value for name, value in _columns(response, config).items() if name in self.columns}
 
     async def _respond(self, fields: Mapping[str, Any], row: Row, config: RequestConfig) -> ChatCompletionResponse:
         response: ChatCompletionResponse = await self._engine.infer_async(await self._request(fields, row), config)
@@ -202,6 +201,9 @@ def _columns(response: ChatCompletionResponse, config: RequestConfig) -> dict[st
         "finish_reason": first.finish_reason,
         "usage": response.usage.model_dump(include={"prompt_tokens", "completion_tokens", "total_tokens"}),
     }
+    if config.json_schema is not None and first.finish_reason == "stop":
+        with contextlib.suppress(ValueError, RecursionError):  # an engine may hold a schema only loosely
+            columns["parsed"] = json.loads(first.message.content or "")
     in_message = first.message.model_dump(exclude={"role", "content"}).values()
     in_choice = (first.logprobs, first.hidden_states, getattr(first, "details", None))  # the last is a controller's
     if len(response.choices) > 1 or any(in_choice) or any(in_message) or config.return_details:

@@ -1,4 +1,4 @@
-"""A resumable job: one task's answer to each row of a file."""
+"""A resumable job: one task's answer to each row of its input."""
 
 import contextlib
 import itertools
@@ -11,16 +11,19 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import Field
 
+from framework.apps.jobs.destination import export, log_path, require_writable
 from framework.apps.jobs.flight import Streaks, as_finished
 from framework.apps.jobs.format1 import engine as format1_engine
 from framework.apps.jobs.format1 import tasks as format1_tasks
 from framework.apps.jobs.image_files import ImageFiles
-from framework.apps.jobs.output import Output, require_json_lines_name
+from framework.apps.jobs.output import Output
+from framework.apps.jobs.reading import FileSource
 from framework.apps.jobs.record import Difference, JobRecord, differences, read_record, record_path, write_record
-from framework.apps.jobs.row import Row, as_json
+from framework.apps.jobs.row import AmbiguousRowError, Row, as_json
 from framework.apps.jobs.row_requests import image_files
 from framework.apps.jobs.same_engine import ModelWatch, engine_settings, may_be_assumed
-from framework.apps.jobs.task import AmbiguousRowError, Task
+from framework.apps.jobs.task import Task
+from framework.apps.jobs.writers import Results
 from framework.apps.reporting.display import printable
 from framework.contract.base import BaseInferEngine
 from framework.contract.errors import (
@@ -76,25 +79,29 @@ class _PendingRow(NamedTuple):
 class Job:
     """Making one checks all that needs no engine, and locks the output."""
 
-    def __init__(self, task: Task, source: Path, output: Path, options: JobOptions) -> None:
-        self._source, self._options = source, options
+    def __init__(self, task: Task, output: Path, options: JobOptions) -> None:
+        self._source, self.path, self._options = task.source, output, options
         self._error_column = options.output_prefix + "error"
         try:
-            _check_paths(source, output)
+            _check_paths(self._source.path if isinstance(self._source, FileSource) else None, output)
             self._record_path = record_path(output)
-            self._stamp = self._source_stamp()
+            self._stamp = self._source.stamp()
             with contextlib.ExitStack() as undo:
-                self.output = undo.enter_context(contextlib.closing(Output(output, options.output_prefix)))
+                log = output if _began_in_format_1(output) and not options.overwrite else log_path(output)
+                self._is_exported = log != output
+                self.output = undo.enter_context(contextlib.closing(Output(log, options.output_prefix)))
                 self._record = self._earlier_record()
                 self._is_format_1 = self._record.format_version == 1
                 if not self._is_format_1:
-                    require_json_lines_name(output)
+                    require_writable(output)
+                if self._is_exported:
+                    self._record.exported = self._earlier_export()
                 self.task = format1_tasks.under_first_rules(task) if self._is_format_1 else task
                 self._settings = task.settings() | {
-                    "input": file_digest(source),
+                    "input": self._source.digest(),
                     "output_prefix": options.output_prefix,
                 }
-                self._images = ImageFiles(source.absolute().parent, self._record.settings.get("images", {}))
+                self._images = ImageFiles(self._source.folder, self._record.settings.get("images", {}))
                 self._adapters = {name.removeprefix("adapter ") for name in self._record.settings.get("adapters", ())}
                 self._total, self._resumed = self._survey()
                 undo.pop_all()
@@ -124,13 +131,17 @@ class Job:
             self._record.settings = self._settings | settings
             self._record.settings |= {"images": self._images.settings, "served": watch.served or {}}
         try:
+            if self._is_exported and self._options.overwrite:
+                self.path.resolve().unlink(missing_ok=True)  # or it would pass for this job's result
             self.output.begin()
             if self._record.settings != recorded:
                 self._save_record()
             self._answer_rows(engine, watch)
+            if self._is_exported:  # first, since the lock is on the file that ordering replaces
+                export(self.path, self._results(), self._note_export)
             self.output.put_in_order(self._note_order)
         except OSError as error:
-            raise InferError(f"cannot write {self.output.path}: {error.strerror}; {_RESUME}") from error
+            raise InferError(f"cannot write {self.path}: {error.strerror or one_line(error)}; {_RESUME}") from error
         return self._summary()
 
     def _earlier_record(self) -> JobRecord:
@@ -154,9 +165,45 @@ class Job:
             )
         return JobRecord()
 
+    def _earlier_export(self) -> list[str]:
+        """The digest of the file that is to be replaced, which must be as this job left it."""
+        if not (self.path.exists() and self.path.stat().st_size):
+            return []
+        record, found = read_record(self._record_path), file_digest(self.path)
+        if record is None:
+            raise InvalidRequestError(
+                f"{self.path} exists, and is no job's output (there is no {self._record_path.name}); choose another"
+            )
+        if found not in record.exported:
+            raise InvalidRequestError(
+                f"{self.path} is not as a job left it, so it is not replaced; move it away, or choose another output"
+            )
+        if self.output.is_empty and not self._options.overwrite:
+            raise InvalidRequestError(f"cannot resume {self.path}: {self.output.path.name} is gone; {_START_AGAIN}")
+        return [found]
+
+    def _note_export(self, digest: str) -> None:
+        """The one before stays too, since a kill may come before the file is replaced."""
+        self._require_same_source()
+        self._earlier_export()  # it may have been edited while the job ran
+        self._record.exported = [*dict.fromkeys([*self._record.exported[:1], digest])]
+        self._save_record()
+
+    def _results(self) -> Results:
+        prefix = self._options.output_prefix
+        added = [prefix + name for name in (*self.task.columns, "error")]
+
+        def rows() -> Iterator[tuple[dict[str, Any], dict[str, Any]] | None]:
+            for index, row in self._rows(self.output.extent):
+                line = self.output.get(index)
+                yield None if line is None else (row.columns, {name: line[name] for name in added if name in line})
+
+        self._require_same_source()
+        return Results(rows, self._source.batches, added, prefix)
+
     def _save_record(self) -> None:
         if not self._is_format_1:
-            write_record(self._record_path, self._record, self._source.name)
+            write_record(self._record_path, self._record, Path(self._source.name).name)
 
     def _note_order(self, stamp: dict[str, Any]) -> None:
         """The one before stays too, since a kill may come before the file is replaced."""
@@ -167,10 +214,10 @@ class Job:
         left = [each for each in found if not self.task.changes_no_answer(each)]
         left = [each for each in left if not (self._options.assume_same_engine and may_be_assumed(each))]
         if certain := [each for each in left if not may_be_assumed(each)]:
-            raise InvalidRequestError(f"cannot resume {self.output.path}: {_joined(certain)}; {_START_AGAIN}")
+            raise InvalidRequestError(f"cannot resume {self.path}: {_joined(certain)}; {_START_AGAIN}")
         if left:
             raise InvalidRequestError(
-                f"cannot resume {self.output.path}: {_joined(left)}; if the engine answers as it did before, pass "
+                f"cannot resume {self.path}: {_joined(left)}; if the engine answers as it did before, pass "
                 f"--assume-same-engine, or else {_START_AGAIN}"
             )
 
@@ -188,7 +235,7 @@ class Job:
             seen += 1
             if clashes := written & row.columns.keys():
                 raise InvalidRequestError(
-                    f"{self._source}, line {row.line}: the output has a column {min(clashes)!r} too; "
+                    f"{self._source.name}, line {row.line}: the output has a column {min(clashes)!r} too; "
                     "set its columns apart with --output-prefix"
                 )
             if (line := self.output.get(index)) is not None:
@@ -203,15 +250,15 @@ class Job:
                 self._note_needs(index, self.task.inspect(row.checked(), answered))
                 usable += 1
             except AmbiguousRowError as error:
-                raise InvalidRequestError(f"{self._source}, line {row.line}: {error}") from None
+                raise InvalidRequestError(f"{self._source.name}, line {row.line}: {error}") from None
             except (InvalidRequestError, UnsupportedError) as error:
-                first_problem = first_problem or f"{self._source}, line {row.line}: {error}"
+                first_problem = first_problem or f"{self._source.name}, line {row.line}: {error}"
         if not usable:
-            raise InvalidRequestError(first_problem or f"{self._source} holds no rows")
+            raise InvalidRequestError(first_problem or f"{self._source.name} holds no rows")
         if self.output.extent > seen:
             raise self._edited("it has more rows than the input")
         if self._images.have_changed:
-            raise InvalidRequestError(f"cannot resume {self.output.path}: an image file has changed; {_START_AGAIN}")
+            raise InvalidRequestError(f"cannot resume {self.path}: an image file has changed; {_START_AGAIN}")
         return min(seen, limit), done
 
     def _note_needs(self, index: int, fields: Mapping[str, Any]) -> None:
@@ -224,17 +271,11 @@ class Job:
         return InvalidRequestError(f"cannot resume {self.output.path}, which was edited: {sign}; choose another output")
 
     def _rows(self, count: int) -> Iterator[tuple[int, Row]]:
-        return enumerate(itertools.islice(self.task.rows(self._source), count))
-
-    def _source_stamp(self) -> tuple[int, int] | None:
-        with contextlib.suppress(FileNotFoundError):
-            status = self._source.stat()
-            return status.st_size, status.st_mtime_ns
-        return None
+        return enumerate(itertools.islice(self.task.rows(), count))
 
     def _require_same_source(self) -> None:
-        if self._source_stamp() != self._stamp:
-            raise InferError(f"{self._source} changed while the job ran; put it back, and {_RESUME}")
+        if self._source.stamp() != self._stamp:
+            raise InferError(f"{self._source.name} changed while the job ran; put it back, and {_RESUME}")
 
     def _is_settled(self, line: Mapping[str, Any]) -> bool:
         if (error := line.get(self._error_column)) is None:
@@ -304,13 +345,23 @@ def _joined(found: list[Difference]) -> str:
     return "; ".join(map(str, found[:4]))
 
 
-def _check_paths(source: Path, output: Path) -> None:
-    source.stat()
-    if not source.is_file():
-        raise InvalidRequestError(f"{source} is not a plain file, and a job reads its input more than once")
-    if output.exists() and not output.is_file():
-        raise InvalidRequestError(f"cannot write {output}: it is not a plain file")
-    if any(path.exists() and path.samefile(source) for path in (output, record_path(output))):
+def _began_in_format_1(output: Path) -> bool:
+    """Its output was its log, whatever its name."""
+    record = read_record(record_path(output))
+    return record is not None and record.format_version == 1 and output.exists() and output.stat().st_size > 0
+
+
+def _check_paths(source: Path | None, output: Path) -> None:
+    if source is not None:
+        source.stat()
+        if not source.is_file():
+            raise InvalidRequestError(f"{source} is not a plain file, and a job reads its input more than once")
+    for path in (output, log_path(output)):
+        if path.exists() and not path.is_file():
+            raise InvalidRequestError(f"cannot write {path}: it is not a plain file")
+    if source and any(
+        path.exists() and path.samefile(source) for path in (output, log_path(output), record_path(output))
+    ):
         raise InvalidRequestError(f"the output would overwrite the input, {source}")
 
 

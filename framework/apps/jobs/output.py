@@ -1,4 +1,4 @@
-"""A job's output. Rows are appended as they finish, and put in order at the end.
+"""A job's log, which is also its output in plain JSON Lines. Rows are appended as they finish, and ordered at the end.
 
 A line that may be out of place starts with its row's number; any other is the row at its position. So the file alone
 says which rows are done, whenever its writer was killed.
@@ -24,34 +24,15 @@ ROW_NUMBER = "_row"
 _SYNC_SECONDS = 5
 # What a terminal obeys, what some readers take for a line break, and what UTF-8 cannot hold.
 _ESCAPED = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-_OTHER_FORMATS = (
-    *(
-        ".csv",
-        ".tsv",
-        ".tab",
-        ".xlsx",
-        ".xls",
-        ".ods",
-        ".parquet",
-        ".pq",
-        ".arrow",
-        ".feather",
-        ".ipc",
-        ".orc",
-        ".avro",
-    ),
-    *(".gz", ".gzip", ".tgz", ".zst", ".zstd", ".bz2", ".xz", ".lzma", ".lz4", ".br", ".zip", ".7z", ".tar"),
-    *(".pkl", ".pickle", ".npy", ".npz", ".pt", ".h5", ".hdf5", ".db", ".sqlite"),
-)
 
 
-def _encoded(values: Mapping[str, Any]) -> bytes:
+def encoded(values: Any) -> bytes:
     text = json.dumps(values, ensure_ascii=False, allow_nan=False)
     return _ESCAPED.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode() + b"\n"
 
 
 def _opening(number_column: str) -> bytes:
-    return _encoded({number_column: 0})[:-3]
+    return encoded({number_column: 0})[:-3]
 
 
 class _Offsets:
@@ -103,7 +84,7 @@ class Output:
             start, offset = offset, offset + len(line)
             if not line.strip():
                 continue
-            values = _parsed(line)
+            values = parsed_line(line)
             index = position + 1 if values is None else values.get(self.number_column, position + 1)
             if values is None and (b"\0" in line or (offset == size and line.startswith(b"{"))):
                 self._in_order = False  # torn by a kill, a full disk or a power cut; its row is done again
@@ -119,7 +100,7 @@ class Output:
         """For a file with no whole line: whether it is a job's torn first one, and not someone's own text."""
         head = os.pread(self._file.fileno(), 64, 0)
         written, _, rest = head.partition(b"\0")  # a power cut leaves NULs
-        openings = (_opening(self.number_column), _encoded(first_row)[:-2])
+        openings = (_opening(self.number_column), encoded(first_row)[:-2])
         return not rest.strip(b"\0") and any(written[: len(each)] == each[: len(written)] for each in openings)
 
     def matching(self, stamps: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -143,12 +124,12 @@ class Output:
         self._file.seek(sum(stamp["bytes"] for stamp in self.matching(stamps)))
         for line in self._file:
             is_numbered = line.startswith(opening) or opening.startswith(line.rstrip(b"\0"))
-            if not (is_numbered or line.startswith(b"\0" * 16) or is_answer(_parsed(line) or {})):
+            if not (is_numbered or line.startswith(b"\0" * 16) or is_answer(parsed_line(line) or {})):
                 return False
         return True
 
     def get(self, index: int) -> dict[str, Any] | None:
-        return None if (offset := self._offsets.get(index)) is None else _parsed(self._line_at(offset))
+        return None if (offset := self._offsets.get(index)) is None else parsed_line(self._line_at(offset))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return filter(None, map(self.get, range(self.extent)))
@@ -164,7 +145,7 @@ class Output:
 
     def append(self, index: int, values: Mapping[str, Any]) -> None:
         start, self._in_order = self._end, False
-        self._write(_encoded({self.number_column: index + 1, **values}))
+        self._write(encoded({self.number_column: index + 1, **values}))
         self._offsets.set(index, start)
         if time.monotonic() - self._synced > _SYNC_SECONDS:
             os.fsync(self._file.fileno())
@@ -183,7 +164,7 @@ class Output:
                 for index in range(self.extent):
                     if (values := self.get(index)) is not None:
                         values.pop(self.number_column, None)
-                        line = _encoded(values if index == position else {self.number_column: index + 1, **values})
+                        line = encoded(values if index == position else {self.number_column: index + 1, **values})
                         file.write(line)
                         total.update(line)
                         position += 1
@@ -216,17 +197,8 @@ def _rebuffered(file: BinaryIO) -> BinaryIO:
         return os.fdopen(os.dup(file.fileno()), "r+b")
 
 
-def _parsed(line: bytes) -> dict[str, Any] | None:
+def parsed_line(line: bytes) -> dict[str, Any] | None:
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(values := json.loads(line), dict):
             return values
     return None
-
-
-def require_json_lines_name(path: Path) -> None:
-    """Other programs go by a file's name."""
-    if path.suffix.lower() in _OTHER_FORMATS:
-        plain = path.with_suffix("")
-        while plain.suffix.lower() in (*_OTHER_FORMATS, ".jsonl", ".json"):
-            plain = plain.with_suffix("")
-        raise InvalidRequestError(f"the output is plain JSON Lines, so name it {plain}.jsonl")

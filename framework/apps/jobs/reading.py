@@ -1,64 +1,122 @@
 """The rows of any input file, read one at a time."""
 
+import contextlib
 import io
+import itertools
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO, get_args
+from typing import Any, TextIO, get_args
 
+from framework.apps.jobs.arrow_rows import batch_rows, file_batches, is_arrow, is_parquet
+from framework.apps.jobs.compression import open_decompressed, plain_suffix
+from framework.apps.jobs.encodings import find_encoding, require_known
 from framework.apps.jobs.json_rows import json_document, json_lines
-from framework.apps.jobs.row import Row
-from framework.apps.jobs.table_format import Quoting
+from framework.apps.jobs.pandas_json import with_tables_unfolded
+from framework.apps.jobs.row import Row, usual_name
+from framework.apps.jobs.table_format import MAX_LINES_ABOVE_HEADER, Quoting
 from framework.apps.jobs.table_rows import table_rows
 from framework.apps.jobs.text import MAX_ROW_LENGTH, NOT_UTF8, as_text, is_undecoded, not_utf16, numbered_lines
-from framework.contract.errors import InvalidRequestError, missing_extra, one_line, unknown_name
+from framework.apps.jobs.workbook_rows import is_workbook, workbook_rows
+from framework.contract.errors import InvalidRequestError, one_line, unknown_name
+from framework.runtime.fingerprint import file_digest
 
-_TABLES = (".csv", ".tsv", ".tab", ".xlsx", ".xls")
+TABLES = (".csv", ".tsv", ".tab", ".xlsx", ".xls")
+
+_JSON = (".json", ".jsonl", ".ndjson")
+_STARTS_AS_JSON = re.compile(r'\s*\[?\s*\{\s*"')
 _HEAD_LENGTH = 1 << 16
-_PARQUET_ROWS = 64
 
 
-def read_rows(
-    path: Path,
-    wanted: Collection[str] = (),
-    *,
-    whole: bool = False,
-    quoting: Quoting = "auto",
-    read_table: Callable[[TextIO, str, Collection[str], Quoting], Iterator[Row]] = table_rows,
-) -> Iterator[Row]:
-    """`wanted` are the columns by which a table's header is known. With `whole`, the file is one text."""
-    if quoting not in get_args(Quoting):
-        raise InvalidRequestError(unknown_name("quoting", str(quoting), get_args(Quoting)))
-    name, suffix = str(path), path.suffix.lower()
-    try:
-        with path.open("rb") as stream:
-            if suffix == ".parquet" or stream.peek(5).startswith(b"PAR1\x15"):
-                yield from _parquet_rows(stream, path)
-                return
-            with as_text(stream, name) as text:
-                if whole:
-                    yield _whole_text(text, name)
-                elif suffix in _TABLES:
-                    yield from read_table(text, name, wanted, quoting)
-                else:
-                    yield from _json_or_text_rows(text, name, suffix)
-    except OSError as error:
-        raise InvalidRequestError(f"cannot read {path}: {error.strerror or one_line(error)}") from None
-    except UnicodeError:
-        raise not_utf16(path) from None
+@dataclass
+class FileSource:
+    path: Path
+    quoting: Quoting = "auto"
+    encoding: str | None = None
+    sheet: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.quoting not in get_args(Quoting):
+            raise InvalidRequestError(unknown_name("quoting", str(self.quoting), get_args(Quoting)))
+        if self.encoding is not None:
+            require_known(self.encoding)
+        self.name, self.folder = str(self.path), self.path.absolute().parent
+        self._knows_encoding = self.encoding is not None
+
+    def rows(self, wanted: Collection[str], *, whole: bool = False) -> Iterator[Row]:
+        suffix = plain_suffix(self.path)
+        with self.reporting_errors(), open_decompressed(self.path) as stream:
+            if is_parquet(stream, suffix) or is_arrow(stream, suffix):
+                yield from batch_rows(file_batches(stream, self.path), self.name)
+            elif is_workbook(stream) and not whole:
+                yield from workbook_rows(stream, self.name, wanted, self.sheet)
+            else:
+                with self._as_text(stream) as text:
+                    if whole:
+                        yield whole_text(text, self.name)
+                    elif suffix in TABLES or (suffix not in _JSON and _is_table(text, wanted)):
+                        yield from table_rows(text, self.name, wanted, self.quoting)
+                    else:
+                        yield from with_tables_unfolded(json_or_text_rows(text, self.name, suffix), wanted)
+
+    def batches(self) -> Iterator[Any]:
+        with self.reporting_errors(), open_decompressed(self.path) as stream:
+            if is_parquet(stream, suffix := plain_suffix(self.path)) or is_arrow(stream, suffix):
+                yield from file_batches(stream, self.path)
+
+    def digest(self) -> str:
+        return file_digest(self.path)
+
+    def stamp(self) -> object:
+        with contextlib.suppress(FileNotFoundError):
+            status = self.path.stat()
+            return status.st_size, status.st_mtime_ns
+        return None
+
+    @contextlib.contextmanager
+    def reporting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InvalidRequestError(f"cannot read {self.path}: {error.strerror or one_line(error)}") from None
+        except UnicodeError:
+            if self.encoding is None:
+                raise not_utf16(self.path) from None
+            raise InvalidRequestError(f"{self.path} is not {self.encoding} text; name another --encoding") from None
+
+    def _as_text(self, stream: io.BufferedReader) -> TextIO:
+        if not self._knows_encoding:
+            self.encoding, self._knows_encoding = find_encoding(stream, self.name), True
+            stream.seek(0)
+        return as_text(stream, self.name, self.encoding)
 
 
-def _whole_text(text: TextIO, name: str) -> Row:
+def read_rows(path: Path, wanted: Collection[str] = (), *, quoting: Quoting = "auto") -> Iterator[Row]:
+    return FileSource(path, quoting).rows(wanted)
+
+
+def _is_table(text: TextIO, wanted: Collection[str]) -> bool:
+    """Excel saves a table with tabs as `.txt`. A file of texts has only the column `text`."""
+    head, names = text.read(_HEAD_LENGTH), set(map(usual_name, wanted))
+    text.seek(0)
+    lines = (line.split("\t") for line in itertools.islice(head.split("\n"), MAX_LINES_ABOVE_HEADER + 1))
+    needs_column = not names & {"text", "prompt_token_ids"}
+    cells = (cell.strip('" ') for line in lines if len(line) > 1 or needs_column for cell in line)
+    return not _STARTS_AS_JSON.match(head) and any(usual_name(cell) in names for cell in cells)
+
+
+def whole_text(text: TextIO, name: str) -> Row:
     if len(content := text.read(MAX_ROW_LENGTH + 1)) > MAX_ROW_LENGTH:
         raise InvalidRequestError(f"a text may have {MAX_ROW_LENGTH} characters at most; split {name}")
     return _text_row(1, content)
 
 
-def _json_or_text_rows(text: TextIO, name: str, suffix: str) -> Iterator[Row]:
+def json_or_text_rows(text: TextIO, name: str, suffix: str) -> Iterator[Row]:
     head = text.read(_HEAD_LENGTH)
     lines = numbered_lines(text, name, head)
-    if suffix not in (".json", ".jsonl", ".ndjson") and not re.match(r'\s*\[?\s*\{\s*"', head):
+    if suffix not in _JSON and not _STARTS_AS_JSON.match(head):
         return (_text_row(number, line.rstrip("\n")) for number, line in lines if line.strip())
     return json_document(text, name, head) if _is_one_document(head, suffix) else json_lines(lines)
 
@@ -76,17 +134,3 @@ def _is_one_document(head: str, suffix: str) -> bool:
         return not isinstance(json.loads(first), dict)
     except (ValueError, RecursionError):
         return True
-
-
-def _parquet_rows(stream: io.BufferedReader, path: Path) -> Iterator[Row]:
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise missing_extra("reading Parquet", "parquet") from None
-    try:
-        file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        batches = file.iter_batches(_PARQUET_ROWS, use_threads=False)
-        values = (value for batch in batches for value in batch.to_pylist())
-        yield from (Row(number, value) for number, value in enumerate(values, start=1))
-    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
-        raise InvalidRequestError(f"cannot read {path} as Parquet ({one_line(error)})") from None

@@ -21,6 +21,7 @@ _MAX_BYTES = 64 << 20
 class JobRecord:
     settings: dict[str, Any] = field(default_factory=dict)
     ordered: list[dict[str, Any]] = field(default_factory=list)  # the size and digest of the output, when put in order
+    exported: list[str] = field(default_factory=list)  # digests of the Parquet, CSV or compressed file that it wrote
     format_version: int = FORMAT_VERSION
 
 
@@ -40,7 +41,9 @@ def read_record(path: Path) -> JobRecord | None:
         case {"format": "framework-infer job", "format_version": 1, "settings": dict(settings)}:
             return JobRecord(settings, format_version=1)
         case {"format": "framework-infer job", "format_version": 2, "settings": dict(settings), "ordered": [*ordered]}:
-            return JobRecord(settings, [each for each in ordered if isinstance(each, dict)])
+            exported = record.get("exported") if record else None
+            stamps = [each for each in ordered if isinstance(each, dict)]
+            return JobRecord(settings, stamps, exported if isinstance(exported, list) else [])
         case {"format": "framework-infer job", "format_version": int(later)} if later > FORMAT_VERSION:
             raise InvalidRequestError(f"{path} has format version {later}, which this release cannot read; upgrade")
     raise InvalidRequestError(f"{path} is not a job's record, and is in the way of one; choose another output")
@@ -49,7 +52,7 @@ def read_record(path: Path) -> JobRecord | None:
 def write_record(path: Path, record: JobRecord, input_name: str) -> None:
     notes = {"release": version("framework-infer"), "input_name": input_name}
     content = {"format": FORMAT, "format_version": FORMAT_VERSION, **notes}
-    content |= {"settings": record.settings, "ordered": record.ordered}
+    content |= {"settings": record.settings, "ordered": record.ordered, "exported": record.exported}
     partial = path.with_name(f".{path.name}.partial")
     try:
         partial.unlink(missing_ok=True)

@@ -13,6 +13,10 @@ from framework.contract.errors import InvalidRequestError
 MAX_DEPTH = 100
 
 
+class AmbiguousRowError(InvalidRequestError):
+    """A row can be read in two ways, and so may every other: the job is refused."""
+
+
 @functools.lru_cache(maxsize=1024)
 def usual_name(name: str) -> str:
     """`Max Tokens`, `maxTokens` and `max-tokens` are all `max_tokens`."""
@@ -34,6 +38,7 @@ class Row:
     value: Any = None
     problem: str | None = None  # why it could not be read
     is_untyped: bool = False  # a table's row, whose cells hold even lists as text
+    has_decimal_point: bool = False  # its table has commas between cells, as no locale with a decimal comma does
 
     @functools.cached_property
     def columns(self) -> dict[str, Any]:

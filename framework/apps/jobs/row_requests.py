@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from framework.apps.jobs.cells import as_messages, as_token_ids, structured
+from framework.apps.jobs.cells import as_messages, as_number, as_token_ids, structured
+from framework.apps.jobs.conversations import from_sharegpt
 from framework.apps.jobs.openai_rows import body_of, row_body_fields
 from framework.apps.jobs.row import Row, is_null, listed, usual_name
 from framework.apps.jobs.template import Template, text_of
@@ -17,6 +18,13 @@ REQUEST_FIELDS = frozenset(InferRequest.model_fields) - {"id"}
 CONFIG_FIELDS = frozenset(RequestConfig.model_fields) - {"stream", "logits_processors"}
 
 _ALWAYS_TEXT = ("prompt", "regex", "grammar", "structured_outputs_regex", "adapter", "cache_salt")
+_SHAREGPT = "conversations"
+_NUMBERS = {  # and whether each is whole
+    name: kind is int
+    for name, field in RequestConfig.model_fields.items()
+    for kind in (int, float)
+    if field.annotation in (kind, kind | None)
+}
 _NOT_A_FILE = ("data:", "http://", "https://")
 
 
@@ -37,11 +45,13 @@ class RowRequests:
         self._folder, self._field, self._system, self._raw = folder, field, system, raw
         self._template = None if template is None else Template(template)
         named = self._template.columns if self._template else [] if field is None else [field]
-        self.wanted = named or PROMPT_FORMS
+        self.wanted: Collection[str] = named or (*PROMPT_FORMS, _SHAREGPT)
         data = {*map(usual_name, [*named, *keep]), *(PROMPT_FORMS if named else ())}
         self._meaningful = (REQUEST_FIELDS | CONFIG_FIELDS) - data
         self._is_named = bool(named)
         self.read_body = row_body_fields
+        self.reads_data_sets = True  # ShareGPT's conversations, and TRL's prompts
+        self.keeps_reply = False
 
     def fields(self, row: Row, *, chat: bool = True) -> dict[str, Any]:
         """The request's and config's fields that the row sets. `chat` is whether the model has a chat template."""
@@ -53,7 +63,9 @@ class RowRequests:
                 fields["prompt"] = as_messages(fields["prompt"])
         if self._is_named or isinstance(row.value, str):
             fields |= self._prompt(row, chat)
-        elif not fields.keys() & set(PROMPT_FORMS):
+        if self.reads_data_sets:
+            fields = self._with_conversation(fields, row)
+        if not fields.keys() & set(PROMPT_FORMS):
             if any(map(row.column_named, PROMPT_FORMS)):
                 raise InvalidRequestError("the prompt is empty")
             raise InvalidRequestError(
@@ -65,7 +77,7 @@ class RowRequests:
     def column_fields(self, row: Row) -> dict[str, Any]:
         """The fields that the row's columns are named after."""
         names = [name for name in map(usual_name, row.columns) if name in self._meaningful]
-        return {name: _typed(name, value) for name in names if not _is_unset(value := row.get(name))}
+        return {name: _typed(name, value, row) for name in names if not _is_unset(value := row.get(name))}
 
     def request(self, fields: Mapping[str, Any], row: Row) -> InferRequest:
         """Reads the row's images."""
@@ -91,6 +103,20 @@ class RowRequests:
         if self._raw or not (chat or self._system is not None):
             return {"prompt": text}
         return {"messages": [{"role": "user", "content": text}]}
+
+    def _with_conversation(self, fields: dict[str, Any], row: Row) -> dict[str, Any]:
+        if isinstance(prompt := fields.get("prompt"), list) and all(isinstance(each, dict) for each in prompt):
+            del fields["prompt"]
+            if not (self.keeps_reply and "messages" in fields):  # those beside it end in the data set's own answer
+                fields["messages"] = prompt
+        elif not fields.keys() & set(PROMPT_FORMS) and not _is_unset(turns := row.get(_SHAREGPT)):
+            fields["messages"] = as_messages(turns) if row.is_untyped else turns
+        if "messages" in fields:
+            turns, system = fields["messages"], row.get("system") if row.column_named(_SHAREGPT) else None
+            fields["messages"] = messages = from_sharegpt(turns, keep_reply=self.keeps_reply)
+            if messages is not turns and system and isinstance(system, str) and messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": system})
+        return fields
 
     def _with_system(self, fields: dict[str, Any]) -> dict[str, Any]:
         if self._system is None:
@@ -145,12 +171,14 @@ def _is_unset(value: object) -> bool:
     return is_null(value) or value == ""
 
 
-def _typed(name: str, value: Any) -> Any:
+def _typed(name: str, value: Any, row: Row) -> Any:
     """A table's cell holds a list or an object as JSON. Numbers and booleans are read by the request itself."""
     if name == "prompt" and type(value) in (int, float):
         return text_of(value)
     if not isinstance(value, str) or name in _ALWAYS_TEXT:
         return value
+    if row.is_untyped and name in _NUMBERS:
+        return as_number(value, is_whole=_NUMBERS[name], has_decimal_point=row.has_decimal_point)
     if name.endswith("token_ids") and (ids := as_token_ids(value)):
         return ids
     parsed = structured(value)

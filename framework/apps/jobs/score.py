@@ -6,19 +6,16 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar
 
 from framework.apps.jobs.cells import as_messages, as_token_ids
 from framework.apps.jobs.engine_facts import EngineFacts
 from framework.apps.jobs.long_text import tokenize_in_slices
-from framework.apps.jobs.reading import read_rows
 from framework.apps.jobs.record import Difference
-from framework.apps.jobs.row import Row, listed, usual_names
+from framework.apps.jobs.row import AmbiguousRowError, Row, listed, usual_names
 from framework.apps.jobs.row_requests import CONFIG_FIELDS, PROMPT_FORMS, REQUEST_FIELDS, RowRequests
 from framework.apps.jobs.same_engine import ModelWatch
-from framework.apps.jobs.table_format import Quoting
-from framework.apps.jobs.task import AmbiguousRowError
+from framework.apps.jobs.source import Source
 from framework.apps.jobs.template import text_of
 from framework.apps.jobs.windows import check_window, sliding_windows
 from framework.contract.errors import InvalidRequestError, UnsupportedError
@@ -38,7 +35,7 @@ class ScoreTask:
         *("perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte"),
     )
 
-    source: Path
+    source: Source
     field: str | None = None
     context_field: str = "context"
     continuation_field: str = "continuation"
@@ -47,19 +44,18 @@ class ScoreTask:
     stride: int | None = None
     per_token: bool = False
     keep: Collection[str] = ()
-    quoting: Quoting = "auto"
     has_texts: bool = False
 
     def __post_init__(self) -> None:
         self._wanted = [self.field] if self.field else [self.continuation_field, "text"]
         data = [*usual_names(self.keep), *self._wanted, self.context_field, *CONFIG_FIELDS]
-        self._requests = RowRequests(self.source.absolute().parent, None, None, None, False, data)
+        self._requests = RowRequests(self.source.folder, None, None, None, False, data)
         self._holds_ids = functools.cache(self._every_cell_holds_ids)
         if self.window is not None:
             check_window(self.window, self.stride or self.window // 2)
 
-    def rows(self, source: Path) -> Iterator[Row]:
-        return read_rows(source, self._wanted, whole=self.whole, quoting=self.quoting)
+    def rows(self) -> Iterator[Row]:
+        return self.source.rows(self._wanted, whole=self.whole)
 
     def settings(self) -> dict[str, Any]:
         names = ("field", "context_field", "continuation_field", "whole", "per_token")
@@ -184,7 +180,7 @@ class ScoreTask:
 
     def _every_cell_holds_ids(self, name: str) -> bool:
         """One "[1]" in a column of texts is a text."""
-        cells = (row.get(name) for row in self.rows(self.source))
+        cells = (row.get(name) for row in self.rows())
         return all(as_token_ids(cell) for cell in cells if cell not in (None, "", "[]"))
 
     def _entries(self, score: Score) -> list[dict[str, Any]]:

@@ -86,6 +86,5 @@ def _row(line: int, table: TableFormat, cells: list[str], width: int) -> Row:
         problem = f"the row has {len(cells)} cells and the header {named}; quote a cell that holds the delimiter"
         return Row(line, problem=problem)
     pairs = enumerate(itertools.zip_longest(header, cells[: len(header)], fillvalue=""), start=1)
-    return Row(
-        line, {column or f"column {at}": cell for at, (column, cell) in pairs if column or cell}, is_untyped=True
-    )
+    values = {column or f"column {at}": cell for at, (column, cell) in pairs if column or cell}
+    return Row(line, values, is_untyped=True, has_decimal_point=table.delimiter == ",")

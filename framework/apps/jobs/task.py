@@ -1,26 +1,23 @@
 """What a job does to each row."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 from framework.apps.jobs.record import Difference
 from framework.apps.jobs.row import Row
 from framework.apps.jobs.same_engine import ModelWatch
-from framework.contract.errors import InvalidRequestError
+from framework.apps.jobs.source import Source
 from framework.runtime.engine import InferEngine
 
 
-class AmbiguousRowError(InvalidRequestError):
-    """A row can be read in two ways, and so may every other: the job is refused."""
-
-
 class Task(Protocol):
+    source: Source
+
     @property
     def columns(self) -> Sequence[str]:
         """Those that `answer` may return."""
 
-    def rows(self, source: Path) -> Iterator[Row]: ...
+    def rows(self) -> Iterator[Row]: ...
 
     def settings(self) -> dict[str, Any]:
         """What decides the answers, and is known with no engine."""

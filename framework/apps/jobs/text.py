@@ -14,18 +14,22 @@ NOT_UTF8 = "this is not UTF-8 text, or holds a NUL; save the file as UTF-8"
 _UNDECODED = re.compile("[\0\ud800-\udfff]")
 _PACKED = {
     b"PK\x03\x04": "a workbook or a zip file",
-    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"\xd0\xcf\x11\xe0": "an .xls workbook, or one with a password",
     b"ARROW1\0\0": "an Arrow file",
     **dict.fromkeys([b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY&SY"], "compressed"),
 }
 
 
-def as_text(stream: io.BufferedReader, name: str) -> TextIO:
+def as_text(stream: io.BufferedReader, name: str, encoding: str | None = None) -> TextIO:
     """Every line ending reads as a newline. What is not valid text is kept, for `is_undecoded` to find."""
     head = stream.peek(64)[:64]
     for signature, kind in _PACKED.items():
         if head.startswith(signature):
             raise InvalidRequestError(f"{name} is {kind}; save it as plain text, such as CSV or JSON Lines")
+    if encoding is not None and codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
+        if head.startswith(codecs.BOM_UTF8):
+            raise InvalidRequestError(f"{name} is marked as UTF-8, so leave out --encoding")
+        return io.TextIOWrapper(stream, encoding)
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return io.TextIOWrapper(stream, "utf-16")
     if b"\0" in head:

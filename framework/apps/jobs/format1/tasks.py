@@ -1,20 +1,17 @@
 """`batch` and `score`, as format 1 read their rows."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
-from typing import Any, TextIO
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from framework.apps.jobs.batch_task import BatchTask
 from framework.apps.jobs.format1 import bodies, prompts
-from framework.apps.jobs.format1.tables import table_rows
-from framework.apps.jobs.reading import read_rows
+from framework.apps.jobs.format1.reading import read_rows
 from framework.apps.jobs.record import Difference
 from framework.apps.jobs.row import Row
-from framework.apps.jobs.row_requests import REQUEST_FIELDS
+from framework.apps.jobs.row_requests import PROMPT_FORMS, REQUEST_FIELDS
 from framework.apps.jobs.score import ScoreTask
 from framework.apps.jobs.task import Task
-from framework.apps.jobs.text import numbered_lines
 from framework.contract.requests import InferRequest, RequestConfig
 from framework.contract.responses import ChatCompletionResponse, Score
 
@@ -22,7 +19,8 @@ _ANSWERS = ({"response", "finish_reason", "usage"}, {"logprob", "counts"})
 
 
 def under_first_rules(task: Task) -> Task:
-    assert isinstance(task, BatchTask | ScoreTask)
+    if not isinstance(task, BatchTask | ScoreTask):
+        return task  # its command differs from the record's, so it is refused
     kind = _Batch if isinstance(task, BatchTask) else _Score
     return kind(**{field.name: getattr(task, field.name) for field in dataclasses.fields(task)})
 
@@ -34,18 +32,18 @@ def is_answer(line: Mapping[str, Any], prefix: str) -> bool:
     return is_failure or any(all(prefix + name in line for name in names) for names in _ANSWERS)
 
 
-def _table_rows(text: TextIO, name: str, wanted: Collection[str], quoting: object) -> Iterator[Row]:
-    text.seek(0)
-    return table_rows(numbered_lines(text, name), name, wanted)
-
-
 class _Batch(BatchTask):
+    columns = tuple(name for name in BatchTask.columns if name != "parsed")
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._requests.read_body = bodies.body_fields
+        self._requests.reads_data_sets = False
+        if self.field is None and self.template is None:
+            self._requests.wanted = PROMPT_FORMS
 
-    def rows(self, source: Path) -> Iterator[Row]:
-        return read_rows(source, self._requests.wanted, read_table=_table_rows)
+    def rows(self) -> Iterator[Row]:
+        return read_rows(self.source, self._requests.wanted)
 
     def _refuse_conflicts(self, fields: Mapping[str, Any], in_body: bool) -> None:
         """A row's option replaced the job's."""
@@ -60,8 +58,12 @@ class _Batch(BatchTask):
 
 
 class _Score(ScoreTask):
-    def rows(self, source: Path) -> Iterator[Row]:
-        return read_rows(source, self._wanted, whole=self.whole, read_table=_table_rows)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._requests.reads_data_sets = False
+
+    def rows(self) -> Iterator[Row]:
+        return read_rows(self.source, self._wanted, whole=self.whole)
 
     def _window_prefix(self) -> list[int]:
         return []
