@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from framework.contract.errors import InferError, InvalidRequestError
 from framework.contract.pooling import Pooled, PoolingConfig, PoolingInput, PoolingTask, RankedDocument
 from framework.contract.reports import EngineInfo
@@ -76,6 +74,8 @@ class PoolingMethods(ABC):
         return _ranked(pairs, await self.pool_async("rerank", pairs, **options), top_n)
 
     def _stacked(self, results: list[Any], options: dict[str, Any]) -> Any:
+        import numpy as np
+
         rows = [each if isinstance(each, InferError) else each.values for each in results]
         if options.get("return_exceptions") or self.info.task == "token_classify" or (rows and rows[0].ndim > 1):
             return rows

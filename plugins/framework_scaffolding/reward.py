@@ -1,106 +1,80 @@
-"""A transformers sequence classifier as a reward model."""
+"""A sequence classifier as a reward model."""
 
+import math
 import os
-import threading
 from typing import Any
 
-from framework import InferRequest, InvalidRequestError, UnsupportedError
-from framework.backend import (
-    Checkpoint,
-    ControlTokens,
-    EngineOptions,
-    LocalOptions,
-    ModelOrigin,
-    explain_failures,
-    load_pretrained,
-    unknown_name,
-)
+from framework import InferEngine, InferRequest, InvalidRequestError, LoadError, Pooled, UnsupportedError, load_engine
+from framework.backend import StrictModel, unknown_name
 
 
-class _Options(LocalOptions):
+class _Options(StrictModel):
     label: str | None = None
     sigmoid: bool = False
     truncate: bool = False
 
 
-_NAMES = _Options.model_fields.keys() - EngineOptions.model_fields.keys()  # it does not generate
-
-
 class RewardModel:
     """The reward is the logit where there is one label, and otherwise the probability of `label`, by default the last.
 
-    Answers are scored one at a time, so that a reward does not depend on its neighbours.
+    `model` is an engine, or what `load_engine` takes, which then also gets the other options.
     """
 
-    def __init__(self, model: str | os.PathLike[str], /, **given: Any) -> None:
-        import torch
-        from transformers import AutoModelForSequenceClassification
-
-        for name in given.keys() - _NAMES:
-            raise InvalidRequestError(unknown_name("reward model option", name, _NAMES))
-        options = self._options = _Options(**given)
-        self._origin = ModelOrigin(model)
-        checkpoint = Checkpoint(model, options)
-        device = options.device if options.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-        dtype = "float32" if options.dtype == "auto" and device == "cpu" else options.dtype
-        with explain_failures(checkpoint.name):
-            loaded = load_pretrained(checkpoint, AutoModelForSequenceClassification, dtype=dtype)
-            self._model = loaded.to(device).eval()
-        self._tokenizer = checkpoint.tokenizer()
-        self._controls = ControlTokens(self._tokenizer, [str(self._tokenizer.chat_template)])
-        labels = {str(name): index for index, name in sorted(loaded.config.id2label.items())}
+    def __init__(self, model: str | os.PathLike[str] | InferEngine, /, **given: Any) -> None:
+        options = self._options = _Options(**{name: given.pop(name, None) for name in _Options.model_fields})
+        self._owns_engine = not isinstance(model, InferEngine)
+        if given and not self._owns_engine:
+            raise InvalidRequestError(unknown_name("reward model option", min(given), _Options.model_fields))
+        self._engine = model if isinstance(model, InferEngine) else load_engine(model, **given)
+        info, labels = self._engine.info, self._engine.info.labels or []
+        if info.task not in ("classify", None):
+            self.close()
+            raise LoadError(f"cannot load {info.model} as a reward model: it is not a sequence classifier")
         if options.label is not None and options.label not in labels:
+            self.close()
             raise InvalidRequestError(unknown_name("label", options.label, labels))
-        self._label = -1 if options.label is None else labels[options.label]
-        positions = getattr(loaded.config, "max_position_embeddings", None) or self._tokenizer.model_max_length
-        self._limit = options.max_model_len or min(positions, self._tokenizer.model_max_length)
-        self._name, self._revision = checkpoint.name, checkpoint.revision
-        self._lock = threading.Lock()
+        self._label = -1 if options.label is None else labels.index(options.label)
 
     def __call__(self, request: InferRequest | str, text: str) -> float:
         return self.measure(InferRequest([_said("user", request)]) if isinstance(request, str) else request, text)[0]
 
     def fingerprint(self) -> dict[str, Any]:
         """All that decides its rewards, as an engine's does."""
-        settings = self._options.model_dump(include={"label", "sigmoid", "truncate", "max_model_len"})
-        weights = self._origin.weights() or f"{self._name}@{self._revision}"
-        return {"weights": weights, "dtype": str(self._model.dtype), **settings}
+        return self._engine.fingerprint() | self._options.model_dump()
 
     def measure(self, request: InferRequest, text: str) -> tuple[float, int]:
         """The reward, and how many tokens were read."""
-        import torch
+        return self._reward(*self._engine.pool("classify", **self._arguments(request, text)))
 
+    async def measure_async(self, request: InferRequest, text: str) -> tuple[float, int]:
+        return self._reward(*await self._engine.pool_async("classify", **self._arguments(request, text)))
+
+    def close(self) -> None:
+        """An engine that it was given stays open."""
+        if self._owns_engine:
+            self._engine.close()
+
+    def _arguments(self, request: InferRequest, text: str) -> dict[str, Any]:
         if request.images:
-            raise UnsupportedError(f"the reward model {self._name} reads no images; score with a judge or a function")
-        with self._lock, torch.inference_mode():
-            inputs = self._encode(request, text)
-            if (length := inputs["input_ids"].shape[1]) > self._limit:
-                raise InvalidRequestError(
-                    f"the prompt and answer have {length} tokens, but {self._name} reads {self._limit}; "
-                    "its option truncate cuts them"
-                )
-            logits = self._model(**inputs.to(self._model.device)).logits[0].double()
-        if len(logits) > 1:
-            return float(logits.softmax(0)[self._label]), length
-        return float(logits.sigmoid() if self._options.sigmoid else logits), length
-
-    def _encode(self, request: InferRequest, text: str) -> Any:
-        cut = {"truncation": True, "max_length": self._limit} if self._options.truncate else {"verbose": False}
+            name = self._engine.info.model
+            raise UnsupportedError(f"the reward model {name} reads no images; score with a judge or a function")
         messages, text = conversation(request, text)
-        if self._tokenizer.chat_template:
-            return self._encode_chat([*messages, _said("assistant", text)])
-        question = "\n\n".join(message["content"] for message in messages)
-        return self._tokenizer([question], [text], return_tensors="pt", split_special_tokens=True, **cut)
+        whole: Any = [*messages, _said("assistant", text)]
+        if self._engine.model_text is not None and not self._engine.preparer.chat_template:
+            whole = "\n\n".join(message["content"] for message in messages), text
+        options = {"truncate": self._options.truncate, "cache_salt": request.cache_salt}
+        return {"inputs": [whole], "return_exceptions": True, **options}
 
-    def _encode_chat(self, messages: list[dict[str, Any]]) -> Any:
-        """The answer is under judgement, so it may no more write a turn than a user may."""
-        from transformers import BatchEncoding
-
-        escaped = [self._controls.escape(each, keep_tags=each["role"] in ("system", "assistant")) for each in messages]
-        ids = self._controls.encode(self._tokenizer.apply_chat_template(escaped, tokenize=False))
-        if self._options.truncate:
-            ids = ids[-self._limit :] if self._tokenizer.truncation_side == "left" else ids[: self._limit]
-        return BatchEncoding({"input_ids": [ids], "attention_mask": [[1] * len(ids)]}, tensor_type="pt")
+    def _reward(self, result: Pooled | Exception) -> tuple[float, int]:
+        if isinstance(result, Exception):
+            raise result
+        logits, label = result.values.tolist(), self._label
+        if len(logits) == 1:
+            if not self._options.sigmoid:
+                return logits[0], result.prompt_tokens
+            logits, label = [0.0, *logits], 1
+        weights = [math.exp(logit - max(logits)) for logit in logits]
+        return weights[label] / math.fsum(weights), result.prompt_tokens
 
 
 def conversation(request: InferRequest, text: str) -> tuple[list[dict[str, Any]], str]:

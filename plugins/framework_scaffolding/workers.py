@@ -21,12 +21,9 @@ class Workers:
     def __init__(self, by_role: Mapping[str, Any]) -> None:
         self._by_role = by_role
         self._calls = ThreadPoolExecutor(CALL_THREADS, "framework-call")
-        # One thread, so that what waits for a reward model can still be cancelled.
-        self._rewards = ThreadPoolExecutor(1, "framework-reward")
 
     async def close(self) -> None:
         self._calls.shutdown(wait=False, cancel_futures=True)
-        self._rewards.shutdown(cancel_futures=True)
 
     async def perform(self, step: Step) -> None:
         """Fills in the step's result and its counts."""
@@ -53,7 +50,7 @@ class Workers:
     async def _reward(self, task: Reward, step: Step) -> None:
         worker = self._worker(task.role)
         if isinstance(worker, RewardModel):
-            step.result, step.prompt_tokens = await _call(self._rewards, worker.measure, task.request, task.text)
+            step.result, step.prompt_tokens = await worker.measure_async(task.request, task.text)
         elif callable(worker):
             step.result = await _call(self._calls, worker, task.request, task.text)
         else:

@@ -138,7 +138,7 @@ def test_a_reward_model_cuts_nothing_unasked_and_must_be_a_classifier(native, cl
     with pytest.raises(InvalidRequestError, match="reads 512"):
         RewardModel(classifier[1])("Hi", "x" * 600)
     assert 0 < RewardModel(classifier[1], truncate=True)("Hi", "x" * 600) < 1
-    with pytest.raises(LoadError, match="ForSequenceClassification: its weights lack"):
+    with pytest.raises(LoadError, match="not a sequence classifier"):
         ScaffoldingLlm(BestOfN(reward_model=str(folder)), native)
 
 

@@ -1,38 +1,22 @@
-"""From a model's last rows to an embedding, logits or a score. Each input is reduced alone, so no batch shows in it."""
+"""What a checkpoint says about pooling, and what a request wants of it."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, NamedTuple, TypeAlias
-
-import numpy as np
-import numpy.typing as npt
+from typing import Any, Literal, NamedTuple
 
 from framework.contract.errors import UnsupportedError
 from framework.contract.pooling import PoolingConfig, PoolingMode
 
-Floats: TypeAlias = npt.NDArray[np.floating[Any]]
-
-
-def _sigmoid(values: Floats) -> Floats:
-    result: Floats = np.exp(-np.logaddexp(0, -values))
-    return result
-
-
 # By the names of torch's modules, which is how sentence-transformers saves them.
-ACTIVATIONS: Mapping[str, Callable[[Floats], Floats]] = {
-    "Identity": lambda values: values,
-    "Tanh": np.tanh,
-    "ReLU": lambda values: np.maximum(values, 0),
-    "Sigmoid": _sigmoid,
-}
+ACTIVATIONS = ("Identity", "Tanh", "ReLU", "Sigmoid")
 
 
 class Dense(NamedTuple):
     """A linear layer on the pooled embedding."""
 
-    weight: Floats
-    bias: Floats | None
+    weight: Any  # a NumPy array
+    bias: Any
     activation: str
 
 
@@ -97,37 +81,3 @@ class PoolingRequest:
     config: PoolingConfig
     first: int  # the position of the first row that it needs
     token_type_ids: list[int] | None = None  # of a pair
-
-    def reduce(self, rows: Floats) -> npt.NDArray[np.float32]:
-        """`rows` are the final states or the head's logits, for each position from `first` on."""
-        if self.pooler.task == "token_classify":
-            return np.array(rows, np.float32)
-        if self.config.task == "classify":
-            return np.array(rows[0], np.float32)
-        values = self._embedding(rows) if self.config.task == "embed" else self._score(rows[0].astype(np.float64))
-        return values.astype(np.float32)
-
-    def _score(self, logits: Floats) -> Floats:
-        if len(logits) == 2:  # the probability of the second label
-            return _sigmoid(logits[1:] - logits[0])
-        return ACTIVATIONS[self.pooler.score_activation](logits)
-
-    def _embedding(self, rows: Floats) -> Floats:
-        pooler, config = self.pooler, self.config
-        vector = np.concatenate([self._pool(rows, mode) for mode in pooler.modes], dtype=np.float64)
-        for weight, bias, activation in pooler.dense:
-            vector = ACTIVATIONS[activation]((weight * vector).sum(1) + (0 if bias is None else bias))
-        vector = vector[: config.dimensions or pooler.dimensions]
-        if pooler.normalize if config.normalize is None else config.normalize:
-            vector = vector / max(np.sqrt(np.square(vector).sum()), 1e-12)
-        return vector
-
-    def _pool(self, rows: Floats, mode: PoolingMode) -> Any:
-        if mode in ("cls", "lasttoken"):
-            return rows[0 if mode == "cls" else -1]
-        if mode == "max":
-            return rows.max(0)
-        if mode == "weightedmean":
-            weights = np.arange(len(rows), dtype=np.float64) + self.first + 1
-            return (rows * weights[:, None]).sum(0) / weights.sum()
-        return rows.sum(0, np.float64) / (len(rows) if mode == "mean" else np.sqrt(len(rows)))
