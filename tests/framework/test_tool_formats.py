@@ -286,6 +286,13 @@ def test_reasoning_effort():
         engine.says("", InferRequest(HI, reasoning_effort=effort))
         assert engine.detokenize(engine.response.prompt_token_ids).endswith(f"assistant: {shown}")
         assert engine.response.inexact == ["reasoning_effort"] * inexact
+        if effort == "none":
+            first = engine.response
+            engine.says("", InferRequest(HI, chat_template_kwargs={"enable_thinking": False}))
+            assert (engine.response.prompt_token_ids, engine.response.inexact) == (
+                first.prompt_token_ids,
+                first.inexact,
+            )
     assert prompt_of(switch, reasoning_effort="low", chat_template_kwargs={"enable_thinking": False}).endswith("False")
     with pytest.raises(InvalidRequestError, match="only to messages"):
         InferRequest(prompt="Hi", reasoning_effort="low")

@@ -14,13 +14,12 @@ from framework.contract.requests import InferRequest
 from framework.contract.tool_definitions import with_arguments_as
 from framework.pipeline.output.thinking import KNOWN_TAGS
 from framework.pipeline.prepare.control_tokens import ControlTokens
-from framework.pipeline.prepare.effort import effort_variables
+from framework.pipeline.prepare.effort import effort_for, effort_variables
 from framework.pipeline.prepare.histories import THOUGHT_KEYS, Histories, Message
 
 _MARK = f"q{secrets.token_hex(6)}z"  # put into a message, to see where the template writes it
 _MARKS = re.compile(rf"{_MARK}(\d+)x")
 _QUESTION = {"role": "user", "content": "Seven quick foxes"}
-_THINKS = re.compile("think|thought|reasoning", re.IGNORECASE)
 _KEPT_SHAPES = 4096
 
 
@@ -101,8 +100,8 @@ class ChatTemplate:
         for name, value in request.chat_template_kwargs.items():
             if name == "messages" or name in inspect.signature(self._tokenizer.apply_chat_template).parameters:
                 raise InvalidRequestError(f"chat_template_kwargs cannot set {name!r}")
-            is_so = name == "enable_thinking" and value is False and not _THINKS.search(source)
-            if not (is_so or re.search(rf"\b{re.escape(name)}\b", source)):
+            is_effort = name == "enable_thinking" and value is False
+            if not (is_effort or re.search(rf"\b{re.escape(name)}\b", source)):
                 raise InvalidRequestError(f"chat_template_kwargs sets {name!r}, which the chat template does not use")
 
     def _escaped(self, request: InferRequest) -> tuple[InferRequest, list[Message]]:
@@ -218,7 +217,8 @@ class ChatTemplate:
     def _apply(self, request: InferRequest, messages: Sequence[Message], **arguments: Any) -> Any:
         arguments = {"chat_template": self.source(tools=bool(request.tools)), "tokenize": False, **arguments}
         source = arguments["chat_template"]
-        variables = effort_variables(request.reasoning_effort, source or "").values | request.chat_template_kwargs
+        effort = effort_for(request, source or "")
+        variables = effort_variables(effort, source or "").values | request.chat_template_kwargs
         errors: list[Exception] = []
         try:
             for form, tools in self._histories[source].forms(messages, request.tools):

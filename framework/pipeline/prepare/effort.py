@@ -4,7 +4,7 @@ import functools
 import re
 from typing import Any, NamedTuple, get_args
 
-from framework.contract.requests import ReasoningEffort
+from framework.contract.requests import InferRequest, ReasoningEffort
 
 _LEVELS: tuple[str, ...] = get_args(ReasoningEffort)
 _SWITCHES = {"enable_thinking": r"\benable_thinking\b", "thinking": r"(?<![\w.])thinking is (not )?defined"}
@@ -13,6 +13,12 @@ _SWITCHES = {"enable_thinking": r"\benable_thinking\b", "thinking": r"(?<![\w.])
 class EffortVariables(NamedTuple):
     values: dict[str, Any]
     shortfall: str | None = None  # why they only come near what was asked
+
+
+def effort_for(request: InferRequest, template: str) -> str | None:
+    """Clients send `enable_thinking=False` to every model. Where the template lacks that switch, it is an effort."""
+    is_off = request.chat_template_kwargs.get("enable_thinking") is False
+    return "none" if is_off and not re.search(_SWITCHES["enable_thinking"], template) else request.reasoning_effort
 
 
 @functools.lru_cache(64)

@@ -15,7 +15,7 @@ from framework.pipeline.constraints.thought_tokens import ThoughtTokens
 from framework.pipeline.output.message_reader import Reply
 from framework.pipeline.output.response_template import Templated
 from framework.pipeline.output.thinking import KNOWN_TAGS, Thinking
-from framework.pipeline.prepare.effort import effort_variables
+from framework.pipeline.prepare.effort import effort_for, effort_variables
 from framework.pipeline.prepare.prompts import Encoded, PromptEncoder
 from framework.pipeline.prepare.reply_format import ReplyFormat
 from framework.pipeline.prepare.support import Support
@@ -169,10 +169,10 @@ class ReplyPlanner:
             near["tools"] = "the chat template shows no known format for calls, so Hermes's is used; set tool_format"
         if reply.calling and reply.calling.strict and not (reply.constrained or holds_calls):
             near["strict"] = "no grammar can hold this reply's calls, so one that does not fit is flagged as malformed"
-        if (effort := request.reasoning_effort) and (effort != "none" or self._format.tags):
-            template = self._encoder.template_for(tools=bool(request.tools)) or ""
-            if shortfall := effort_variables(effort, template).shortfall:
-                near["reasoning_effort"] = shortfall
+        template = self._encoder.template_for(tools=bool(request.tools)) or ""
+        effort = effort_for(request, template)
+        if (effort != "none" or self._format.tags) and (shortfall := effort_variables(effort, template).shortfall):
+            near["reasoning_effort"] = shortfall
         return near
 
     def _grammar(
