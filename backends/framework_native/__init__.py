@@ -42,7 +42,15 @@ def register_families(register: Callable[[Family], None]) -> None:
     for model_type in (*text, "gemma3", "llava", "idefics3", "smolvlm"):
         function = "idefics3" if model_type == "smolvlm" else model_type
         register(Family(model_type=model_type, describe=f"framework_native.models.descriptions:{function}"))
-    for model_type in ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"):
+    for model_type in (
+        "qwen3_5",
+        "qwen3_5_text",
+        "qwen3_5_moe",
+        "qwen3_5_moe_text",
+        "qwen3_next",
+        "granitemoehybrid",
+        "nemotron_h",
+    ):
         function = "qwen3_5" if model_type == "qwen3_5_moe" else model_type
         register(Family(model_type=model_type, describe=f"framework_native.models.hybrids:{function}"))
     by_module = {

@@ -39,11 +39,19 @@ EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size":
 CONVOLVED = {"num_hidden_layers": 2, "layer_types": ["full_attention", "conv"], "block_auto_adjust_ff_dim": False}
 DELTA = {"num_hidden_layers": 2, "layer_types": ["full_attention", "linear_attention"], "head_dim": 256}
 DELTA |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+MAMBA = {
+    "hybrid_override_pattern": "M*",
+    "num_hidden_layers": 2,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 80,
+    "n_groups": 2,
+}
 ODDITIES = {"window": 100, "softcap": 30.0, "rope": Rope((0.5,) * 48)}  # part of each head turns
 CASES = [
     ("lfm2", QWEN | CONVOLVED, {"dtype": "bfloat16"}, {}),
     ("qwen3_moe", QWEN | EXPERTS, {"dtype": "float16", "batch_invariant": True}, ODDITIES),
     ("qwen3_5_text", QWEN | DELTA, {"dtype": "bfloat16", "batch_invariant": True}, {}),
+    ("nemotron_h", QWEN | MAMBA, {"dtype": "bfloat16"}, {}),
     ("gpt2", GPT2, {"dtype": "float32"}, {}),
 ]
 EPILOGUES = [{"gated": True, "activation": "silu"}, {}, {"in_float32": True}]

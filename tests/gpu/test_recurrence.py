@@ -69,7 +69,10 @@ def test_a_token_has_the_same_bits_wherever_its_chunk_begins(gpu, is_delta):
 
 
 SMALL = {"num_hidden_layers": 2, "layer_types": ["full_attention", "linear_attention"]}
-CASES = {"qwen3_5_moe_text": SMALL | {"linear_num_value_heads": 2, "linear_value_head_dim": 8}}
+CASES = {
+    "qwen3_5_moe_text": SMALL | {"linear_num_value_heads": 2, "linear_value_head_dim": 8},
+    "nemotron_h": {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "mamba_num_heads": 2, "mamba_head_dim": 8},
+}
 
 
 @pytest.mark.parametrize("family", CASES)

@@ -9,8 +9,9 @@ import tiny
 import torch
 import transformers
 from checks import assert_greedy_like, bits, ids, is_idle, one
-from runners import assert_like, eventful_life
+from runners import assert_like, driver
 from safetensors.torch import load_file, save_file
+from thread_ranks import on_thread_ranks
 
 from framework import UnsupportedError, load_engine
 from framework_native.kernels.choice import instruction_sets
@@ -58,14 +59,26 @@ def test_a_family_equals_transformers_and_nothing_about_scheduling_changes_a_bit
         assert engine.stats().accepted_tokens
 
 
-@pytest.mark.parametrize(("family", "ranks"), [("qwen3_5_moe_text", 2), ("qwen3_next", 3)])
-def test_ranks_keep_the_bits_through_new_weights_and_an_adapter(tmp_path, family, ranks):
+@pytest.mark.parametrize("family", hybrids.SETTINGS)
+def test_ranks_keep_the_bits_through_new_weights_and_an_adapter(tmp_path, monkeypatch, family):
     model = model_of(family)
     linears = [name for name, module in model.model.named_modules() if isinstance(module, torch.nn.Linear)]
-    alone, oracles = eventful_life(tmp_path, model, linears)
-    for tokens, (oracle, text) in zip(alone, oracles, strict=True):
-        assert_like(oracle, tokens, text)
-    assert eventful_life(tmp_path, model, linears, tensor_parallel_size=ranks)[0] == alone
+    if family == "nemotron_h":  # PEFT refuses these
+        linears = [name for name in linears if not name.endswith("out_proj")]
+    second = tiny.nudged(model)
+    adapted, tokens = tiny.random_adapter(tmp_path, second, target_modules=linears), tiny.random_ids(20)
+
+    def life(ranks):
+        with driver(model, tensor_parallel_size=ranks, threads=ranks) as native:
+            digest = native.load_adapter(tmp_path)
+            native.update(second.state_dict())
+            return native.run(tokens, {"ids": tokens, "adapter": digest})
+
+    alone = life(1)
+    for oracle, answer in zip((second, adapted), alone, strict=True):
+        assert_like(oracle, answer, tokens)
+    for ranks in (2, 3):  # three are more than the key heads
+        assert on_thread_ranks(monkeypatch, ranks, functools.partial(life, ranks))[0] == alone
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
@@ -92,6 +105,40 @@ def test_qwen3_5_as_published_loads_and_takes_either_of_its_models_as_new_weight
     tiny.edit_config(folder, text_config=text | {"output_gate_type": "sigmoid"})
     with pytest.raises(UnsupportedError, match="output_gate_type"):
         load_engine(folder, "native")
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "published"),
+    [
+        (
+            "granitemoehybrid",
+            {
+                "num_local_experts": 0,
+                "num_experts_per_tok": 0,
+                "position_embedding_type": "rope",
+                "mamba_proj_bias": True,
+            }
+            | {"mamba_conv_bias": False, "tie_word_embeddings": True},
+            {"init_method": "mup", "normalization_function": "rmsnorm", "layer_types": ["mamba", "attention", "mamba"]},
+        ),
+        (
+            "nemotron_h",
+            {},
+            {"layers_block_type": None, "hybrid_override_pattern": "M-*EM", "attention_head_dim": 16, "norm_eps": 1e-5}
+            | {"rms_norm_eps": 1e-5, "rope_theta": 10000, "partial_rotary_factor": 1.0, "num_nextn_predict_layers": 1},
+        ),
+    ],
+)
+def test_mamba_families_as_published_load_and_take_their_own_model(tmp_path, family, settings, published):
+    model = hybrids.random_model(family, **settings)
+    tiny.edit_config(tiny.save(tmp_path, model), **published)
+    with load_engine(tmp_path, "native", **FLOAT32) as engine:
+        assert_greedy_like(model, one(engine, REQUESTS[0], **GREEDY))
+        engine.update_weights(new := tiny.nudged(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)))
+        assert_greedy_like(new, one(engine, REQUESTS[0], **GREEDY))
+    tiny.edit_config(tmp_path, time_step_limit=[0.0, 0.5])
+    with pytest.raises(UnsupportedError, match="time_step_limit"):
+        load_engine(tmp_path, "native")
 
 
 def test_states_far_larger_than_a_block_of_keys_hit_and_do_not_grow_with_the_text(tmp_path, monkeypatch):
