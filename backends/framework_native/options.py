@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
+from framework import UnsupportedError
 from framework.backend import LocalOptions, PoolingMode, available_cores
 
 
@@ -28,6 +29,11 @@ class NativeOptions(LocalOptions):
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     enforce_eager: bool = False
     tensor_parallel_size: int = Field(default=1, ge=1, le=64)
+
+    def __init__(self, /, **given: Any) -> None:
+        if given.pop("device_map", None) is not None:  # as unsupported, so that `auto` goes on to transformers
+            raise UnsupportedError("it takes no device_map; tensor_parallel_size spreads a model over GPUs")
+        super().__init__(**given)
 
     @field_validator("speculative", mode="before")
     @classmethod

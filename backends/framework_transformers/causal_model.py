@@ -11,6 +11,8 @@ import torch
 from torch.nn import functional
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from framework_transformers.placement import input_device
+
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # it varies with the model and the release
 _KEY_VALUE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 
@@ -67,7 +69,9 @@ class CausalModel:
     def prefill(self, rows: Sequence[list[int]], wanted: Wanted) -> Output:
         width = max(map(len, rows))
         ids = [[row[0]] * (width - len(row)) + row for row in rows]
-        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=self._model.device)
+        mask = torch.tensor(
+            [[0] * (width - len(row)) + [1] * len(row) for row in rows], device=input_device(self._model)
+        )
         return self._forward(ids, BatchState(None, mask), wanted)
 
     def decode(self, rows: Sequence[list[int]], state: BatchState, new: int, wanted: Wanted) -> Output:
@@ -132,7 +136,9 @@ class CausalModel:
         if wanted.hidden_states:
             inputs["output_hidden_states"] = True
         for name, tensor in wanted.images.items():
-            inputs[name] = tensor.to(self._model.device, self._model.dtype if tensor.is_floating_point() else None)
+            inputs[name] = tensor.to(
+                input_device(self._model), self._model.dtype if tensor.is_floating_point() else None
+            )
         if wanted.images and "token_type_ids" in self.arguments:  # Gemma 3 lets an image's tokens see each other
             inputs["token_type_ids"] = (inputs["input_ids"] == self._model.config.image_token_id).long()
         with evaluating(self._model):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from pydantic import Field
 
-from framework import Capabilities, EngineInfo
+from framework import Capabilities, EngineInfo, InvalidRequestError
 from framework.backend import (
     Checkpoint,
     LocalOptions,
@@ -24,6 +24,7 @@ from framework.backend import (
 )
 from framework_transformers import CAPABILITIES
 from framework_transformers.loading import check_given_model, load_model
+from framework_transformers.placement import DeviceMap, input_device
 from framework_transformers.pooling import PoolingStepper
 from framework_transformers.probe import fastest_faithful
 from framework_transformers.stepper import TransformersStepper
@@ -41,6 +42,7 @@ class TransformersOptions(LocalOptions):
     max_num_seqs: int = Field(default=32, ge=1)
     max_num_batched_tokens: int = Field(default=2048, ge=1)  # prompts prefilled together, padding included
     enable_jump_forward: bool = True
+    device_map: DeviceMap | None = None  # spreads the layers over devices, as in `from_pretrained`
     pooling: PoolingMode | None = None  # makes it an embedding model, pooled in this way
 
 
@@ -53,13 +55,15 @@ class TransformersEngine(SteppingEngine):
             origin = Checkpoint(model, options)
             name, revision, config = origin.name, origin.revision, origin.config()
             pooler = read_pooler(origin, options.pooling)
+        elif options.device_map is not None:
+            raise InvalidRequestError("device_map applies to a model that is loaded by name, and this one is in memory")
         else:
             pooler = check_given_model(model, options, options.pooling)
             origin, config = model, model.config
             name, revision = config.name_or_path or type(model).__name__, None
         companions = load_companions(origin, options, config if config.model_type in _IMAGE_MODELS else None)
         if isinstance(origin, Checkpoint):
-            model = load_model(origin, config, options, pooler)
+            model = load_model(origin, config, options, pooler, options.device_map)
         self._model, self._options = weakref.ref(model), options.model_copy(update={"tokenizer": None})
         self._pooler = pooler
         if pooler is not None:
@@ -115,18 +119,21 @@ class TransformersEngine(SteppingEngine):
 
 
 def _info(model: Any, name: str, revision: str | None, context: int, task: dict[str, Any]) -> EngineInfo:
+    quantised = getattr(model.config, "quantization_config", None)
+    method = quantised.get("quant_method") if isinstance(quantised, dict) else getattr(quantised, "quant_method", None)
+    more = {"tensor_parallel_size": 1, "quantization": getattr(method, "value", method), **task}
     info = EngineInfo(
         backend="transformers",
         version=version("transformers"),
         model=name,
         revision=revision,
-        device=str(model.device),
+        device=str(input_device(model)),
         dtype=str(model.dtype).removeprefix("torch."),
         kernels=model.config._attn_implementation,
         threads=torch.get_num_threads(),
         max_model_len=context,
         hidden_size=getattr(model.config.get_text_config(), "hidden_size", None),
-        **task,
+        **more,
     )
     logger.info("%s: %s on %s, %d threads", info.model, info.dtype, info.device, info.threads)
     return info

@@ -13,31 +13,38 @@ from framework.backend import (
     PoolingMode,
     explain_failures,
     load_pretrained,
-    one_line,
     read_pooler,
     require_memory,
     torch_dtype,
 )
+from framework_transformers.placement import DeviceMap, choose_device
 
 
-def load_model(checkpoint: Checkpoint, config: Any, options: LocalOptions, pooler: Pooler | None = None) -> Any:
+def load_model(
+    checkpoint: Checkpoint,
+    config: Any,
+    options: LocalOptions,
+    pooler: Pooler | None = None,
+    device_map: DeviceMap | None = None,
+) -> Any:
     if pooler is None:
         checkpoint.require_language_model()
     kind, settings = _pooling_class(checkpoint, config, pooler) if pooler else (_auto_class(checkpoint, config), {})
-    device = _device(options.device)
+    device = choose_device(options.device, device_map)
     saved_dtype = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
     # Merged into 16 bits, much of an adapter's change would be rounded away.
     dtype = torch_dtype(options.dtype, torch.float32 if checkpoint.adapter else saved_dtype, device)
 
     with explain_failures(checkpoint.name):
-        if device.type == "cpu" and checkpoint.safetensors:
+        if device.type == "cpu" and device_map is None and checkpoint.safetensors:
             saved_bytes = sum(file.stat().st_size for file in set(checkpoint.safetensors.files.values()))
             needed = saved_bytes * dtype.itemsize // saved_dtype.itemsize
             require_memory(needed, f"the weights of {checkpoint.name}", "choose a smaller model or dtype")
         # Older releases choose an attention that drops the cap without a word.
         is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         attention = {"attn_implementation": "eager"} if is_capped else {}
-        return load_pretrained(checkpoint, kind, **attention, **settings, dtype=dtype).to(device)
+        model = load_pretrained(checkpoint, kind, **attention, **settings, dtype=dtype, device_map=device_map)
+        return model.to(device) if device_map is None else model
 
 
 def _auto_class(checkpoint: Checkpoint, config: Any) -> Any:
@@ -91,12 +98,3 @@ def check_given_model(model: Any, options: LocalOptions, mode: PoolingMode | Non
     if options.revision is not None:
         raise InvalidRequestError("revision applies to hub models, and this one is in memory")
     return pooler
-
-
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except Exception as error:  # torch raises several kinds, AssertionError among them
-        raise InvalidRequestError(f"device {name!r} cannot be used: {one_line(error)}") from None

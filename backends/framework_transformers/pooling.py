@@ -9,6 +9,7 @@ import torch
 from framework import EngineError, EngineStats
 from framework.backend import Generation, Pooler, engine_error, finish_pooling
 from framework_transformers.causal_model import evaluating
+from framework_transformers.placement import input_device
 
 _CANDIDATES = 2048  # of the oldest inputs, among which a batch is chosen
 _MOST_PADDING = 1.25  # of a batch's size, with padding over without
@@ -82,7 +83,7 @@ class PoolingStepper:
         width = max(map(len, ids))
 
         def padded(rows: list[list[int]], filler: int) -> torch.Tensor:
-            return torch.tensor([row + [filler] * (width - len(row)) for row in rows], device=self._model.device)
+            return torch.tensor([row + [filler] * (width - len(row)) for row in rows], device=input_device(self._model))
 
         inputs: dict[str, Any] = {
             "input_ids": padded(ids, self._pad_id or 0),

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from framework_transformers.causal_model import CausalModel, Shortcuts, Wanted
+from framework_transformers.placement import input_device
 from framework_transformers.seq2seq_model import Seq2SeqModel
 
 logger = logging.getLogger("framework.transformers")
@@ -28,7 +29,7 @@ def fastest_faithful(model: Any) -> tuple[CausalModel | Seq2SeqModel, int]:
     long, short = ([known_ids * (3 + step) // 29 for step in steps] for steps in (range(6), range(10, 6, -1)))
     expected = {tuple(row): plain.prefill([row], Wanted()).logits[0, 0].float() for row in (long, short)}
     # Of the logits' spread. Rounding alone moves 16-bit logits by a few percent of it, and GPUs may round float32.
-    tolerance = 0.2 if model.dtype.itemsize < 4 else 1e-3 if model.device.type == "cpu" else 0.02
+    tolerance = 0.2 if model.dtype.itemsize < 4 else 1e-3 if input_device(model).type == "cpu" else 0.02
 
     for shortcuts in _FASTEST_FIRST:
         candidate = CausalModel(model, shortcuts)

@@ -11,6 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from framework import UnsupportedError
 from framework_transformers.causal_model import Output, Shortcuts, Wanted, cache_argument, evaluating
+from framework_transformers.placement import input_device
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Seq2SeqModel:
             raise UnsupportedError("this encoder-decoder names no token for its decoder to start with")
 
     def prefill(self, rows: Sequence[list[int]], wanted: Wanted) -> Output:
-        width, device = max(map(len, rows)), self._model.device
+        width, device = max(map(len, rows)), input_device(self._model)
         ids = torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device=device)
         mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=device)
         with evaluating(self._model):

@@ -27,6 +27,8 @@ def checked_update(
     for new in lazy_weights(given, merge_adapters=not (has_adapters or hasattr(model, "peft_config"))):
         if (target := own.get(_bare(new.name))) is None:
             raise InvalidRequestError(unknown_name("tensor", new.name, own)[:300])
+        if target.is_meta:  # a copy into it would be lost without a word
+            raise InvalidRequestError(f"{new.name} cannot be replaced: the model's device_map has offloaded it")
         if new.shape != target.shape:
             raise InvalidRequestError(f"{new.name} is {new.shape}, but the model's is {tuple(target.shape)}")
         if new.dtype.is_floating_point != target.is_floating_point():
