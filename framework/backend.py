@@ -40,6 +40,7 @@ from framework.pipeline.vocabulary import Vocabulary
 from framework.plugins.discovery import registered
 from framework.runtime.async_engine import AsyncEngine, LoopThread, Worker
 from framework.runtime.bare import as_engine
+from framework.runtime.changes import PauseMode, RunningRequests, SleepLevel, check_change
 from framework.runtime.fingerprint import ModelOrigin, unidentified
 from framework.runtime.lanes import SMALL_TASK, run_in_lane
 from framework.runtime.step_loop import Stepper
@@ -61,6 +62,7 @@ __all__ = [
     "LoopThread",
     "ModelOrigin",
     "ModelText",
+    "PauseMode",
     "Pooler",
     "PoolingConfig",
     "PoolingInput",
@@ -68,6 +70,8 @@ __all__ = [
     "PreparedRequest",
     "PromptImage",
     "RepeatSeeds",
+    "RunningRequests",
+    "SleepLevel",
     "Stepper",
     "SteppingEngine",
     "StrictModel",
@@ -85,6 +89,7 @@ __all__ = [
     "available_cores",
     "available_memory",
     "base_model",
+    "check_change",
     "context_length",
     "download",
     "enforceable_schema",

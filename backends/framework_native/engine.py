@@ -13,7 +13,10 @@ from framework.backend import (
     ImagePrompts,
     ModelText,
     PreparedRequest,
+    RunningRequests,
+    SleepLevel,
     SteppingEngine,
+    check_change,
     context_length,
     explain_failures,
     load_companions,
@@ -114,13 +117,14 @@ class NativeEngine(SteppingEngine):
         if request.source.adapter is not None:
             self._adapters.digest(request.source.adapter)
 
-    def update_weights(self, weights: Any) -> int:
+    def update_weights(self, weights: Any, *, running: RunningRequests = "finish") -> int:
         checked = new_weights(weights, self._architecture, self._options)
         vision = checked.vision_tensors() if self._architecture.takes_images else {}
-        return self.replace_weights(lambda: self._stepper.update_weights(checked, vision))
+        return self.replace_weights(lambda: self._stepper.update_weights(checked, vision), running)
 
-    def sleep(self) -> None:
-        self.set_asleep(True, lambda: self._stepper.sleep(), lambda: self._stepper.scheduler.cache.pool.empty())
+    def sleep(self, level: SleepLevel = 1) -> None:
+        check_change(level=level)
+        self.set_asleep(True, lambda: self._stepper.sleep(level), lambda: self._stepper.scheduler.cache.pool.empty())
 
     def wake(self) -> None:
         self.set_asleep(False, lambda: self._stepper.wake())

@@ -9,14 +9,17 @@ from typing import Any
 import torch
 from pydantic import Field
 
-from framework import Capabilities, EngineInfo, InvalidRequestError
+from framework import Capabilities, EngineInfo, InvalidRequestError, UnsupportedError
 from framework.backend import (
     Checkpoint,
     LocalOptions,
     ModelText,
     Pooler,
     PoolingMode,
+    RunningRequests,
+    SleepLevel,
     SteppingEngine,
+    check_change,
     context_length,
     explain_failures,
     load_companions,
@@ -98,7 +101,7 @@ class TransformersEngine(SteppingEngine):
             )
         super().__init__(stepper, info, capabilities, text, options)
 
-    def update_weights(self, weights: Any) -> int:
+    def update_weights(self, weights: Any, *, running: RunningRequests = "finish") -> int:
         self.require_usable()
         updates = checked_update(self._model(), weights, self._options, self._pooler)
 
@@ -108,10 +111,13 @@ class TransformersEngine(SteppingEngine):
                 if (values := new.read()).data_ptr() != target.data_ptr():
                     target.copy_(values)
 
-        return self.replace_weights(write)
+        return self.replace_weights(write, running)
 
-    def sleep(self) -> None:
+    def sleep(self, level: SleepLevel = 1) -> None:
         """Only running requests hold keys and values here, but torch keeps a GPU's freed memory until it is asked."""
+        check_change(level=level)
+        if level != 1:
+            raise UnsupportedError("the transformers backend keeps its model whole; the native backend has level 2")
         self.set_asleep(True, torch.cuda.empty_cache)
 
     def wake(self) -> None:

@@ -17,7 +17,10 @@ from framework.backend import (
     LoopThread,
     ModelText,
     PreparedRequest,
+    RunningRequests,
+    SleepLevel,
     Vocabulary,
+    check_change,
     explain_failures,
     unknown_name,
 )
@@ -37,6 +40,8 @@ _DECIDED_HERE = ("model", "override_generation_config", "skip_tokenizer_init", "
 
 
 class VLLMEngine(AsyncEngine):
+    _is_sleeping = False
+
     def __init__(self, model: Any, /, **given: Any) -> None:
         if importlib.util.find_spec("vllm") is None:
             raise LoadError(_INSTALL_HINT)
@@ -107,8 +112,11 @@ class VLLMEngine(AsyncEngine):
     def adapters(self) -> Mapping[str, str]:
         return {name: adapter.digest for name, adapter in self._vllm.adapters.loaded.items()}
 
-    def update_weights(self, weights: Any) -> int:
+    def update_weights(self, weights: Any, *, running: RunningRequests = "finish") -> int:
         self.require_usable()
+        check_change(running=running)
+        if running != "finish":
+            raise UnsupportedError("the vllm backend cannot update its weights under running requests")
         if self._config.quantization:
             raise UnsupportedError("the vllm backend cannot update quantised weights")
         repacks = self.info.device == "cpu"
@@ -122,13 +130,22 @@ class VLLMEngine(AsyncEngine):
 
         return self.between_requests(reload)
 
-    def sleep(self) -> None:
+    def sleep(self, level: SleepLevel = 1) -> None:
+        check_change(level=level)
+        if level != 1:
+            raise UnsupportedError("the vllm backend sleeps only at level 1")
         if not self._config.enable_sleep_mode or self.info.device == "cpu":
             raise UnsupportedError("vLLM sleeps only on a GPU, and only if loaded with enable_sleep_mode=True")
         self.between_requests(self._vllm.sleep)
+        self._is_sleeping = True
 
     def wake(self) -> None:
         self.between_requests(self._vllm.wake, drains=False)
+        self._is_sleeping = False
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._is_sleeping
 
     def load_adapter(self, name: str, source: Any, *, config: Any = None) -> None:
         if not self._takes_adapters:

@@ -15,6 +15,7 @@ from framework.contract.requests import ConfigLike, RequestLike
 from framework.pipeline.output.generation import Generation
 from framework.pipeline.prepare.preparer import ModelText
 from framework.runtime.batch import Configs, Outcome, pair_with_configs
+from framework.runtime.changes import PauseMode, RunningRequests, SleepLevel
 from framework.runtime.engine import InferEngine
 from framework.runtime.fingerprint import fingerprint_of
 from framework.runtime.handle import InferHandle
@@ -116,15 +117,30 @@ class BareEngine(InferEngine):
     def flush_cache(self) -> None:
         self._own("flush_cache", "cannot flush its cache")()
 
-    def update_weights(self, weights: Any) -> int:
-        version: int = self._own("update_weights", "cannot update its weights")(weights)
+    def update_weights(self, weights: Any, *, running: RunningRequests = "finish") -> int:
+        update = self._own("update_weights", "cannot update its weights")
+        version: int = update(weights, **_unless_default(running=(running, "finish")))
         return version
 
-    def sleep(self) -> None:
-        self._own("sleep", "cannot sleep")()
+    def sleep(self, level: SleepLevel = 1) -> None:
+        self._own("sleep", "cannot sleep")(**_unless_default(level=(level, 1)))
 
     def wake(self) -> None:
         self._own("wake", "cannot sleep")()
+
+    @property
+    def is_sleeping(self) -> bool:
+        return getattr(self.wrapped, "is_sleeping", False)
+
+    def pause(self, mode: PauseMode = "keep") -> None:
+        self._own("pause", "cannot pause")(**_unless_default(mode=(mode, "keep")))
+
+    def resume(self) -> None:
+        self._own("resume", "cannot pause")()
+
+    @property
+    def is_paused(self) -> bool:
+        return getattr(self.wrapped, "is_paused", False)
 
     def load_adapter(self, name: str, source: Any, *, config: Any = None) -> None:
         self._own("load_adapter", "cannot load adapters")(name, source, **_unless_default(config=(config, None)))

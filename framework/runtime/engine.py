@@ -33,6 +33,7 @@ from framework.pipeline.prepare.preparer import (
 )
 from framework.pipeline.prepare.support import Support
 from framework.runtime.batch import Collector, Configs, Outcome, pair_with_configs, raise_failures
+from framework.runtime.changes import PauseMode, RunningRequests, SleepLevel
 from framework.runtime.fingerprint import fingerprint_of
 from framework.runtime.handle import ChunkStream, InferHandle, require_process
 from framework.runtime.lanes import prepare_in_lane, run_in_lane, size_of
@@ -123,19 +124,38 @@ class InferEngine(BaseInferEngine, PoolingMethods, ms_swift.EngineNames):
         """Forgets every cached prefix."""
         raise UnsupportedError(f"the {self.info.backend} backend cannot flush its cache")
 
-    def update_weights(self, weights: Any) -> int:
+    def update_weights(self, weights: Any, *, running: RunningRequests = "finish") -> int:
         """Takes a state dict, named tensors, a model or a folder, all or nothing. Returns the new `weight_version`.
 
-        Requests made before it finish on the old weights, and those made meanwhile wait for the new.
+        Requests made before it finish on the old weights, and those made meanwhile wait for the new. With `running` as
+        "recompute" or "keep", they go on under the new weights, with their cache computed again or kept.
         """
         raise UnsupportedError(f"the {self.info.backend} backend cannot update its weights")
 
-    def sleep(self) -> None:
-        """Lets the requests made so far finish, then gives the KV memory back. Until `wake`, requests fail."""
+    def sleep(self, level: SleepLevel = 1) -> None:
+        """Lets the requests made so far finish, then gives the KV memory back. Until `wake`, requests fail.
+
+        Level 2 also gives up the weights, which `update_weights` must then bring back.
+        """
         raise UnsupportedError(f"the {self.info.backend} backend cannot sleep")
 
     def wake(self) -> None:
         raise UnsupportedError(f"the {self.info.backend} backend cannot sleep")
+
+    @property
+    def is_sleeping(self) -> bool:
+        return False
+
+    def pause(self, mode: PauseMode = "keep") -> None:
+        """Holds new requests until `resume`. Running ones stop where they are, finish ("wait") or fail ("abort")."""
+        raise UnsupportedError(f"the {self.info.backend} backend cannot pause")
+
+    def resume(self) -> None:
+        raise UnsupportedError(f"the {self.info.backend} backend cannot pause")
+
+    @property
+    def is_paused(self) -> bool:
+        return False
 
     def load_adapter(self, name: str, source: Any, *, config: Any = None) -> None:
         """Gives a LoRA adapter a name for `InferRequest.adapter`, replacing any that had it.

@@ -93,18 +93,18 @@ class ReplicaActor:
         news, self._news = self._news, []
         return news
 
-    async def call(self, method: str, *arguments: Any) -> Any:
+    async def call(self, method: str, *arguments: Any, **options: Any) -> Any:
         if self._engine is None:
             return EngineStats() if method == "stats" else EngineError("the replica has no engine")
         try:
-            return await asyncio.to_thread(getattr(self._engine, method), *arguments)
+            return await asyncio.to_thread(getattr(self._engine, method), *arguments, **options)
         except InferError as error:
             return EngineStats() if method == "stats" and isinstance(error, UnsupportedError) else error
 
-    async def change(self, method: str, *arguments: Any) -> Any:
+    async def change(self, method: str, options: Mapping[str, Any], *arguments: Any) -> Any:
         """Returns the adapters that the engine then has."""
         with _with_folders(arguments) as given:
-            result = await self.call(method, *given)
+            result = await self.call(method, *given, **options)
         return result if isinstance(result, InferError) else dict(self._engine.adapters)
 
     async def close(self) -> None:

@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ class Change:
     method: str
     arguments: tuple[Any, ...] = ()
     sets: frozenset[str] = frozenset()  # what it decides, until later changes have decided all of that again
+    options: Mapping[str, Any] = field(default_factory=dict)  # keyword arguments that are not at their default
+    drains: bool = True  # whether the requests that came before it finish first
 
 
 class History:
@@ -30,13 +33,20 @@ class History:
 
     def add(self, change: Change) -> None:
         self.updates += change.method == "update_weights"
+        if change.method == "sleep" and any(each.method == "sleep" and each.options for each in self.changes):
+            return  # it stays in the deeper one
         kept, decided = [change], set(change.sets)
         for earlier in reversed(self.changes):
             is_overwritten = earlier.method == "update_weights" and decided >= _WHOLE_MODEL
             if not (is_overwritten or earlier.sets <= decided):
                 kept.append(earlier)
                 decided |= earlier.sets
+        if change.method == "update_weights":  # the weights that a deep sleep gave up are back
+            kept = [replace(each, options={}) if each.method == "sleep" else each for each in kept]
         self.changes = kept[::-1]
+
+    def latest(self, *methods: str) -> str | None:
+        return next((change.method for change in reversed(self.changes) if change.method in methods), None)
 
 
 def weights_change(weights: Any) -> Change:

@@ -6,6 +6,7 @@ import functools
 import os
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import ray
@@ -19,7 +20,17 @@ from framework import (
     LoadError,
     list_backends,
 )
-from framework.backend import EngineOptions, Generation, LoopThread, PreparedRequest, unknown_name
+from framework.backend import (
+    EngineOptions,
+    Generation,
+    LoopThread,
+    PauseMode,
+    PreparedRequest,
+    RunningRequests,
+    SleepLevel,
+    check_change,
+    unknown_name,
+)
 from framework_ray.changes import Change, adapter_change, weights_change
 from framework_ray.options import RayOptions
 from framework_ray.placement import place
@@ -30,7 +41,7 @@ from framework_ray.session import connected
 from framework_ray.starter import Starter
 from framework_ray.wire import unpack
 
-_ASLEEP = frozenset(["sleep"])
+_ASLEEP, _PAUSED = frozenset(["sleep"]), frozenset(["pause"])
 
 
 class RayEngine(InferEngine):
@@ -105,9 +116,11 @@ class RayEngine(InferEngine):
         self.require_usable()
         self._loop.call(self._pool.flush_cache)
 
-    def update_weights(self, weights: Any) -> int:
+    def update_weights(self, weights: Any, *, running: RunningRequests = "finish") -> int:
         self.require_usable()
-        self._change(weights_change(weights))
+        check_change(running=running)
+        change = weights_change(weights)
+        self._change(change if running == "finish" else replace(change, options={"running": running}, drains=False))
         return self._pool.history.updates
 
     def load_adapter(self, name: str, source: Any, *, config: Any = None) -> None:
@@ -117,11 +130,32 @@ class RayEngine(InferEngine):
     def unload_adapter(self, name: str) -> None:
         self._change(Change("unload_adapter", (name,), frozenset([f"adapter {name}"])))
 
-    def sleep(self) -> None:
-        self._change(Change("sleep", sets=_ASLEEP))
+    def sleep(self, level: SleepLevel = 1) -> None:
+        check_change(level=level)
+        self._change(Change("sleep", sets=_ASLEEP, options={} if level == 1 else {"level": level}))
 
     def wake(self) -> None:
         self._change(Change("wake", sets=_ASLEEP))
+
+    def pause(self, mode: PauseMode = "keep") -> None:
+        self.require_usable()
+        check_change(mode=mode)
+        self._change(Change("pause", sets=_PAUSED, drains=mode == "wait"))
+        if mode == "abort":
+            self._loop.call(self._pool.abort)
+            # The replicas may not have heard of those cancels yet.
+            self._change(Change("pause", sets=_PAUSED, options={"mode": mode}, drains=False))
+
+    def resume(self) -> None:
+        self._change(Change("resume", sets=_PAUSED, drains=False))
+
+    @property
+    def is_paused(self) -> bool:
+        return self._pool.is_paused
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._pool.history.latest("sleep", "wake") == "sleep"
 
     def close(self) -> None:
         super().close()

@@ -9,12 +9,13 @@ import contextlib
 import functools
 import itertools
 import logging
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
 
-from framework import EngineError, EngineStats, InferError, InvalidRequestError
+from framework import EngineError, EngineStats, InferError, InvalidRequestError, RequestCancelledError
 from framework.backend import LoopThread, one_line
 from framework_ray.changes import Change, History
 from framework_ray.relay import Relayed
@@ -45,6 +46,8 @@ class Pool:
         self._numbers = itertools.count()
         self._stirred = asyncio.Event()
         self._changing = asyncio.Lock()
+        self._is_applying = False  # then the replicas may differ
+        self._lags: weakref.WeakKeyDictionary[Replica, int] = weakref.WeakKeyDictionary()  # updates that it skipped
 
     async def open(self, replicas: Sequence[Replica], adapters: Mapping[str, Any]) -> None:
         self.adapters = adapters
@@ -66,23 +69,44 @@ class Pool:
                 relayed.watch(functools.partial(self._soon_forget, relayed))
         self._dispatch()
 
+    @property
+    def is_paused(self) -> bool:
+        return self.history.latest("pause", "resume") == "pause"
+
     async def change(self, change: Change) -> None:
-        """Waits its turn: requests made before it finish first, even if redone, and later ones wait."""
+        """Waits its turn. If it drains, requests made before it finish first, even if redone. Later ones wait."""
         self._queue.append(change)
         try:
             while True:
                 self._dispatch(stir=False)
                 if self.end is not None:
                     raise EngineError(str(self.end))
-                if self._queue[0] is change and self._ready and not any(each.work for each in self._ready):
+                if self._ready and self._has_turn(change):
                     async with self._changing:
-                        if await self._apply(change):
-                            return
+                        self._is_applying = True
+                        try:
+                            if await self._apply(change):
+                                return
+                        finally:
+                            self._is_applying = False
                 else:
                     await self._stirred.wait()
         finally:
             self._queue = collections.deque(each for each in self._queue if each is not change)
             self._dispatch()
+
+    def _has_turn(self, change: Change) -> bool:
+        if next(each for each in self._queue if isinstance(each, Change)) is not change:
+            return False
+        is_busy = any(each.work for each in self._ready)
+        if change.drains and self.is_paused and is_busy:
+            raise InvalidRequestError("the engine is paused with requests unfinished; call resume() first")
+        return not change.drains or self.is_paused or (self._queue[0] is change and not is_busy)
+
+    async def abort(self) -> None:
+        for relayed in list(self._live):
+            relayed.fail(RequestCancelledError("the request was aborted by a pause"))
+            self._forget(relayed)
 
     async def flush_cache(self) -> None:
         for replica in list(self._ready):
@@ -112,7 +136,9 @@ class Pool:
         return EngineStats(**total)
 
     def _dispatch(self, stir: bool = True) -> None:
-        while self._queue and isinstance(relayed := self._queue[0], Relayed):
+        while (
+            self._queue and not (self.is_paused or self._is_applying) and isinstance(relayed := self._queue[0], Relayed)
+        ):
             if not relayed.done:
                 if not (free := [replica for replica in self._ready if len(replica.work) < self._capacity]):
                     break
@@ -155,12 +181,12 @@ class Pool:
                     continue
                 if isinstance(news, bytes):
                     del replica.work[number]
-                    self._finish(relayed, news)
+                    self._finish(relayed, news, self._lags.get(replica, 0))
                 else:
-                    relayed.take_chunk(news)
+                    relayed.take_chunk(news, self._lags.get(replica, 0))
             self._dispatch()
 
-    def _finish(self, relayed: Relayed, packed: bytes) -> None:
+    def _finish(self, relayed: Relayed, packed: bytes, lag: int) -> None:
         try:
             outcome = unpack(packed)
         except Exception as error:
@@ -168,7 +194,7 @@ class Pool:
         if isinstance(outcome, InferError):
             relayed.fail(outcome)
         else:
-            relayed.take_response(outcome, self.history.updates)
+            relayed.take_response(outcome, lag)
 
     def _lose(self, replica: Replica, cause: str) -> None:
         if replica not in self._ready:
@@ -207,10 +233,13 @@ class Pool:
                 for change in self.history.changes:
                     # An adapter that it never loaded need not be unloaded.
                     with contextlib.suppress(*[InvalidRequestError] if change.method == "unload_adapter" else []):
-                        await replica.ask("change", change.method, *change.arguments)
+                        await replica.ask("change", change.method, change.options, *change.arguments)
             except BaseException:
                 self._starter.discard(replica)
                 raise
+            self._lags[replica] = self.history.updates - sum(
+                each.method == "update_weights" for each in self.history.changes
+            )
             self._ready.append(replica)
         self._dispatch()
         return replica
@@ -220,7 +249,7 @@ class Pool:
 
         async def apply_to(replica: Replica, fatal: type[InferError]) -> bool:
             try:
-                self.adapters = await replica.ask("change", change.method, *change.arguments)
+                self.adapters = await replica.ask("change", change.method, change.options, *change.arguments)
             except fatal as error:
                 self._lose(replica, one_line(error))
                 return False

@@ -72,7 +72,8 @@ class Relayed(Generation):
                 self._to_repeat.setdefault(chunk.choices[0].index, collections.deque()).append(chunk)
             self._open_choices = self.request.config.n - sum(map(_ends_choice, self._chunks))
 
-    def take_chunk(self, chunk: ChatCompletionStreamResponse) -> None:
+    def take_chunk(self, chunk: ChatCompletionStreamResponse, lag: int = 0) -> None:
+        _add_lag(chunk, lag)
         if seen := self._to_repeat.get(chunk.choices[0].index):
             if _content(seen.popleft()) != _content(chunk):
                 self.fail(EngineError("a replica died in mid-stream, and the next did not repeat what had been sent"))
@@ -86,10 +87,9 @@ class Relayed(Generation):
                 self._chunks.append(chunk)
         self.notify()
 
-    def take_response(self, response: ChatCompletionResponse, updates: int) -> None:
+    def take_response(self, response: ChatCompletionResponse, lag: int) -> None:
+        _add_lag(response, lag)
         own = {**self.header, "config": self.request.config}
-        if updates:  # a replica that was restarted took them in fewer steps
-            own["weight_version"] = updates
         if isinstance(self.request.config.json_schema, type):
             for choice in response.choices:
                 if choice.finish_reason == "stop":
@@ -106,6 +106,14 @@ class Relayed(Generation):
                 )
             self.done = True
         self.notify()
+
+
+def _add_lag(reply: ChatCompletionResponse | ChatCompletionStreamResponse, lag: int) -> None:
+    """A replica that was restarted took the updates in fewer steps, so its versions are behind by that many."""
+    if lag and isinstance(reply.weight_version, int):
+        reply.weight_version += lag
+    for choice in reply.choices if lag else ():
+        choice.weight_versions = choice.weight_versions and [each + lag for each in choice.weight_versions]
 
 
 def _ends_choice(chunk: ChatCompletionStreamResponse) -> bool:

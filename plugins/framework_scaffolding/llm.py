@@ -25,8 +25,11 @@ from framework.backend import (
     Generation,
     LoopThread,
     PreparedRequest,
+    RunningRequests,
+    SleepLevel,
     StrictModel,
     as_engine,
+    check_change,
 )
 from framework_scaffolding.controller import Controller, ControllerLike, Result
 from framework_scaffolding.fingerprint import controller_fingerprint
@@ -134,11 +137,18 @@ class ScaffoldingLlm(AsyncEngine):
     def adapters(self) -> Mapping[str, str]:
         return self._inner.adapters
 
-    def update_weights(self, weights: Any) -> int:
+    def update_weights(self, weights: Any, *, running: RunningRequests = "finish") -> int:
+        check_change(running=running)
+        if running != "finish":
+            raise UnsupportedError("a controller chooses among whole samples, so its problems finish before an update")
         return self._change(self._usable_inner().update_weights, weights)
 
-    def sleep(self) -> None:
-        self._change(self._usable_inner().sleep)
+    def sleep(self, level: SleepLevel = 1) -> None:
+        self._change(self._usable_inner().sleep, *([] if level == 1 else [level]))
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._inner.is_sleeping
 
     def wake(self) -> None:
         self._usable_inner().wake()

@@ -34,6 +34,7 @@ PUBLIC = {
         as_engine ModelOrigin unidentified StrictModel missing_extra
         registered Background run_in_lane SMALL_TASK RepeatSeeds fresh_seed
         load_companions torch_dtype named_tensors unwrapped ImagePrompts PromptImage ControlTokens download
+        PauseMode RunningRequests SleepLevel check_change
         LazyWeight lazy_weights base_model adapter_weights enforceable_schema schema_problem
         schema_of parse_answer whole_grammar arguments_schema with_arguments_as ThoughtSplitter merge_delta""",
     "framework.bodies": """
@@ -46,7 +47,8 @@ PUBLIC = {
     "framework.commands": "Setup parse_adapters with_controller_flags with_engine_flags with_shared_flags",
     "framework.testing": "check_engine list_checks ConformanceSuite CheckReport CheckResult",
     "framework_native.describing": """
-        Architecture Embedding Experts LmHead Mlp PerLayer SelfAttention Settings ShortConv TensorNames
+        Architecture Embedding Experts GatedDeltaNet LatentAttention Mamba2 SharedKvAttention
+        LmHead Mlp PerLayer SelfAttention Settings ShortConv TensorNames
         read_activation read_rope read_windows rotary_decoder""",
     "framework_native": "Family",
     "framework_remote": "connect_vllm vllm_capabilities",

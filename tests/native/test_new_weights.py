@@ -159,3 +159,16 @@ def test_sleep_returns_the_memory_of_the_blocks_that_were_used(model, kernels):
         assert awake - process.memory_info().rss > 0.8 * native.loaded.cache.total_bytes
         native.runner.wake()
         assert native.run(IDS) == before
+
+
+def test_releasing_the_weights_returns_their_memory():
+    model, process = tiny.random_model(vocab_size=60_000), psutil.Process()
+    with driver(model) as native:
+        before = native.run(IDS)
+        native.runner.sleep()
+        awake = process.memory_info().rss
+        native.runner.release_weights()
+        assert awake - process.memory_info().rss > 0.8 * native.loaded.weight_bytes
+        native.update(model)
+        native.runner.wake()
+        assert native.run(IDS) == before

@@ -220,6 +220,38 @@ def test_a_job_that_loses_a_replica_gives_one_engines_responses(replicated, alon
     assert_both_replicas_equal(replicated, alone)
 
 
+def test_replicas_pause_and_take_new_weights_in_flight(replicated, alone, model, tmp_path):
+    version, arrived, may_pass = replicated.weight_version, tmp_path / "arrived", tmp_path / "go"
+
+    def wait_at_the_third(written, scores):
+        if len(written) >= 2 and not may_pass.exists():
+            arrived.touch()
+            time.sleep(0.05)
+
+    config = {"max_tokens": 300, "ignore_eos": True, "logprobs": True, "logits_processors": [wait_at_the_third]}
+    running = replicated.submit("Hi", config)
+    until(arrived.exists)
+    replicated.pause()
+    may_pass.touch()
+    late = replicated.submit("Hi", {"max_tokens": 1})
+    with pytest.raises(InvalidRequestError, match="paused"):
+        replicated.sleep()
+    for engine in (replicated, alone):
+        engine.update_weights(tiny.nudged(model, 9), running="recompute")
+    assert replicated.is_paused and not late.finished
+    replicated.resume()
+    (choice,) = running.result(60).choices
+    first = choice.weight_versions.index(version + 1)
+    assert set(choice.weight_versions[:first]) == {version} and late.result(60).weight_version == version + 1
+    scored = alone.score([({"prompt_token_ids": running.result().prompt_token_ids}, choice.token_ids)])[0].tokens
+    assert [each.logprob for each in scored[first:]] == [each.logprob for each in choice.logprobs.content[first:]]
+
+    adapted = tiny.random_adapter(tmp_path / "adapter", model)
+    for engine in (replicated, alone):
+        engine.load_adapter("in memory", adapted)
+    assert replicated.adapters["in memory"] == alone.adapters["in memory"]
+
+
 def test_a_stream_goes_on_where_its_replica_died_or_fails_if_it_cannot(toy, tmp_path):
     engine = toy(replicas=2)
     assert {path.read_text() for path in tmp_path.glob("*.dtype")} == {engine.info.dtype}

@@ -90,7 +90,7 @@ def test_a_restarted_replicas_stream_ends_with_the_engines_weight_version():
     generation.emit(0, Token(70))
     relayed = Relayed(generation.request, "script")
     relayed.take_chunk(*handle)
-    relayed.take_response(handle.result(), updates=3)
+    relayed.take_response(handle.result(), lag=2)
     assert relayed.chunk(0).weight_version == relayed.response().weight_version == 3
 
 
@@ -109,7 +109,7 @@ def test_an_answer_that_only_its_class_refuses_does_not_end_with_stop():
     chunks = list(handle := engine.submit(order.request, order.config))
     for chunk in chunks:
         relayed.take_chunk(chunk)
-    relayed.take_response(handle.result(), updates=0)
+    relayed.take_response(handle.result(), lag=0)
     (choice,) = relayed.response().choices
     assert choice.finish_reason == relayed.chunk(len(chunks) - 1).choices[0].finish_reason == "content_filter"
     assert "too many" in choice.message.parse_error
@@ -123,7 +123,7 @@ def test_a_class_is_parsed_here_unless_a_stop_cut_the_answer(stop, parsed):
     relayed = Relayed(engine.preparer.prepare("Hi", config), "script")
     order = unpack(relayed.order)
     assert isinstance(order.config.json_schema, dict)
-    relayed.take_response(engine.submit(order.request, order.config).result(), updates=0)
+    relayed.take_response(engine.submit(order.request, order.config).result(), lag=0)
     message = relayed.response().choices[0].message
     assert message == engine.submit("Hi", config).result().choices[0].message
     assert (message.parsed, "cut the answer" in (message.parse_error or "")) == (parsed, bool(stop))

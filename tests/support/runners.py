@@ -108,6 +108,7 @@ def eventful_life(folder, model, targets, **options):
     adapted = tiny.random_adapter(folder, second, target_modules=targets)
     with driver(model, **options) as native:
         native.runner.sleep()
+        native.runner.release_weights()
         digest = native.load_adapter(folder)
         native.update(second.state_dict())
         with pytest.raises(InvalidRequestError, match="unknown tensor"):

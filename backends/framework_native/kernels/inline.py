@@ -77,6 +77,9 @@ class InlineRunner(ABC, Generic[Packed]):
     def unload_adapter(self, digest: str) -> None:
         self._adapters.pop(digest, None)
 
+    def release_weights(self) -> None:
+        self._model.release()
+
     def wake(self) -> None:
         pass
 

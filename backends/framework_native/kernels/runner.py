@@ -44,6 +44,8 @@ class Model(Protocol):
 
     def update(self, weights: Weights) -> int: ...
 
+    def release(self) -> None: ...
+
     def lora_deltas(self, adapter: Adapter) -> Iterator[LoraDelta]: ...
 
 
@@ -71,6 +73,9 @@ class Runner(Protocol):
 
     def sleep(self) -> None:
         """Gives the cache's memory back. Its contents are lost, and no step may start before `wake`."""
+
+    def release_weights(self) -> None:
+        """While asleep: gives the weights' memory back too. A whole update must come before `wake`."""
 
     def wake(self) -> None: ...
 

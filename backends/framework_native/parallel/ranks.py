@@ -96,6 +96,9 @@ class Ranks:
     def sleep(self) -> None:
         self._call("sleep")
 
+    def release_weights(self) -> None:
+        self._call("release_weights")
+
     def wake(self) -> None:
         self._call("wake")
 
