@@ -26,6 +26,7 @@ from framework_server.traffic import Ticket
 from framework_server.wire import DONE, event_bytes, json_bytes
 
 _CLIENT_LEFT = 499
+_STALLED_SECONDS = 30
 _GOODBYE_SECONDS = 2  # for an error to reach a client that may have stopped reading
 _LARGEST_SCANNED = 1 << 20  # a body above it is in the last lane anyway
 
@@ -86,7 +87,7 @@ class _Exchange:
 
     async def _answer(self) -> None:
         service, ticket = self._service, self._ticket
-        with ticket.waiting_for_client():
+        with ticket.client_wait:
             body = await read_body(Request(self._scope, self._receive), ticket, service.options.max_body_bytes)
         watcher, abortable = asyncio.create_task(self._end_when_client_leaves()), set()
         try:
@@ -104,9 +105,13 @@ class _Exchange:
             service.abortable -= abortable
 
     async def _end_when_client_leaves(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        self._ticket.end(HttpError(_CLIENT_LEFT, "the client left"))
+        """Or stops reading, which is as good as gone."""
+        while (left := _STALLED_SECONDS - self._ticket.client_wait.current()) > 0:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(left):
+                    if (await self._receive())["type"] == "http.disconnect":
+                        return self._ticket.end(HttpError(_CLIENT_LEFT, "the client left"))
+        self._ticket.end(HttpError(408, f"the client read no more of the reply for {_STALLED_SECONDS} s"))
 
     async def _read(self, body: bytearray) -> Handler | list[bytes]:
         """A body that names image URLs is read twice, so that no lane waits for the downloads in between."""

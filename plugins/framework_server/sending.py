@@ -6,11 +6,9 @@ from collections.abc import Iterable
 
 from starlette.types import Send
 
-from framework_server.failures import HttpError
 from framework_server.traffic import Ticket
 from framework_server.wire import SLICE_BYTES
 
-_STALLED_SECONDS = 30
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -47,15 +45,16 @@ class ReplyWriter:
 
     async def _write(self, data: Iterable[bytes], ticket: Ticket, last: bool) -> None:
         self.has_ended, unsent = last, self._unsent
-        unsent.extend(each[at : at + SLICE_BYTES] for each in data for at in range(0, len(each) or 1, SLICE_BYTES))
+        for each in data:
+            if len(each) <= SLICE_BYTES:
+                unsent.append(each)
+            else:
+                unsent.extend(each[at : at + SLICE_BYTES] for at in range(0, len(each), SLICE_BYTES))
         while unsent:
-            message = {"type": "http.response.body", "body": unsent[0], "more_body": not last or len(unsent) > 1}
-            try:
-                with ticket.waiting_for_client():
-                    async with asyncio.timeout(_STALLED_SECONDS):
-                        if self._head is not None and not self._head.done():
-                            await asyncio.shield(self._head)
-                        await self._send(message)
-            except TimeoutError:
-                raise HttpError(408, f"the client read no more of the reply for {_STALLED_SECONDS} s") from None
+            with ticket.client_wait:
+                if self._head is not None and not self._head.done():
+                    await asyncio.shield(self._head)
+                await self._send(
+                    {"type": "http.response.body", "body": unsent[0], "more_body": not last or len(unsent) > 1}
+                )
             unsent.popleft()

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 
 from framework import InvalidRequestError
 from framework_server.failures import HttpError
@@ -44,6 +44,28 @@ class Interruptible:
             self._timer = None
 
 
+class ClientWait:
+    """Times a request's waits for its client, to send or to read. Every chunk enters it, so it sets no timer."""
+
+    def __init__(self) -> None:
+        self._earlier = 0.0
+        self._since: float | None = None
+
+    def __enter__(self) -> None:
+        self._since = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        self._earlier += self.current()
+        self._since = None
+
+    def current(self) -> float:
+        return 0 if self._since is None else time.monotonic() - self._since
+
+    def in_all(self) -> float:
+        """All of its waits so far, so that a trickle counts too; but 0 unless it is waiting now."""
+        return 0 if self._since is None else self._earlier + self.current()
+
+
 class Ticket:
     """One request's share of the server's queue and memory."""
 
@@ -52,22 +74,7 @@ class Ticket:
         self.work = Interruptible()
         self.reason: HttpError | None = None
         self.choices = self.size = 0
-        self._waited = 0.0
-        self._waiting_since: float | None = None
-
-    @contextlib.contextmanager
-    def waiting_for_client(self) -> Iterator[None]:
-        """To send its body, or to read its reply."""
-        self._waiting_since = since = time.monotonic()
-        try:
-            yield
-        finally:
-            self._waiting_since = None
-            self._waited += time.monotonic() - since
-
-    def seconds_stalled(self, now: float) -> float:
-        """All of its waits so far, so that a trickle counts too; but 0 unless it is waiting now."""
-        return 0 if self._waiting_since is None else self._waited + now - self._waiting_since
+        self.client_wait = ClientWait()
 
     def hold_choices(self, count: int) -> None:
         traffic, limit = self._traffic, self._traffic.options.max_queue
@@ -129,11 +136,10 @@ class Traffic:
 
     def evict_slow_clients(self, needed: int, share_of: Callable[[Ticket], int]) -> bool:
         """A full server ends requests that only wait for their clients, the slowest first, if that makes the room."""
-        now = time.monotonic()
-        slow = [each for each in self._tickets if each.seconds_stalled(now) >= _SLOW_CLIENT_SECONDS and share_of(each)]
+        slow = [each for each in self._tickets if each.client_wait.in_all() >= _SLOW_CLIENT_SECONDS and share_of(each)]
         if sum(map(share_of, slow)) < needed:
             return False
-        slow.sort(key=lambda each: each.seconds_stalled(now))
+        slow.sort(key=lambda each: each.client_wait.in_all())
         while needed > 0:
             ticket = slow.pop()
             needed -= share_of(ticket)

@@ -16,7 +16,7 @@ from framework import InferRequest, InvalidRequestError, decoding
 from framework.backend import SMALL_TASK, run_in_lane
 from framework.pipeline.constraints import compiler
 from framework.pipeline.constraints.guide import Guide
-from framework_server import connections, create_app, logs, receiving, sending, traffic, wire
+from framework_server import connections, create_app, exchange, logs, receiving, sending, traffic, wire
 from framework_server.listening import bind
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -86,7 +86,7 @@ def _stall(served, **more):
 
 
 def test_a_client_that_stops_reading_loses_its_place(serve, monkeypatch):
-    monkeypatch.setattr(sending, "_STALLED_SECONDS", 0.05)
+    monkeypatch.setattr(exchange, "_STALLED_SECONDS", 0.05)
     served = serve(ScriptedEngine([70] * 250))
     with _stall(served, stream=True):
         wait_until(lambda: served.traffic.choices == 0)
@@ -111,7 +111,7 @@ def test_a_list_of_prompts_is_not_tokenised_past_the_first_that_cannot_fit(serve
 
 @pytest.mark.parametrize("slow", ["reader", "sender"])
 def test_a_slow_client_gives_way_in_a_full_queue(serve, monkeypatch, slow):
-    monkeypatch.setattr(sending, "_STALLED_SECONDS", 3600)
+    monkeypatch.setattr(exchange, "_STALLED_SECONDS", 3600)
     monkeypatch.setattr(receiving, "_SILENT_SECONDS", 3600)
     monkeypatch.setattr(traffic, "_SLOW_CLIENT_SECONDS", 0.05)
     served = serve(ScriptedEngine([70] * 250), max_queue=32 if slow == "reader" else 1)

@@ -17,6 +17,8 @@ from framework_server.apis.openai import OpenAIHandler, extra_fields, prompt_log
 from framework_server.handler import EngineCall, RequestContext
 from framework_server.parts import PartStream
 
+_IN_PARTS = {"role", "content", "reasoning_content", "tool_calls"}
+
 
 class ChatHandler(OpenAIHandler):
     id_prefix = "chatcmpl"
@@ -115,10 +117,9 @@ def _message(parts: PartStream, message: ChatMessage | DeltaMessage) -> dict[str
             call["function"]["arguments"] += delta
     if calls:
         body["tool_calls"] = list(calls.values())
-    others = {name: getattr(message, name, None) for name in ("malformed_tool_call", "parse_error")}
-    if message.model_extra:  # a server's own fields
-        others |= message.model_dump(mode="json", include=set(message.model_extra))
-    return body | {name: value for name, value in others.items() if value is not None}
+    if others := message.model_fields_set - _IN_PARTS:  # the flags, and a server's own fields
+        body |= message.model_dump(mode="json", include=others, exclude_none=True)
+    return body
 
 
 def _scores(reply: ChatCompletionResponse | ChatCompletionStreamResponse) -> dict[str, Any]:
