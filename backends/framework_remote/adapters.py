@@ -3,17 +3,22 @@
 import functools
 import uuid
 from typing import NamedTuple
+from urllib.parse import urlencode
 
 from framework import InferError, InvalidRequestError, LoadError, UnsupportedError
 from framework.backend import unknown_name
 from framework_remote.endpoint import Endpoint
 from framework_remote.failures import ForbiddenError, NoSuchRouteError, TransientError, UnreachableError
+from framework_remote.server_info import OWN_KIND
+from framework_remote.training_routes import FLAG
 from framework_remote.transport import Transport
+from framework_remote.uploads import Upload
 
 # Where each kind of server has the routes, and what it must have been started with.
 _ROUTES = {
     "vllm": ("/v1", "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
     "sglang": ("", "--enable-lora"),
+    OWN_KIND: ("/v1", FLAG),
 }
 
 
@@ -33,11 +38,11 @@ class Adapters:
     def served_name(self, name: str | None) -> str | None:
         return self.loaded[name].served_name if name in self.loaded else name
 
-    async def load(self, name: str, source: str) -> None:
+    async def load(self, name: str, source: str, upload: Upload | None = None) -> None:
         self._require_routes()
         new = _Loaded(f"{name}-{uuid.uuid4().hex[:12]}", source)
         try:
-            await self._post("load", lora_name=new.served_name, lora_path=source)
+            await self._post("load", upload, lora_name=new.served_name, **({} if upload else {"lora_path": source}))
         except InferError:
             await self._drop(new)  # from the servers that did take it
             raise
@@ -63,15 +68,18 @@ class Adapters:
 
     async def _drop(self, adapter: _Loaded) -> None:
         body = {"lora_name": adapter.served_name}
-        await self._transport.try_everywhere(functools.partial(self._ask, "unload", body))
+        await self._transport.try_everywhere(functools.partial(self._ask, "unload", None, body))
 
-    async def _post(self, action: str, **body: str) -> None:
-        await self._transport.run_everywhere(functools.partial(self._ask, action, body))
+    async def _post(self, action: str, upload: Upload | None = None, **body: str) -> None:
+        await self._transport.run_everywhere(functools.partial(self._ask, action, upload, body))
 
-    async def _ask(self, action: str, body: dict[str, str], endpoint: Endpoint) -> None:
+    async def _ask(self, action: str, upload: Upload | None, body: dict[str, str], endpoint: Endpoint) -> None:
         prefix, flags = _ROUTES[self._kind]
+        url = f"{endpoint.root}{prefix}/{action}_lora_adapter"
+        if upload is not None:  # a retry may find that the first attempt arrived
+            url += f"?{urlencode(body | {'load_inplace': 'true'})}"
         try:
-            await endpoint.fetch(f"{endpoint.root}{prefix}/{action}_lora_adapter", body, parse=False)
+            await endpoint.fetch(url, upload or body, parse=False)
         except UnreachableError:
             raise
         # vLLM answers 500 to a bad adapter.

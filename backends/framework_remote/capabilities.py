@@ -159,8 +159,8 @@ VLLM = _bans_ignored_eos(
 VLLM_TEXT = with_images(answering_in_text(without(VLLM, "min_tokens")))
 
 # This project's own server refuses, or flags in its reply, whatever the engine behind it cannot do.
-OWN = Capabilities(exact=VLLM.exact | {"logprobs_mode"})
-OWN_TEXT = answering_in_text(without(OWN, "min_tokens", "logprobs_mode"))
+OWN = Capabilities(exact=VLLM.exact | {"logprobs_mode", "return_sampling_mask"})
+OWN_TEXT = answering_in_text(without(OWN, "min_tokens", "logprobs_mode", "return_sampling_mask"))
 OWN_TEXT = replace(OWN_TEXT, exact=OWN_TEXT.exact | {"images", "thinking_token_budget"})
 OWN_RESPONSES = replace(RESPONSES, exact=RESPONSES.exact | {"seed", "logprobs"}, inexact={})
 OWN_MESSAGES = replace(_MESSAGES, exact=_MESSAGES.exact | {"seed", "thinking_token_budget"})

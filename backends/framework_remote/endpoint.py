@@ -24,6 +24,7 @@ from framework_remote.failures import (
     status_in,
 )
 from framework_remote.options import RemoteOptions
+from framework_remote.uploads import Upload
 
 MAX_REPLY_BYTES = 256 << 20
 
@@ -126,7 +127,11 @@ class Endpoint:
                     yield self._parsed(event.data, is_json=True)
 
     async def _send(self, url: str, body: Any, *, generates: bool = False) -> httpx2.Response:
-        request, sent = self._client.build_request("GET" if body is None else "POST", url, json=body), time.monotonic()
+        if isinstance(body, Upload):
+            request = self._client.build_request("POST", url, content=body.parts(), headers=body.headers)
+        else:
+            request = self._client.build_request("GET" if body is None else "POST", url, json=body)
+        sent = time.monotonic()
         with self._explaining():
             async with asyncio.timeout(self._timeout):
                 response = await self._client.send(request, stream=True)

@@ -1,14 +1,26 @@
 """Puts a backend together from the transport and a client."""
 
+import contextlib
 import dataclasses
 import functools
+import json
 import logging
 import os
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from typing import Any, TypeVar
 
 from framework import EngineError, EngineInfo, InvalidRequestError, LoadError, UnsupportedError
-from framework.backend import AsyncEngine, LoopThread, ModelText, PreparedRequest
+from framework.backend import (
+    AsyncEngine,
+    LoopThread,
+    ModelText,
+    PauseMode,
+    PreparedRequest,
+    RunningRequests,
+    SleepLevel,
+    adapter_weights,
+    check_change,
+)
 from framework_remote.adapters import Adapters
 from framework_remote.clients import (
     anthropic,
@@ -29,10 +41,14 @@ from framework_remote.model_text import find_model_text
 from framework_remote.options import AnthropicOptions, OpenAIOptions, RemoteOptions
 from framework_remote.relay.structured import adapt_request
 from framework_remote.server_info import OWN_KIND, ServerInfo
+from framework_remote.training_routes import TrainingRoutes
 from framework_remote.transport import Transport
+from framework_remote.uploads import staged
 from framework_remote.worker import RemoteWorker, estimated_tokens
 
 logger = logging.getLogger("framework.remote")
+
+Result = TypeVar("Result")
 
 # The servers whose own routes tell token ids.
 _ID_CLIENTS: dict[str, Callable[[ServerInfo, ModelText], ServerClient]] = {
@@ -69,6 +85,7 @@ class RemoteEngine(AsyncEngine):
                 _ = client.vocabulary  # built here, since it would hold up the loop
             self._adapters = Adapters(transport, server.kind)
             loop.at_close(self._adapters.unload_all)
+            self._training = TrainingRoutes(transport) if server.kind == OWN_KIND else None
             self._tokens_per_minute = options.tokens_per_minute
             told: dict[str, Any] = {"server": server.kind}
             info = EngineInfo(
@@ -96,14 +113,71 @@ class RemoteEngine(AsyncEngine):
         return {name: each.source for name, each in self._adapters.loaded.items()}
 
     def load_adapter(self, name: str, source: Any, *, config: Any = None) -> None:
-        """`source` is a path on the server's machine, or a hub id."""
-        if not (name and isinstance(name, str) and isinstance(source, str | os.PathLike) and config is None):
+        """A path is on the server's machine. This project's server also takes an adapter from memory."""
+        is_path = isinstance(source, str | os.PathLike)
+        if not (name and isinstance(name, str)) or (config is not None if is_path else self._training is None):
             raise InvalidRequestError("on this backend, load_adapter takes a name, and a folder or a hub id")
-        load = functools.partial(self._adapters.load, name, os.fspath(source))
-        self.between_requests(load, drains=name in self._adapters.loaded)
+        drains = name in self._adapters.loaded
+        if is_path:
+            return self._change(functools.partial(self._adapters.load, name, os.fspath(source)), drains=drains)
+        self._call(self._routes("load adapters").require)
+        settings, tensors = adapter_weights(source, config)
+        with staged(tensors, {"adapter_config": json.dumps(settings, default=sorted)}) as upload:
+            self._change(functools.partial(self._adapters.load, name, upload.digest(), upload), drains=drains)
 
     def unload_adapter(self, name: str) -> None:
-        self.between_requests(functools.partial(self._adapters.unload, name))
+        self._change(functools.partial(self._adapters.unload, name))
+
+    @property
+    def weight_version(self) -> int | None:
+        """The server's, after the last update that this engine made."""
+        return self._training.weight_version if self._training else None
+
+    def update_weights(self, weights: Any, *, running: RunningRequests = "finish") -> int:
+        """A path is on the server's machine. Anything else is uploaded."""
+        check_change(running=running)
+        routes = self._routes("update its weights")
+        self._call(routes.require)
+        body = contextlib.nullcontext({"path": os.fspath(weights)}) if isinstance(weights, str | os.PathLike) else None
+        with body or staged(weights) as sent:
+            return self._change(functools.partial(routes.update_weights, sent, running), drains=running == "finish")
+
+    def pause(self, mode: PauseMode = "keep") -> None:
+        check_change(mode=mode)
+        self._change(functools.partial(self._routes("pause").post, "pause", mode=mode), drains=mode == "wait")
+
+    def resume(self) -> None:
+        self._call(functools.partial(self._routes("pause").post, "resume"))
+
+    def sleep(self, level: SleepLevel = 1) -> None:
+        check_change(level=level)
+        self._change(functools.partial(self._routes("sleep").post, "sleep", level=level))
+
+    def wake(self) -> None:
+        self._change(functools.partial(self._routes("sleep").post, "wake_up"), drains=False)
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._training and self._call(functools.partial(self._training.is_in_state, "is_paused")))
+
+    @property
+    def is_sleeping(self) -> bool:
+        return bool(self._training and self._call(functools.partial(self._training.is_in_state, "is_sleeping")))
+
+    def _routes(self, purpose: str) -> TrainingRoutes:
+        if self._training is None:
+            raise UnsupportedError(
+                f"the {self.info.backend} backend cannot {purpose} on a {self._client.server.kind} server"
+            )
+        return self._training
+
+    def _call(self, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
+        self.require_usable()
+        return self._loop.call(work)
+
+    def _change(self, work: Callable[[], Awaitable[Result]], *, drains: bool = True) -> Result:
+        """A paused server holds this engine's earlier requests, so waiting for them would never end."""
+        return self.between_requests(work, drains=drains and not self.is_paused)
 
     def adapt_request(self, request: PreparedRequest) -> PreparedRequest:
         if request.cache_salt and not self._client.isolates_cache:

@@ -14,7 +14,7 @@ from framework.contract.tool_definitions import MAX_TOOLS
 # Listed, not derived, so that a new field of RequestConfig is never open to clients by accident.
 _CONFIG_FIELDS = (
     *("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "logit_bias", "seed", "n"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logprobs_mode"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logprobs_mode", "return_sampling_mask"),
     *("stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
     *("prompt_logprobs", "prompt_logprobs_start", "return_hidden_states", "thinking_token_budget", "split_reasoning"),
     *("json_schema", "regex", "choices", "grammar", "structured_outputs_regex"),

@@ -37,6 +37,7 @@ from framework_server.handler import RequestContext
 from framework_server.options import ServerOptions
 from framework_server.receiving import parse_body, read_body
 from framework_server.service import Service
+from framework_server.training_routes import add_training_routes
 from framework_server.wire import json_response, sliced_json_response
 
 _LARGEST_ABORT = 4096  # bytes
@@ -80,6 +81,8 @@ def build_app(engine: BaseInferEngine, options: ServerOptions) -> FastAPI:
     _add_stored_responses(app, service)
     _add_controls(app, service)
     _add_monitoring(app, service)
+    if options.enable_training_routes:
+        add_training_routes(app, service)
     for kind in (InferError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _explain)
     app.add_middleware(Guard, options=options)
@@ -112,17 +115,20 @@ def _add_descriptions(app: FastAPI, service: Service) -> None:
         for path in paths:
             app.get(path)(describe)
 
-    model, cards = service.model, descriptions.model_cards(service.model)
-    add({"object": "list", "data": cards}, "/v1/models")
+    model = service.model
     add({"version": app.version}, "/version")
     add(descriptions.sglang_model(model), "/model_info", "/get_model_info")
     add(descriptions.sglang_server(model, app.version), "/server_info", "/get_server_info")
     add(descriptions.tgi_info(model, app.version), "/info")
 
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": descriptions.model_cards(model)})
+
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
         name = model.adapter_for(name) or model.name
-        return json_response(next(card for card in cards if card["id"] == name))
+        return json_response(next(card for card in descriptions.model_cards(model) if card["id"] == name))
 
 
 def _add_stored_responses(app: FastAPI, service: Service) -> None:

@@ -31,6 +31,11 @@ def serve(
     image_host: Annotated[list[str] | None, _repeatable("HOST[:PORT]", "Requests may name image URLs on it.")] = None,
     allowed_host: Annotated[list[str] | None, _repeatable("NAME", "A name that a proxy gives this server.")] = None,
     allowed_origin: Annotated[list[str] | None, _repeatable("URL", "A site whose pages may call it.")] = None,
+    logprobs_mode: Annotated[str, typer.Option(help="The default: raw, tempered or processed.")] = "raw",
+    enable_training_routes: Annotated[
+        bool, typer.Option("--enable-training-routes", help="Let the key's holder pause, sleep and change weights.")
+    ] = False,
+    weights_dir: Annotated[list[Path] | None, _repeatable("FOLDER", "Those routes may name weights in it.")] = None,
     max_body_bytes: Annotated[int, typer.Option(help="The largest request.")] = defaults.MAX_BODY_BYTES,
     max_reply_bytes: Annotated[int, typer.Option(help="The largest reply.")] = defaults.MAX_REPLY_BYTES,
     max_store_bytes: Annotated[int, typer.Option(help="Memory for stored responses.")] = defaults.MAX_STORE_BYTES,
@@ -65,6 +70,9 @@ def serve(
             "image_hosts": image_host or (),
             "allowed_hosts": allowed_host or (),
             "allowed_origins": allowed_origin or (),
+            "logprobs_mode": logprobs_mode,
+            "enable_training_routes": enable_training_routes,
+            "weights_dirs": weights_dir or (),
             "max_body_bytes": max_body_bytes,
             "max_reply_bytes": max_reply_bytes,
             "max_store_bytes": max_store_bytes,

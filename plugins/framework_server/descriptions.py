@@ -1,6 +1,5 @@
 """The model and the server, as each API describes them. Our own remote backends read these at load."""
 
-import time
 from typing import Any
 
 from framework_server.model import ServedModel
@@ -10,13 +9,13 @@ _MOST_STOPS = 64
 
 
 def model_cards(model: ServedModel) -> list[dict[str, Any]]:
-    common = {"object": "model", "created": int(time.time()), "owned_by": _OWNER, "max_model_len": model.context}
+    common = {"object": "model", "created": model.created, "owned_by": _OWNER, "max_model_len": model.context}
     # Our own client then sends messages, and does not hold the usage to the ids: a controller's counts every sample.
     if not model.returns_ids or model.info_field("controller"):
         common["answers_in_ids"] = False
     return [
         {"id": model.name, **common, "root": model.checkpoint, "parent": None},
-        *({"id": name, **common, "root": name, "parent": model.name} for name in model.options.adapters),
+        *({"id": name, **common, "root": name, "parent": model.name} for name in model.adapters),
     ]
 
 

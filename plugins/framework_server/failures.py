@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from starlette.responses import Response
 
-from framework import InferError, InvalidRequestError, UnsupportedError
+from framework import InferError, InvalidRequestError, RequestCancelledError, UnsupportedError
 from framework.backend import one_line
 from framework_server.wire import json_response
 
@@ -45,6 +45,8 @@ def as_http_error(error: Exception) -> HttpError:
         return HttpError(400, one_line(error))
     if isinstance(error, UnsupportedError):
         return HttpError(400, one_line(error), "unsupported")
+    if isinstance(error, RequestCancelledError):  # by a pause; clients would retry a 5xx
+        return HttpError(410, one_line(error), "aborted")
     if isinstance(error, InferError):
         logger.error("a request failed: %s", one_line(error))
         return HttpError(500, one_line(error))

@@ -22,15 +22,17 @@ _PATIENCE_SECONDS = 0.4  # for the engine, twice over; Kubernetes gives a check 
 class Health:
     """Used only from the server's loop."""
 
-    def __init__(self, engine: InferEngine, stall_seconds: float) -> None:
+    def __init__(self, engine: InferEngine, stall_seconds: float, *, may_rest: bool = False) -> None:
         self.replies = 0  # whoever hears from the engine adds to it
         self._engine = engine
+        self._may_rest = may_rest  # asking a remote engine costs requests
         self._stall_seconds = stall_seconds
         self._awaited = 0
         self._progress: tuple[int | None, int] = (None, 0)
         self._still_since: float | None = None
         self._counts_steps = False
         self._in_doubt = False
+        self._rests = False  # paused or asleep, which is no reason to restart it
         self._failure: str | None = None  # of the last probe
         self._logged: str | None = None
         # `stats` may wait for a lock that a stuck engine holds, so it gets a thread that nothing else needs.
@@ -75,6 +77,9 @@ class Health:
 
     async def _look(self) -> str | None:
         stats = await self.stats()
+        if self._rests and isinstance(stats, EngineStats):
+            self._failure = self._still_since = None
+            return None
         failure = self._failure
         if isinstance(stats, Exception) and not isinstance(stats, TimeoutError):
             failure = one_line(stats)
@@ -110,6 +115,7 @@ class Health:
 
     def _read_stats(self) -> EngineStats | Exception | None:
         try:
+            self._rests = self._may_rest and (self._engine.is_paused or self._engine.is_sleeping)
             return self._engine.stats()
         except UnsupportedError:
             return None

@@ -1,5 +1,6 @@
 """What the routes need to know of the engine. One that only subclasses BaseInferEngine may report none of it."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ class ServedModel:
     def __init__(self, engine: InferEngine, options: ServerOptions, default_name: str) -> None:
         self.options = options
         self.info = engine.info
+        self.created = int(time.time())
         self._engine = engine
         self._capabilities = engine.capabilities
         self.checkpoint = engine.info.model or options.served_model_name or default_name
@@ -25,11 +27,18 @@ class ServedModel:
         self.context = engine.info.max_model_len or None
         self._text = engine.model_text
         self.vocabulary = Vocabulary(self._text.tokenizer, self._text.vocab_size) if self._text else None
-        if clashes := {self.name, self.checkpoint} & set(options.adapters):
-            raise InvalidRequestError(f"an adapter cannot have the model's name, {min(clashes)!r}")
+        self.adapters = options.adapters  # the training routes add and remove them
+        for name in self.adapters:
+            self.require_adapter_name(name)
+        if options.logprobs_mode != "raw" and self.declines("logprobs_mode"):
+            raise InvalidRequestError(f"this engine has only raw logprobs, not {options.logprobs_mode} ones")
         if engine.steered:  # a server's adapters are known only to it
             for name in sorted(set(options.adapters) - engine.adapters.keys()):
                 raise InvalidRequestError(f"the engine has no adapter {name!r}; load it with load_adapter")
+
+    def require_adapter_name(self, name: str) -> None:
+        if name in (self.name, self.checkpoint):
+            raise InvalidRequestError(f"an adapter cannot have the model's name, {name!r}")
 
     def info_field(self, name: str) -> Any:
         """For those that only some backends' `info` has."""
@@ -61,7 +70,7 @@ class ServedModel:
 
     def adapter_for(self, model: str | None, adapter: str | None = None) -> str | None:
         """A request can only pick one that the operator named."""
-        adapters = self.options.adapters
+        adapters = self.adapters
         if adapter is not None and adapter not in adapters:
             raise InvalidRequestError(unknown_name("adapter", adapter[:200], adapters))
         if model in adapters:
@@ -76,6 +85,9 @@ class ServedModel:
         """One config serving a list, as in `infer`. An unset seed is drawn here, so that a stream can report it."""
         if (choices := max(config.n, config.best_of or 0, config.num_beams)) > self.options.max_n:
             raise InvalidRequestError(f"a prompt may have {self.options.max_n} choices (--max-n), not {choices}")
+        mode, has_logprobs = self.options.logprobs_mode, config.logprobs or config.top_logprobs
+        if mode != "raw" and has_logprobs and "logprobs_mode" not in config.model_fields_set:
+            config = config.model_copy(update={"logprobs_mode": mode})
         if config.seed is None:
             seeds = [fresh_seed() if self.repeats_seeds else None for _ in requests]
         elif len(requests) == 1:

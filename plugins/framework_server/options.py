@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 
 from framework import InvalidRequestError
 from framework.backend import unknown_name
@@ -36,6 +36,10 @@ def _folder(path: Path) -> Path:
     return path.expanduser().resolve()
 
 
+def _without_vllms_suffix(mode: Any) -> Any:
+    return mode.removesuffix("_logprobs") if isinstance(mode, str) else mode
+
+
 _Seconds = Annotated[float, Field(gt=0, le=1e9)]
 _Name = Annotated[str, Field(min_length=1)]
 
@@ -51,6 +55,10 @@ class ServerOptions(BaseModel):
     image_hosts: tuple[Annotated[str, _shaped(_NAME + _PORT, "example.com or example.com:8080")], ...] = ()
     allowed_hosts: tuple[Annotated[str, _shaped(_NAME, "example.com")], ...] = ()
     allowed_origins: tuple[Annotated[str, _shaped(rf"[a-z-]+://{_NAME}{_PORT}", "http://localhost:3000")], ...] = ()
+    # for requests that name none
+    logprobs_mode: Annotated[Literal["raw", "tempered", "processed"], BeforeValidator(_without_vllms_suffix)] = "raw"
+    enable_training_routes: bool = False
+    weights_dirs: tuple[Annotated[Path, AfterValidator(_folder)], ...] = ()  # where those routes may read
     max_body_bytes: int = Field(default=defaults.MAX_BODY_BYTES, ge=1)
     max_reply_bytes: int = Field(default=defaults.MAX_REPLY_BYTES, ge=1)
     max_store_bytes: int = Field(default=defaults.MAX_STORE_BYTES, ge=0)
@@ -69,8 +77,13 @@ class ServerOptions(BaseModel):
         for name in given.keys() - cls.model_fields.keys():
             raise InvalidRequestError(unknown_name("server option", name, cls.model_fields))
         try:
-            return cls(**given)
+            options = cls(**given)
         except ValidationError as error:
             problem = error.errors()[0]
             message = problem["msg"].removeprefix("Value error, ").replace("valid tuple", "list")
             raise InvalidRequestError(f"{problem['loc'][0]}: {message[0].lower()}{message[1:]}") from None
+        if options.enable_training_routes and options.api_key is None:
+            raise InvalidRequestError("the training routes replace the model's weights, so they need an API key")
+        if options.weights_dirs and not options.enable_training_routes:
+            raise InvalidRequestError("a weights folder is only for the training routes; enable them too")
+        return options

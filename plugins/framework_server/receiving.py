@@ -1,6 +1,7 @@
 """Reads a request's body within the limits."""
 
 import asyncio
+from collections.abc import AsyncIterator
 
 from starlette.requests import Request
 
@@ -15,25 +16,37 @@ _SILENT_SECONDS = 30
 
 
 async def read_body(request: Request, ticket: Ticket | None, limit: int) -> bytearray:
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    if media_type(request) != "application/json":
         raise HttpError(415, "send the body with Content-Type: application/json")
     too_large = HttpError(413, f"the body is above the limit of {limit} bytes")
     length = request.headers.get("content-length", "")
     if length.isdecimal() and (len(length) > 20 or int(length) > limit):
         raise too_large
-    body, loop = bytearray(), asyncio.get_running_loop()
-    try:
-        async with asyncio.timeout(_SILENT_SECONDS) as silence:
-            async for part in request.stream():
-                if len(body) + len(part) > limit:
-                    raise too_large
-                if ticket is not None:
-                    ticket.hold_bytes(len(part))
-                body += part
-                silence.reschedule(loop.time() + _SILENT_SECONDS)
-    except TimeoutError:
-        raise HttpError(408, f"no more of the body came for {_SILENT_SECONDS} s") from None
+    body = bytearray()
+    async for part in body_parts(request):
+        if len(body) + len(part) > limit:
+            raise too_large
+        if ticket is not None:
+            ticket.hold_bytes(len(part))
+        body += part
     return body
+
+
+def media_type(request: Request) -> str:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+async def body_parts(request: Request) -> AsyncIterator[bytes]:
+    parts = request.stream()
+    while True:
+        try:
+            async with asyncio.timeout(_SILENT_SECONDS):
+                part = await anext(parts, None)
+        except TimeoutError:
+            raise HttpError(408, f"no more of the body came for {_SILENT_SECONDS} s") from None
+        if part is None:
+            return
+        yield part
 
 
 def parse_body(body: bytes | bytearray) -> Fields:

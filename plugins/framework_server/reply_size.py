@@ -10,6 +10,8 @@ _TOKEN_BYTES = 4
 _LOGPROB_BYTES = 80  # each takes about 1 KB of memory while the reply is made
 _FLOAT_BYTES = 20
 _USUAL_WIDTH = 4096  # of a hidden state, for an engine that does not report it
+_ID_BYTES = 7
+_USUAL_VOCABULARY = 1 << 17
 _MOST_CHUNKS_A_WRITE = 256
 _MOST_BYTES_A_WRITE = 1 << 15
 _CHUNK_BYTES = 128
@@ -26,7 +28,7 @@ def limit_reply(calls: Sequence[EngineCall], model: ServedModel) -> None:
     if size > limit:
         raise InvalidRequestError(
             f"the reply could have {size} bytes, and --max-reply-bytes is {limit}; "
-            "ask for fewer prompts, choices, tokens, logprobs or hidden states"
+            "ask for fewer prompts, choices, tokens, logprobs or hidden states, or bound sampling masks with top_k"
         )
     more = (limit - size) // max(sum(_per_token(call, model) for call in open_ended), 1)
     for call in open_ended:
@@ -57,7 +59,13 @@ def _per_token(call: EngineCall, model: ServedModel) -> int:
     has_logprobs = config.logprobs or config.top_logprobs or call.choices > config.n  # a search ranks by them
     logprobs = _LOGPROB_BYTES * (1 + (config.top_logprobs or 0)) if has_logprobs else 0
     state = _FLOAT_BYTES * int(model.info_field("hidden_size") or _USUAL_WIDTH) if config.return_hidden_states else 0
-    return call.choices * (_TOKEN_BYTES + logprobs + state)
+    mask = _ID_BYTES * _largest_mask(call, model) if config.return_sampling_mask else 0
+    return call.choices * (_TOKEN_BYTES + logprobs + state + mask)
+
+
+def _largest_mask(call: EngineCall, model: ServedModel) -> int:
+    whole, top_k = model.vocabulary.size if model.vocabulary else _USUAL_VOCABULARY, call.config.top_k or 0
+    return min(top_k, whole) if top_k > 0 else whole
 
 
 def _per_prompt_token(call: EngineCall) -> int:

@@ -17,7 +17,9 @@ class Service:
         self.options = options
         self.model = ServedModel(self.engine, options, type(engine).__name__)
         self.traffic = Traffic(options)
-        self.health = Health(self.engine, options.stall_timeout)
+        self.health = Health(
+            self.engine, options.stall_timeout, may_rest=options.enable_training_routes or self.engine.steered
+        )
         self.store = ResponseStore(options.max_store_bytes)
         self.metrics = Metrics()
         self.abortable: set[EngineCall] = set()

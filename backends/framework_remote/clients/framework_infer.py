@@ -22,6 +22,7 @@ class FrameworkInferClient(VLLMClient):
         own: dict[str, Any] = {
             "seed": child.seed(None),
             "logprobs_mode": config.logprobs_mode,
+            "return_sampling_mask": config.return_sampling_mask or None,
             "thinking_token_budget": config.thinking_token_budget,
         }
         if request.reply.constrained and request.reply.thinking is not None:

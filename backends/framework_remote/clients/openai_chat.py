@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from framework import Capabilities, InvalidRequestError, UnsupportedError
+from framework import Capabilities, EngineError, InvalidRequestError, UnsupportedError
 from framework.backend import NEUTRAL_VALUES, ModelText, PreparedRequest, with_arguments_as, with_image_parts
 from framework_remote import capabilities
 from framework_remote.clients import llama_cpp, vllm
@@ -139,6 +139,8 @@ class OpenAIChatClient(TextAPIClient):
         for name in ("logit_bias", "ignore_eos"):
             fields[name] = None if getattr(config, name) == NEUTRAL_VALUES[name] else getattr(config, name)
         fields["thinking_token_budget"] = config.thinking_token_budget
+        if self.follows_contract and config.logprobs:  # the server may have another default
+            fields["logprobs_mode"] = "raw"
         if self.follows_contract and config.split_reasoning is False:
             fields["split_reasoning"] = False
         if child.constraint is not None:
@@ -170,6 +172,10 @@ class OpenAIChatClient(TextAPIClient):
         config, reader = child.request.config, self._reasoning.reader()
         has_stops = config.stop and self._chats(child) and not self.watches_stops(child.request)
         async for reply in replies:
+            if self.follows_contract and any(choice.get("weight_versions") for choice in reply.get("choices") or ()):
+                raise EngineError(
+                    "the server's weights changed while it answered, which only an answer in ids can show"
+                )
             delta = read_reply(reply, config.top_logprobs or 0, reader)
             if has_stops and delta.finish == "stop" and reader.is_thinking and self.watches_stops(child.request):
                 raise TransientError(

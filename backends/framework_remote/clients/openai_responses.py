@@ -55,6 +55,7 @@ class ResponsesClient(TextAPIClient):
             "top_p": config.top_p,
             "top_logprobs": config.top_logprobs or None,
             "seed": child.seed(None) if self._is_own else None,
+            "logprobs_mode": "raw" if self._is_own and config.logprobs else None,  # the server may have another default
             "include": [name for name, is_wanted in included.items() if is_wanted] or None,
             "reasoning": source.reasoning_effort and {"effort": source.reasoning_effort},
             "text": schema and {"format": {"type": "json_schema", **schema}},

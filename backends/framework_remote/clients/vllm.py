@@ -100,7 +100,10 @@ def _read(reply: Mapping[str, Any], child: ChildRequest) -> OutputDelta:
         raise UnsupportedError("the server tells no token ids, so it is too old, or not vLLM; try the openai backend")
     if echoed := choice.get("prompt_token_ids"):
         delta.prompt_tokens = len(echoed)
-    if versions := {span["version"] for span in choice.get("weight_versions") or ()}:
+    spans = choice.get("weight_versions") or ()
+    if all(isinstance(each, int) for each in spans):  # this project's server has one for each token
+        delta.token_versions = spans
+    elif versions := {span["version"] for span in spans}:
         if len(versions) > 1:
             raise EngineError("the server's weights changed while it answered")
         delta.extra = {**delta.extra, "weight_version": versions.pop()}
@@ -115,6 +118,9 @@ def _read(reply: Mapping[str, Any], child: ChildRequest) -> OutputDelta:
         delta.tokens = vllm_tokens(token_ids, rows, config.top_logprobs)
     else:
         delta.tokens = [Token(token_id) for token_id in token_ids]
+    if config.return_sampling_mask and token_ids:
+        masks = zip(delta.tokens, choice["sampling_mask"], strict=True)
+        delta.tokens = [token._replace(sampling_mask=mask) for token, mask in masks]
     if child.scores_prompt and (scored := choice.get("prompt_logprobs")):
         rows = [{int(key): entry for key, entry in row.items()} for row in scored[child.first_scored :]]
         prompt = child.request.prompt_token_ids[child.first_scored :]

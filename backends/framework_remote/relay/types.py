@@ -68,6 +68,7 @@ class OutputDelta:
     inexact: Mapping[str, str] = field(default_factory=dict)  # options that it only came near, each with why
     scored_prompt: Sequence[Token] | None = None  # from `ChildRequest.first_scored` on
     extra: Mapping[str, Any] = field(default_factory=dict)  # of the response
+    token_versions: Sequence[int] = ()  # of the weights, for each token, once they have changed in flight
 
     def validate(self) -> None:
         """Raises TypeError or ValueError now for what a response could not hold, so that only this request fails."""

@@ -60,6 +60,8 @@ class ChoiceWriter:
             if generation.weight_version not in (None, version):
                 raise EngineError("the server's weights changed while it answered")
             generation.weight_version = version
+        if delta.token_versions:
+            raise EngineError("the server's weights changed while it answered")
         if delta.reasoning_tokens is not None:
             generation.reasoning_tokens[self._child.index] = delta.reasoning_tokens
         for name, reason in delta.inexact.items():

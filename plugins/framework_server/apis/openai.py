@@ -83,6 +83,9 @@ class OpenAIHandler(Handler):
             extras["stop_reason"] = choice.stop_reason
         if choice.hidden_states is not None:
             extras["hidden_states"] = choice.hidden_states
+        for name in ("sampling_mask", "weight_versions"):
+            if values := getattr(choice, name, None):
+                extras[name] = values
         return extras
 
     def _chunk(self, number: int, chunk: Any, choices: list[dict[str, Any]]) -> dict[str, Any]:

@@ -27,7 +27,8 @@ def build_call(fields: Fields, arguments: Arguments, model: ServedModel) -> Engi
     fields.allow("stream_options", "return_details")
     fields.finish()
     asked = {"n": config.n > 1, "prompt_logprobs": config.prompt_logprobs is not None}
-    for name, is_asked in (asked | {"return_hidden_states": config.return_hidden_states}).items():
+    asked |= {name: getattr(config, name) for name in ("return_hidden_states", "return_sampling_mask")}
+    for name, is_asked in asked.items():
         if is_asked:
             raise UnsupportedError(f"this API's response has no place for {name}; use /v1/chat/completions")
     request = InferRequest(**arguments.request, adapter=adapter)
