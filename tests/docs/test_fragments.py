@@ -91,3 +91,10 @@ def training_page():
     tiny.random_adapter("path/to/peft/folder", model)
     given = {"model": model, "tokenizer": tiny.byte_tokenizer(), "prompts": ["Hi"], "messages": MESSAGES}
     return given | {"train": lambda model, responses: None}
+
+
+@pytest.fixture
+def trl_page():
+    import trl_runs
+
+    return {"reward": trl_runs.Recorder(), "dataset": trl_runs.datasets.Dataset.from_dict({"prompt": ["Hi", "Ho"]})}
