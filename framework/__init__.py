@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "AccessError",
+    "Activations",
     "Backend",
     "BaseInferEngine",
     "BatchError",
@@ -33,6 +34,7 @@ __all__ = [
     "RequestConfig",
     "ResultTimeoutError",
     "Score",
+    "Steering",
     "ToolCall",
     "UnsupportedError",
     "UsageInfo",
@@ -40,6 +42,7 @@ __all__ = [
     "hookimpl",
     "list_backends",
     "load_engine",
+    "read_output",
     "run_batch",
 ]
 
@@ -50,6 +53,7 @@ _MODULES = (
     "plugins.hooks",
     "plugins.registry",
     "runtime.load",
+    "contract.activations",
     "contract.requests",
     "contract.responses",
     "contract.pooling",
@@ -60,11 +64,14 @@ _MODULES = (
     "runtime.engine",
     "apps.comparison",
     "apps.jobs.batch",
+    "apps.jobs.frames",
 )
 
 if TYPE_CHECKING:
     from framework.apps.comparison import Comparison, compare
     from framework.apps.jobs.batch import run_batch
+    from framework.apps.jobs.frames import read_output
+    from framework.contract.activations import Activations, Steering
     from framework.contract.base import BaseInferEngine
     from framework.contract.capabilities import Capabilities
     from framework.contract.errors import (

@@ -54,9 +54,9 @@ class Writer:
         if config.prompt_logprobs is not None and 0 in indices:
             self._prompt_rules = SamplingRules(logprobs_mode="raw", top_logprobs=config.prompt_logprobs)
         self._scores: list[Token] = []
-        # Processors see every position, and processed logprobs and sampling masks need every mask.
+        # Processors and activations see every position, and processed logprobs and sampling masks need every mask.
         needs_masks = self.rules.logprobs_mode == "processed" or config.return_sampling_mask
-        self._jumps = jump_forward and not (config.logits_processors or needs_masks)
+        self._jumps = jump_forward and not (config.logits_processors or needs_masks or config.activations)
         self._guide: Guide | None = None  # made at the first draw, so that a queued request holds none
         self._move: futures.Future[list[int]] | list[int] = []
         self._slow: set[int] = set()  # choices whose last mask was slow; forks share it, as the next may be too

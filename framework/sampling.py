@@ -47,7 +47,7 @@ class SamplingRules:
         config = request.config
         copied = {"top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
         return cls(
-            key=seeds.request_key(config.seed or 0, request.prompt_token_ids),
+            key=seeds.request_key(config.seed or 0, request.embeds_digest or request.prompt_token_ids),
             prompt_length=len(request.prompt_token_ids),
             temperature=max(config.temperature, _LOWEST_TEMPERATURE) if config.temperature else 0.0,
             bias=list(config.logit_bias.items()),

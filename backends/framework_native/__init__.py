@@ -7,7 +7,9 @@ from framework_native.family import Family
 
 __all__ = ["Family"]
 
-CAPABILITIES = Capabilities.steered("images", "adapter", "return_hidden_states", "return_sampling_mask")
+CAPABILITIES = Capabilities.steered(
+    "images", "adapter", "return_hidden_states", "return_sampling_mask", "activations", "steering", "prompt_embeds"
+)
 
 
 @hookimpl

@@ -26,11 +26,13 @@ from framework.decoding import Writer
 from framework_native import CAPABILITIES
 from framework_native.adapters import Adapters
 from framework_native.blueprint import Blueprint, Loaded
+from framework_native.hooks import refuse_forward_hooks
 from framework_native.intake import Intake
 from framework_native.kernels.runner import Runner
 from framework_native.loading import load_rank
 from framework_native.models.adapter import read_adapter
 from framework_native.models.blocks.ends import LmHead
+from framework_native.models.blocks.per_layer import PerLayerEmbeddings
 from framework_native.models.sources import model_name, new_weights, open_model
 from framework_native.options import NativeOptions
 from framework_native.parallel.ranks import start_ranks
@@ -63,6 +65,8 @@ class NativeEngine(SteppingEngine):
         with explain_failures(model_name(model)):
             source = open_model(model, options)
             architecture, checkpoint = source.architecture, source.checkpoint
+            if source.module is not None:
+                refuse_forward_hooks(model if isinstance(model, torch.nn.Module) else source.module)
             architecture.check_ranks(options.tensor_parallel_size)
             config = (
                 (checkpoint.config() if checkpoint else source.module.config) if architecture.takes_images else None
@@ -91,6 +95,11 @@ class NativeEngine(SteppingEngine):
                 tokenizer=companions.tokenizer,
                 generation_config={} if pooler else companions.generation_config,
                 pooler=pooler,
+                residual_shape=(architecture.blocks[-1].layer + 1, architecture.hidden_size),
+                takes_embeds=not (
+                    architecture.takes_images
+                    or any(isinstance(each, PerLayerEmbeddings) for each in architecture.blocks)
+                ),
                 vocab_size=architecture.vocab_size,
                 context=context,
                 context_option=context_option,

@@ -16,6 +16,7 @@ from framework import EngineError, EngineStats, InvalidRequestError
 from framework.backend import Generation, Token
 from framework.decoding import Writer, wait_for_any
 from framework.sampling import Draw
+from framework_native.hooks import plan_hooks, record_activations
 from framework_native.intake import Intake, Sequence
 from framework_native.kernels.runner import ReadTokens, Runner, StepError
 from framework_native.models.weights import Weights
@@ -54,6 +55,7 @@ class NativeStepper:
         self._has_weights = True
         self._unit_bytes = unit_bytes
         self._sequences: dict[Generation, list[Sequence]] = {}
+        self._hooked: set[Generation] = set()  # those with activations or steering
         self._speculates = False  # in this step
         self._unread: ReadTokens = list
         self._recipients: list[_Recipient | None] = []  # None where the choice had ended before its draw
@@ -67,11 +69,14 @@ class NativeStepper:
             generation.fail(error)
             return
         self._sequences[generation] = [sequence]
+        if generation.request.hooks is not None:
+            self._hooked.add(generation)
         if sequence not in self.intake.unseen:
             self.scheduler.add(sequence)
 
     def remove(self, generation: Generation) -> None:
         self.intake.adapters.release(generation)
+        self._hooked.discard(generation)
         for sequence in self._sequences.pop(generation, ()):
             if sequence in self.intake.unseen:
                 del self.intake.unseen[sequence]
@@ -102,7 +107,11 @@ class NativeStepper:
             if step.sequences:
                 if self.speculator is not None and self._speculates:
                     self.speculator.fill(step)
+                if hooks := plan_hooks(step) if self._hooked else {}:
+                    self.runner.set_hooks(hooks)
                 read = self.runner.start(step.plan, _draws(step))
+                if any(hook.reads for hook in hooks.values()):
+                    record_activations(step, self.runner.read_activations())
         except StepError as error:
             failure = str(error)
         earlier, self._unread = self._unread(), list

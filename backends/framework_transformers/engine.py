@@ -26,6 +26,7 @@ from framework.backend import (
     read_pooler,
 )
 from framework_transformers import CAPABILITIES
+from framework_transformers.hooks import find_residual_stream
 from framework_transformers.loading import check_given_model, load_model
 from framework_transformers.placement import DeviceMap, input_device
 from framework_transformers.pooling import PoolingStepper
@@ -81,6 +82,7 @@ class TransformersEngine(SteppingEngine):
         images = companions.images if runnable.shortcuts.cache else None  # or they would be encoded for each token
         context = _context(model.config.get_text_config(), options)
         info = _info(model, name, revision, context, {"task": "generate"})
+        stream = find_residual_stream(model)
         text = ModelText(
             tokenizer=companions.tokenizer,
             generation_config=companions.generation_config,
@@ -88,10 +90,12 @@ class TransformersEngine(SteppingEngine):
             context=context,
             encoder_decoder=config.is_encoder_decoder,
             images=images,
+            residual_shape=stream.shape if stream else None,
+            takes_embeds=stream is not None and stream.takes_embeds,
             no_images=f"this backend takes images only for {', '.join(_IMAGE_MODELS)}, and not for {config.model_type}",
         )
         stepper = TransformersStepper(
-            runnable, images, options.max_num_seqs, options.max_num_batched_tokens, options.enable_jump_forward
+            runnable, images, options.max_num_seqs, options.max_num_batched_tokens, options.enable_jump_forward, stream
         )
         capabilities = CAPABILITIES
         if config.is_encoder_decoder:

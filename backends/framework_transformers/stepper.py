@@ -13,6 +13,7 @@ from framework.backend import Generation, ImagePrompts, Token, engine_error
 from framework.decoding import Writer, wait_for_any
 from framework.sampling import sample
 from framework_transformers.causal_model import CausalModel, Wanted
+from framework_transformers.hooks import ResidualStream, hooked
 from framework_transformers.seq2seq_model import Seq2SeqModel
 
 _LOGIT_ROWS = 256  # of known tokens in one pass, so that scoring takes the same memory at any length
@@ -72,7 +73,9 @@ class TransformersStepper:
         max_seqs: int,
         max_prefill_tokens: int,
         jump_forward: bool,
+        stream: ResidualStream | None = None,
     ) -> None:
+        self._stream = stream
         self._images = images
         self._jump_forward = jump_forward
         self._model = model
@@ -200,7 +203,9 @@ class TransformersStepper:
             hidden_states=any(row.writer.rules.hidden_states for row in rows),
             images=self._images.tensors(images) if self._images and images else {},
         )
-        output = self._model.decode(tokens, batch.state, new, wanted) if new else self._model.prefill(tokens, wanted)
+        with hooked(self._stream, [row.writer for row in rows], ends):
+            model = self._model
+            output = model.decode(tokens, batch.state, new, wanted) if new else model.prefill(tokens, wanted)
         batch.state = output.state
 
         reads = []

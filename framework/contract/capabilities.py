@@ -43,11 +43,15 @@ FEATURES = (
     "adapter",
     "return_hidden_states",
     "return_sampling_mask",
+    "activations",
+    "steering",
+    "prompt_embeds",
     "num_beams",
     "best_of",
 )
 
 _OWN_FEATURES = {"images", "extra_body", "adapter", "return_hidden_states", "return_sampling_mask"}
+_OWN_FEATURES |= {"activations", "steering", "prompt_embeds"}
 _STEERED_FEATURES = frozenset(FEATURES) - _OWN_FEATURES
 
 Condition: TypeAlias = "Callable[[RequestConfig], object]"

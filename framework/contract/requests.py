@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import BaseModel, BeforeValidator, Field, JsonValue, field_serializer, field_validator, model_validator
 
 from framework.contract import ms_swift
+from framework.contract.activations import MAX_STEERING, Activations, Embeddings, Steering
 from framework.contract.errors import InvalidRequestError
 from framework.contract.image_data import MAX_IMAGES, as_data_url
 from framework.contract.image_parts import IMAGE_PART, gather_images, image_of
@@ -76,11 +77,12 @@ _Message: TypeAlias = Annotated[dict[str, Any], BeforeValidator(_message)]
 
 
 class InferRequest(StrictModel, ms_swift.RequestNames):
-    """One prompt: a conversation, raw text, or token ids."""
+    """One prompt: a conversation, raw text, token ids, or embeddings."""
 
     messages: list[_Message] | None = Field(default=None, min_length=1, fail_fast=True)
     prompt: str | None = None
     prompt_token_ids: TokenIds | None = None
+    prompt_embeds: Embeddings | None = Field(default=None, repr=False)  # tokens by hidden size
     images: list[Annotated[str, BeforeValidator(as_data_url)]] = Field(default_factory=list, max_length=MAX_IMAGES)
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -110,8 +112,13 @@ class InferRequest(StrictModel, ms_swift.RequestNames):
 
     @model_validator(mode="after")
     def _has_one_prompt(self) -> Self:
-        if sum(form is not None for form in (self.messages, self.prompt, self.prompt_token_ids)) != 1:
-            raise ValueError("give exactly one of messages, prompt and prompt_token_ids")
+        if (
+            sum(form is not None for form in (self.messages, self.prompt, self.prompt_token_ids, self.prompt_embeds))
+            != 1
+        ):
+            raise ValueError("give exactly one of messages, prompt and prompt_token_ids, or else prompt_embeds")
+        if self.images and self.prompt_embeds is not None:
+            raise ValueError("images cannot go with prompt_embeds")
         if self.messages is None and (self.continue_final_message or self.chat_template_kwargs):
             raise ValueError("continue_final_message and chat_template_kwargs apply only to messages")
         if self.messages is None and self.reasoning_effort:
@@ -166,6 +173,8 @@ class RequestConfig(StrictModel):
     best_of: int | None = Field(default=None, ge=1, le=MAX_CHOICES)
     return_hidden_states: bool = False
     return_sampling_mask: bool = False
+    activations: Activations | None = None
+    steering: list[Steering] = Field(default_factory=list, max_length=MAX_STEERING, fail_fast=True)
     stream: bool = False
     return_details: bool = False  # ms-swift's switch for token ids, which responses always have
 
@@ -173,6 +182,11 @@ class RequestConfig(StrictModel):
     @classmethod
     def _one_stop_as_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("steering", mode="before")
+    @classmethod
+    def _one_steering_as_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, Steering | Mapping) else value
 
     @field_serializer("json_schema", when_used="json")
     def _class_as_schema(self, value: Any) -> Any:

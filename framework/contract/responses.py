@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 from pydantic import BaseModel, ConfigDict, Field
 
 from framework.contract import ms_swift
+from framework.contract.activations import FloatArray
 from framework.contract.requests import RequestConfig
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "content_filter"]
@@ -110,6 +111,8 @@ class _Choice(_Response):
 
 class ChatCompletionResponseChoice(_Choice):
     message: ChatMessage
+    activations: dict[int, FloatArray] | None = Field(default=None, repr=False)  # by layer: positions by hidden size
+    activation_positions: list[int] | None = Field(default=None, repr=False)
 
 
 class ChatCompletionResponseStreamChoice(_Choice):
@@ -141,6 +144,10 @@ class ChatCompletionResponse(_Completion):
     @property
     def parsed(self) -> Any:
         return self.choices[0].message.parsed
+
+    @property
+    def activations(self) -> dict[int, Any] | None:
+        return self.choices[0].activations
 
 
 class ChatCompletionStreamResponse(_Completion):

@@ -57,6 +57,8 @@ class Scoring:
         for index, pair in enumerate(pairs):
             try:
                 source, continuation = self._split(pair)
+                if source.prompt_embeds is not None:
+                    raise UnsupportedError("a context cannot be prompt_embeds")
                 key = repr(source)
                 if key not in contexts:
                     contexts[key] = self._prepare(source, self._config())

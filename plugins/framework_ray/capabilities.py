@@ -2,4 +2,13 @@
 
 from framework import Capabilities
 
-CAPABILITIES = Capabilities.steered("images", "extra_body", "adapter", "return_hidden_states", "return_sampling_mask")
+CAPABILITIES = Capabilities.steered(
+    "images",
+    "extra_body",
+    "adapter",
+    "return_hidden_states",
+    "return_sampling_mask",
+    "activations",
+    "steering",
+    "prompt_embeds",
+)

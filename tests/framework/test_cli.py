@@ -37,6 +37,8 @@ def test_every_config_field_has_a_flag():
         "stream",
         "return_details",
         "logits_processors",
+        "activations",
+        "steering",
         "structured_outputs_regex",
     }
 

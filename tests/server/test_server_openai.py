@@ -195,7 +195,7 @@ def test_a_bad_prompt_in_a_list_is_named_before_any_chunk(served, stream):
 
 
 def test_every_config_field_is_taken_or_kept_from_clients(served):
-    kept_from_clients = {"extra_body", "logits_processors"}
+    kept_from_clients = {"extra_body", "logits_processors", "activations", "steering"}
     for name in RequestConfig.model_fields.keys() - kept_from_clients:
         served.post(CHAT, **{"messages": HELLO, name: None, "max_tokens": 1})
 

@@ -10,6 +10,7 @@ import torch
 from framework.backend import Token
 from framework.sampling import Draw
 from framework_native.kernels import _cpu
+from framework_native.kernels.hooks import HostHooks
 from framework_native.kernels.inline import LOGIT_ROWS, InlineRunner
 from framework_native.kernels.recorder import Recorder, Value
 from framework_native.kernels.runner import Model
@@ -97,11 +98,21 @@ class CpuKernels:
         return CpuRunner(self._runtime, model, cache, max_tokens)
 
 
+class _HookRecorder(Recorder):
+    def hook(self, hooks: HostHooks, layer: int, stream: Value) -> Value:
+        def place(program: _cpu.Program, rows: _cpu.Rows) -> None:
+            view = rows.array()
+            program.call(rows, lambda _: hooks.run(layer, view))
+
+        return self._record(place, stream)
+
+
 class CpuRunner(InlineRunner[_cpu.Adapter]):
     def __init__(self, runtime: _cpu.Runtime, model: Model, cache: CacheLayout, max_tokens: int) -> None:
         super().__init__(model)
         self._runtime = runtime
         self._layout = cache
+        self._max_tokens = max_tokens
         self._memory = _cpu.CacheMemory(cache.total_units, cache.unit_bytes)
         self._caches = [self._view(number, group) for number, group in enumerate(cache.groups)]
 
@@ -114,7 +125,7 @@ class CpuRunner(InlineRunner[_cpu.Adapter]):
     def forward(self, plan: StepPlan) -> None:
         for group, source, target in plan.copies:
             self._memory.copy_block(source, target, self._layout.groups[group].block_bytes)
-        self._body.run(plan.chunks, plan.logit_rows, self._adapters)
+        (self._hooked_body if self._hooks.planned else self._body).run(plan.chunks, plan.logit_rows, self._adapters)
 
     def compute_logits(self, rows: range) -> torch.Tensor:
         self._head.run([], rows, {})
@@ -139,6 +150,13 @@ class CpuRunner(InlineRunner[_cpu.Adapter]):
             return _cpu.StateCache(self._memory, number, group.layers, spec.size)
         shape = self._layout.block_size, spec.kv_heads, spec.head_dim
         return _cpu.KvCache(self._runtime, self._memory, number, group.layers, *shape, spec.window or 0)
+
+    @functools.cached_property
+    def _hooked_body(self) -> _cpu.Program:
+        """The same model, with a call to Python after each layer. Steps without hooks never run it."""
+        body = _HookRecorder(self._runtime, self._caches)
+        hidden = self._model.forward(body, functools.partial(body.hook, self._hooks))
+        return body.build(hidden, self._max_tokens, given={hidden: self._hidden_rows})[0]
 
     @functools.cached_property
     def _states(self) -> tuple[_cpu.Program, _cpu.Rows]:

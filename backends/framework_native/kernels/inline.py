@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 
 from framework.backend import Token
 from framework.sampling import Draw
+from framework_native.kernels.hooks import HostHooks, LayerHook
 from framework_native.kernels.runner import Model, ReadTokens, with_states
 from framework_native.kernels.weights import LoraDelta
 from framework_native.models.adapter import Adapter
@@ -29,6 +30,7 @@ class InlineRunner(ABC, Generic[Packed]):
 
     def __init__(self, model: Model) -> None:
         self._model = model
+        self._hooks = HostHooks()
         self._adapters: dict[str, Packed] = {}
 
     @abstractmethod
@@ -50,6 +52,7 @@ class InlineRunner(ABC, Generic[Packed]):
 
     def start(self, plan: StepPlan, draws: Sequence[Draw]) -> ReadTokens:
         self.forward(plan)
+        self._hooks.planned = {}
         tokens: list[Token | None] = []
         for first, group in itertools.groupby(draws, lambda draw: draw.row - draw.row % LOGIT_ROWS):
             rows = range(first, min(first + LOGIT_ROWS, len(plan.logit_rows)))
@@ -66,6 +69,13 @@ class InlineRunner(ABC, Generic[Packed]):
         rows = range(len(plan.logit_rows))
         parts = [self.compute_logits(rows[first : first + LOGIT_ROWS]).numpy().copy() for first in rows[::LOGIT_ROWS]]
         return np.concatenate(parts) if parts else np.empty((0, 0), np.float32)
+
+    def set_hooks(self, hooks: Mapping[int, LayerHook]) -> None:
+        self._hooks.planned = hooks
+
+    def read_activations(self) -> dict[int, Any]:
+        activations, self._hooks.activations = self._hooks.activations, {}
+        return activations
 
     def update_weights(self, weights: Weights) -> int:
         return self._model.update(weights)

@@ -166,7 +166,11 @@ class ReferenceRunner(InlineRunner[_Adapter]):
         for group, source, target in plan.copies:
             self._caches[group][target] = self._caches[group][source]
         self._operations = _Operations(plan, self._caches, self._dtype, self._adapters)
-        self._hidden = self._model.forward(self._operations)
+        self._hidden = self._model.forward(self._operations, self._after_layer if self._hooks.planned else None)
+
+    def _after_layer(self, layer: int, rows: Tensor) -> Tensor:
+        self._hooks.run(layer, rows.numpy())
+        return rows
 
     def compute_logits(self, rows: range) -> Tensor:
         logits: Tensor = self._model.logits(self._operations, self._hidden[rows.start : rows.stop])

@@ -1,6 +1,6 @@
 """What the engine may ask of a loaded model: steps, and changes between them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import torch
@@ -8,6 +8,7 @@ import torch
 from framework import EngineError, InvalidRequestError, LoadError, UnsupportedError
 from framework.backend import Token
 from framework.sampling import Draw
+from framework_native.kernels.hooks import AfterLayer, LayerHook
 from framework_native.kernels.operations import Operations, Rows
 from framework_native.kernels.weights import Kernels, LoraDelta
 from framework_native.models.adapter import Adapter
@@ -34,7 +35,7 @@ def with_states(
 
 
 class Model(Protocol):
-    def forward(self, operations: Operations) -> Rows:
+    def forward(self, operations: Operations, after_layer: AfterLayer | None = None) -> Rows:
         """The hidden states of the rows that want logits."""
 
     def logits(self, operations: Operations, hidden: Rows) -> Rows: ...
@@ -62,6 +63,12 @@ class Runner(Protocol):
 
     def head_rows(self, plan: StepPlan) -> Any:
         """In place of `start`, for a model that is pooled: its head's result for the `logit_rows`, as a NumPy array."""
+
+    def set_hooks(self, hooks: Mapping[int, LayerHook]) -> None:
+        """By layer, for the next `start` alone."""
+
+    def read_activations(self) -> dict[int, Any]:
+        """Waits for the step just started, and gives the rows that its hooks read, as a NumPy array for each layer."""
 
     def update_weights(self, weights: Weights) -> int:
         """Replaces those of the model's tensors that `weights` has. Returns by how many bytes the weights grew."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from framework import InvalidRequestError
+from framework_native.kernels.hooks import AfterLayer
 from framework_native.kernels.operations import Operations, Rows
 from framework_native.kernels.weights import Kernels, LoraDelta
 from framework_native.models.adapter import Adapter
@@ -40,16 +41,21 @@ class Decoder:
         weights.refuse_unread()
         cached = [index for index, block in enumerate(architecture.blocks) if block.cache(shard) is not None]
         self._last_cached = max(cached, default=0)
+        last_blocks = {block.layer: index for index, block in enumerate(architecture.blocks)}
+        self._layer_ends = {index: layer for layer, index in last_blocks.items()}
 
-    def forward(self, operations: Operations) -> Rows:
+    def forward(self, operations: Operations, after_layer: AfterLayer | None = None) -> Rows:
         forward, hidden = ForwardPass(operations), self._embed(operations)
         earlier = hidden
         for index, block in enumerate(self._blocks):
             inner = block.inner(forward, earlier if self._parallel[index] else hidden)
-            if index == self._last_cached:  # every cache is written, so only rows that want logits need go on
+            # Every cache is written, so only rows that want logits need go on, unless a hook may want others.
+            if index == self._last_cached and after_layer is None:
                 inner, hidden = forward.select(inner, hidden)
             earlier, hidden = hidden, block.output(operations, inner, hidden)
-        return hidden
+            if after_layer is not None and index in self._layer_ends:
+                hidden = after_layer(self._layer_ends[index], hidden)
+        return hidden if after_layer is None else operations.select(hidden)
 
     def logits(self, operations: Operations, hidden: Rows) -> Rows:
         return self._head.logits(operations, hidden)

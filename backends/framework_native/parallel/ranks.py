@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple, NoReturn, cast
@@ -18,6 +18,7 @@ from framework import EngineError, InferError
 from framework.backend import Token
 from framework.sampling import Draw
 from framework_native.blueprint import Blueprint, Loaded
+from framework_native.kernels.hooks import LayerHook
 from framework_native.kernels.runner import ReadTokens, Runner
 from framework_native.models.adapter import Adapter
 from framework_native.models.weights import Weights
@@ -83,6 +84,12 @@ class Ranks:
 
     def head_rows(self, plan: StepPlan) -> Any:
         return self._call("head_rows", plan)[0]
+
+    def set_hooks(self, hooks: Mapping[int, LayerHook]) -> None:
+        self._call("set_hooks", hooks)
+
+    def read_activations(self) -> dict[int, Any]:
+        return dict(self._call("read_activations")[0])  # every rank holds the whole stream
 
     def update_weights(self, weights: Weights) -> int:
         return sum(self._call("update_weights", for_ranks(weights), weights=weights))

@@ -10,6 +10,7 @@ from framework.contract import responses
 from framework.contract.errors import InferError, engine_error
 from framework.pipeline.output.choice import Choice, TextChoice, Token, TokenChoice, WholeChoice, prompt_logprob_entry
 from framework.pipeline.prepare.preparer import PreparedRequest
+from framework.pipeline.residual import ActivationLog
 from framework.pipeline.vocabulary import CONTEXT_TOKENS, Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Generation:
         self.prompt_tokens = len(request.prompt_token_ids)
         self.inexact = list(request.inexact)
         self.extra: dict[str, Any] = {}  # a server's own fields, kept on the response
+        self.activations = ActivationLog(request.hooks) if request.hooks and request.hooks.read_layers else None
         self.arrives_whole = False  # so the time between tokens is not known
         self.weight_version: int | str | None = None
         self.thread: threading.Thread | None = None  # the step loop's, where one writes it
@@ -232,10 +234,12 @@ class Generation:
         """Only once the request is done."""
         if self.error is not None:
             raise self.error
+        log = self.activations
         choices = [
             responses.ChatCompletionResponseChoice(
                 message=responses.ChatMessage(**choice.message()),
                 **self._describe(choice, 0, len(choice.texts), ends=True),
+                **(log.fields(choice.index, choice.token_count, self.request.config) if log else {}),
             )
             for choice in self._choices
         ]
@@ -245,7 +249,7 @@ class Generation:
             **{name: value for name, value in self.extra.items() if name not in own},
             choices=choices,
             usage=self._usage(),
-            prompt_token_ids=self.request.prompt_token_ids or None,
+            prompt_token_ids=None if self.request.embeds_digest else self.request.prompt_token_ids or None,
             prompt_logprobs=self._prompt_logprobs(),
             weight_version=self.weight_version,
             config=self.request.config,

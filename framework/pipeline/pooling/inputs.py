@@ -71,8 +71,8 @@ class PoolingPreparer:
         if is_pair(given) and self._preparer.chat_template:
             given = [{"role": role, "content": text} for role, text in zip(self._pair_roles(), given, strict=True)]
         request = InferRequest(prompt=given[0]) if is_pair(given) else to_request(given, chat=False)
-        if request.images:
-            raise UnsupportedError("embedding models and classifiers read no images here")
+        if request.images or request.prompt_embeds is not None:
+            raise UnsupportedError("embedding models and classifiers read no images or prompt_embeds here")
         if (request.prompt is None or is_pair(given)) and (config.prompt or config.prompt_name):
             raise InvalidRequestError("prompt and prompt_name apply only to single texts")
 

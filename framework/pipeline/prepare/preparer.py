@@ -1,5 +1,6 @@
 """Everything that is settled about a request before any backend sees it."""
 
+import hashlib
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,10 +17,11 @@ from framework.pipeline.constraints.guide import Guidance
 from framework.pipeline.output.message_reader import Reply
 from framework.pipeline.pooling.pooler import Pooler, PoolingRequest, wrong_task
 from framework.pipeline.prepare import defaults
-from framework.pipeline.prepare.prompts import PromptEncoder, require_unicode, to_request
+from framework.pipeline.prepare.prompts import Encoded, PromptEncoder, require_unicode, to_request
 from framework.pipeline.prepare.reply_planning import ReplyPlanner, plain_reply
 from framework.pipeline.prepare.search_rules import greedy_if_beams
 from framework.pipeline.prepare.support import Support
+from framework.pipeline.residual import ResidualHooks, ResidualShape, residual_hooks
 from framework.pipeline.vision.pixels import upright
 from framework.pipeline.vision.prompts import ImagePrompts, PromptImage
 from framework.pipeline.vocabulary import Vocabulary
@@ -41,6 +43,8 @@ class ModelText:
     images: ImagePrompts | None = None  # where the backend runs the vision tower itself
     no_images: str = "this model takes no images"  # what such a backend says where it has none
     pooler: Pooler | None = None  # of a model that embeds or classifies, and so does not generate
+    residual_shape: tuple[int, int] | None = None  # layers and hidden size, where the backend can reach the stream
+    takes_embeds: bool = False  # false where its layers look at the token ids themselves
 
 
 def for_model(capabilities: Capabilities, text: ModelText, steered: bool) -> Capabilities:
@@ -50,6 +54,10 @@ def for_model(capabilities: Capabilities, text: ModelText, steered: bool) -> Cap
         lacking["num_beams"] = "num_beams needs a decoder-only model"
     if steered and text.images is None:
         lacking["images"] = text.no_images
+    if steered and text.residual_shape is None:
+        lacking |= dict.fromkeys(("activations", "steering"), "this backend cannot reach this model's residual stream")
+    if steered and not text.takes_embeds:
+        lacking["prompt_embeds"] = "this backend cannot give this model prompt_embeds"
     return replace(capabilities, exact=capabilities.exact - lacking.keys(), lacking=lacking)
 
 
@@ -75,6 +83,8 @@ class PreparedRequest:
     guidance: Guidance | None = None
     continuations: Sequence[list[int]] = ()  # each choice's tokens, where they are scored and not drawn
     pooling: PoolingRequest | None = None  # it then ends with `finish_pooling`
+    hooks: ResidualHooks | None = None
+    embeds_digest: bytes = b""  # of `source.prompt_embeds`, for which the ids are then placeholders
 
     @property
     def cache_salt(self) -> str | None:
@@ -136,6 +146,8 @@ class TextPreparer:
         if request.prompt_token_ids is not None:
             raise UnsupportedError("prompt_token_ids need a tokenizer; load the engine with tokenizer=")
         inexact = self._support.check(request, config)
+        if request.prompt_embeds is not None or config.activations is not None:
+            raise UnsupportedError("prompt_embeds and activations need an engine that runs the model itself")
         text = _checked_text(request)
         if config.seed is not None and repeats is not None:
             config.seed = repeats.next(config.seed, text.encode())
@@ -201,7 +213,13 @@ class TokenPreparer:
         if config.max_tokens == 0 and not self.text.answers_in_ids:
             raise UnsupportedError("max_tokens=0 needs a server that tells token ids")
 
-        encoded = self.encoder.encode(request, self.text.context)
+        if config.activations is not None and asked.stream:
+            raise InvalidRequestError("activations come with the whole response, so they cannot go with stream=True")
+
+        if (embeds := request.prompt_embeds) is None:
+            encoded, embeds_digest = self.encoder.encode(request, self.text.context), b""
+        else:
+            encoded, embeds_digest = self._placeholders(embeds, config), hashlib.sha256(embeds).digest()
         prompt, images = encoded.ids, encoded.images
         room = self._room_after(prompt, needed=0 if config.max_tokens == 0 else 1)
         self.check_ids("the prompt", prompt)
@@ -220,9 +238,12 @@ class TokenPreparer:
         if seed is None:
             seed = fresh_seed() if self._support.takes_seed(config) else None
         elif repeats is not None:
-            seed = repeats.next(seed, prompt)
+            seed = repeats.next(seed, embeds_digest or prompt)
         settled = {"seed": seed, "max_tokens": max_tokens, "min_tokens": min(config.min_tokens, max_tokens)}
         config = config.model_copy(update=settled)
+        hooks = None
+        if (config.steering or config.activations) and self.text.residual_shape:
+            hooks = residual_hooks(config, ResidualShape(*self.text.residual_shape), len(prompt))
         is_open = request.messages is None or request.continue_final_message
         continues_prompt = is_open and not self.text.encoder_decoder
         reply, guidance, near = self._replies.plan(request, config, encoded, starts_text=not continues_prompt)
@@ -248,6 +269,8 @@ class TokenPreparer:
             answers_in_ids=self.text.answers_in_ids,
             reply=reply,
             guidance=guidance,
+            hooks=hooks,
+            embeds_digest=embeds_digest,
         )
 
     def check_ids(self, where: str, token_ids: Iterable[int]) -> None:
@@ -255,6 +278,16 @@ class TokenPreparer:
         for token_id in token_ids:
             if not 0 <= token_id < size:
                 raise InvalidRequestError(f"{where} holds id {token_id}, but the model's ids run from 0 to {size - 1}")
+
+    def _placeholders(self, embeds: Any, config: RequestConfig) -> Encoded:
+        """An id with no token is never sampled, so no penalty on it can show."""
+        if self.text.residual_shape and embeds.shape[1] != (width := self.text.residual_shape[1]):
+            raise InvalidRequestError(f"prompt_embeds has rows of {embeds.shape[1]}, and the hidden size is {width}")
+        if config.prompt_logprobs is not None:
+            raise InvalidRequestError("prompt_embeds has no tokens to give prompt_logprobs for")
+        if not (unused := self.vocabulary.ids_without_token) and config.repetition_penalty != 1:
+            raise UnsupportedError("on this model, prompt_embeds cannot go with repetition_penalty; set it to 1")
+        return Encoded([unused[0] if unused else 0] * len(embeds))
 
     def _room_after(self, prompt: list[int], needed: int) -> int:
         if not prompt:

@@ -65,6 +65,8 @@ class PromptEncoder:
 
     def encode(self, request: InferRequest, context: int | None = None) -> Encoded:
         """Text far beyond `context` is refused without tokenising it all."""
+        if request.prompt_embeds is not None:
+            raise InvalidRequestError("a request with prompt_embeds has no token ids")
         images = self._images if request.images else None
         if (ids := request.prompt_token_ids) is not None:
             ids, placed = (

@@ -27,6 +27,9 @@ def _options_in_use(request: InferRequest, config: RequestConfig) -> list[str]:
         "adapter": request.adapter is not None,
         "return_hidden_states": config.return_hidden_states,
         "return_sampling_mask": config.return_sampling_mask,
+        "activations": config.activations is not None,
+        "steering": bool(config.steering),
+        "prompt_embeds": request.prompt_embeds is not None,
         "num_beams": config.num_beams > 1,
         "best_of": (config.best_of or 0) > config.n,
     }
@@ -65,6 +68,8 @@ class Support:
             if name not in self._capabilities.inexact:
                 raise self._refusal(name)
             near[name] = self._capabilities.inexact[name]
+        if config.activations is not None and is_search(config):
+            raise UnsupportedError("activations cannot be combined with num_beams or best_of")
         if config.return_sampling_mask:
             _check_sampling_mask(config)
         for caveat in self._capabilities.caveats:

@@ -1,8 +1,8 @@
 """Runs steps on a GPU. `start` only queues work, and a step's one copy back to the host is its tokens."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +16,10 @@ from framework_native.kernels.cuda.adapters import Adapters
 from framework_native.kernels.cuda.batch import Batch, Buckets, Layout, pack, pack_embedded, padding_only
 from framework_native.kernels.cuda.cache import Cache, paging_of
 from framework_native.kernels.cuda.gpu import Gpu, Result, is_out_of_memory
+from framework_native.kernels.cuda.hooks import CudaHooks
 from framework_native.kernels.cuda.operations import CudaOperations, Stream, Toolkit
 from framework_native.kernels.cuda.progress import progress
+from framework_native.kernels.hooks import AfterLayer, LayerHook
 from framework_native.kernels.runner import Model, ReadTokens, StepError, with_states
 from framework_native.models.adapter import Adapter
 from framework_native.models.weights import Weights
@@ -63,6 +65,8 @@ class CudaRunner:
         self._uses_graphs = False
         self._graphs: dict[Layout, _Graph] = {}
         self._drawn: Tensor | None = None  # the results of the step before
+        self._hooks: Mapping[int, LayerHook] = {}  # of the next step
+        self._activations: dict[int, Callable[[], Any]] = {}
 
     def capture_graphs(self) -> int:
         """Never in a step: while a graph is captured, other threads can neither wait for the GPU nor draw on it."""
@@ -83,6 +87,16 @@ class CudaRunner:
 
     def start(self, plan: StepPlan, draws: Sequence[Draw]) -> ReadTokens:
         return self._within_memory(lambda: self._start(plan, draws), StepError, _OUT_OF_MEMORY)
+
+    def head_rows(self, plan: StepPlan) -> Any:
+        return self._within_memory(lambda: self._head_rows(plan), self._shortage, _OUT_OF_MEMORY)
+
+    def set_hooks(self, hooks: Mapping[int, LayerHook]) -> None:
+        self._hooks = hooks
+
+    def read_activations(self) -> dict[int, Any]:
+        downloads, self._activations = self._activations, {}
+        return {layer: read() for layer, read in downloads.items()}
 
     def update_weights(self, weights: Weights) -> int:
         with self._gpu.active():
@@ -165,23 +179,37 @@ class CudaRunner:
             self.capture_graphs()
         self._asleep = False
 
-    def _start(self, plan: StepPlan, draws: Sequence[Draw]) -> ReadTokens:
+    def _run_body(self, plan: StepPlan) -> tuple[Batch, Stream]:
+        hooks, self._hooks = CudaHooks(self._gpu, plan, self._hooks) if self._hooks else None, {}
         for copy in plan.copies:
             self._cache.copy_block(copy)
         layout, packed = pack(plan, self._buckets, self._paging, self._adapters.slots)
         embedded = pack_embedded(plan)
-        if embedded or (graph := self._graphs.get(layout)) is None:
+        if embedded or hooks or (graph := self._graphs.get(layout)) is None:
             batch = Batch.within(self._gpu.upload(packed), layout)
             if embedded:
                 rows, bits = map(self._gpu.upload, embedded)
                 batch = batch._replace(embedded=(rows, bits.view(torch.float32)))
             sampler.fill_placeholders(batch.tokens, self._drawn)
-            hidden = self._forward(batch)
+            hidden = self._forward(batch, hooks.run if hooks else None)
+            self._activations = hooks.downloads if hooks else {}
         else:
             batch, hidden = graph.batch, graph.hidden
             self._gpu.upload(packed, into=graph.inputs)
             sampler.fill_placeholders(batch.tokens, self._drawn)
             graph.replay()
+        return batch, hidden
+
+    def _head_rows(self, plan: StepPlan) -> Any:
+        (batch, hidden), count = self._run_body(plan), len(plan.logit_rows)
+        if not count:
+            return np.empty((0, 0), np.float32)
+        operations = CudaOperations(self._toolkit, self._cache, batch, for_logits=True)
+        rows = self._model.logits(operations, hidden.map(lambda tensor: tensor[:count]))
+        return self._gpu.download(rows.contiguous())().copy()  # out of pinned memory, which is scarce
+
+    def _start(self, plan: StepPlan, draws: Sequence[Draw]) -> ReadTokens:
+        batch, hidden = self._run_body(plan)
         if not draws:
             return list
 
@@ -209,6 +237,7 @@ class CudaRunner:
         read_states = self._gpu.download(states)
         return lambda: with_states(read_tokens(), draws, read_states().tolist())
 
-    def _forward(self, batch: Batch) -> Stream:
-        hidden: Stream = self._model.forward(CudaOperations(self._toolkit, self._cache, batch, self._adapters))
+    def _forward(self, batch: Batch, after_layer: AfterLayer | None = None) -> Stream:
+        operations = CudaOperations(self._toolkit, self._cache, batch, self._adapters)
+        hidden: Stream = self._model.forward(operations, after_layer)
         return hidden
