@@ -1,8 +1,10 @@
 import json
 import shutil
 
+import pooling_models
 import pytest
 import tiny
+import transformers
 from seeing import drawn, save_seeing_model
 
 TEXT_MODELS = [
@@ -28,6 +30,10 @@ def stand_ins(tmp_path_factory):
     for name in TEXT_MODELS:
         tiny.save(root / name, model)
     save_seeing_model(root / "HuggingFaceTB/SmolVLM-256M-Instruct", "idefics3")
+    embedder = root / "sentence-transformers/all-MiniLM-L6-v2"
+    pooling_models.save_embedder(embedder, pooling_models.bert(), {"pooling_mode_mean_tokens": True})
+    ranker = pooling_models.bert(transformers.AutoModelForSequenceClassification, num_labels=1)
+    tiny.save(root / "cross-encoder/ms-marco-MiniLM-L6-v2", ranker, pooling_models.framing_tokenizer())
     for name, text in FILES.items():
         (root / name).write_text(text)
     for name in ("chart.png", "a.png", "b.jpg"):

@@ -92,11 +92,11 @@ def test_a_workbook_gives_its_table_with_its_types(tmp_path):
     day = datetime.datetime(2024, 2, 1)
     rows = [["q"], [], [None, "q", "when"], [None, 12, day], [], [None, "a_x000D_\nb", "#N/A"]]
     path = workbook(tmp_path / "in.xlsx", notes=[["Read me"]], data=rows)
-    assert values(path) == [{"q": 12, "when": day}, {"q": "a\nb", "when": None}]
+    assert values(path) == [{"q": 12, "when": day}, {"q": "a\nb", "when": "#N/A"}]
     assert run(path, tmp_path / "out.parquet").failed == 0
     assert read_output(tmp_path / "out.parquet").q.tolist() == [12, "a\nb"]
-    workbook(path, one=[["q"], ["a"]], two=[["q"], ["b"]])
-    assert values(path, sheet="two") == [{"q": "b"}]
+    workbook(path, one=[["q"], ["a"]], two=[["q"], ["b"], ["#REF!"]])
+    assert values(path, sheet="two") == [{"q": "b"}, {"q": None}]
     with pytest.raises(InvalidRequestError, match=r"'one', 'two'.*--sheet"):
         values(path)
     with pytest.raises(InvalidRequestError, match="reads as data"):

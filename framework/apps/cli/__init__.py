@@ -14,6 +14,7 @@ from framework.apps.cli.bench import bench
 from framework.apps.cli.chat import chat
 from framework.apps.cli.check import check
 from framework.apps.cli.compare import compare
+from framework.apps.cli.pooling import classify, embed
 from framework.apps.cli.run import run
 from framework.apps.cli.score import score
 from framework.apps.cli.terminal import guard_stderr
@@ -46,7 +47,7 @@ def build_app() -> typer.Typer:
     app = _new_app(
         help="One interface to LLM inference engines.", context_settings={"help_option_names": ["-h", "--help"]}
     )
-    own = (run, chat, batch, score, compare, check, bench, backends)
+    own = (run, chat, batch, score, embed, classify, compare, check, bench, backends)
     for command in own:
         app.command()(command)
     plugins, taken = installed_plugins(), {command.__name__ for command in own}

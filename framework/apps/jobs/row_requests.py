@@ -14,8 +14,8 @@ from framework.contract.image_parts import IMAGE_PART, image_of
 from framework.contract.requests import InferRequest, RequestConfig
 
 PROMPT_FORMS = ("messages", "prompt", "prompt_token_ids")
-REQUEST_FIELDS = frozenset(InferRequest.model_fields) - {"id"}
-CONFIG_FIELDS = frozenset(RequestConfig.model_fields) - {"stream", "logits_processors"}
+REQUEST_FIELDS = frozenset(InferRequest.model_fields) - {"id", "prompt_embeds"}
+CONFIG_FIELDS = frozenset(RequestConfig.model_fields) - {"stream", "logits_processors", "activations", "steering"}
 
 _ALWAYS_TEXT = ("prompt", "regex", "grammar", "structured_outputs_regex", "adapter", "cache_salt")
 _SHAREGPT = "conversations"

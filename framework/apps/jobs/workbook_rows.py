@@ -16,6 +16,8 @@ from framework.contract.errors import InferError, InvalidRequestError, one_line,
 
 MAX_UNPACKED_BYTES = 1 << 30  # openpyxl holds all of a workbook's texts
 
+_ERRORS = ("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!", "#CALC!")
+
 
 def is_workbook(stream: io.BufferedReader) -> bool:
     return stream.peek(4).startswith(b"PK\x03\x04")
@@ -25,11 +27,13 @@ def workbook_rows(stream: io.BufferedReader, name: str, wanted: Collection[str],
     try:
         with contextlib.closing(_opened(stream, name)) as book:
             chosen, line, header = _find_table(book, name, wanted, sheet)
+            prompts = [key for key in header if key and usual_name(key) in map(usual_name, wanted)]
             for number, cells in itertools.islice(enumerate(_cells(chosen), start=1), line, None):
                 if _filled(cells) and _names(cells) != header:
                     pairs = enumerate(itertools.zip_longest(header, cells), start=1)
                     values = {key or f"column {at}": cell for at, (key, cell) in pairs if key or cell is not None}
-                    yield Row(number, values, is_untyped=True)
+                    failed = {key: None for key in prompts if values[key] in _ERRORS}  # they are no prompts
+                    yield Row(number, values | failed, is_untyped=True)
     except InferError:
         raise
     except Exception as error:  # openpyxl lets through whatever its zip and XML parsers raise
@@ -48,12 +52,10 @@ def _opened(stream: io.BufferedReader, name: str) -> Any:
 
 
 def _cells(sheet: Any) -> Iterator[list[Any]]:
-    """A formula gives the value that was saved with it, and an error such as #N/A gives none."""
+    """A formula gives the value that was saved with it."""
     unescape = import_extra("openpyxl.utils.escape", "reading a workbook").unescape
 
     def value(cell: Any) -> Any:
-        if cell.data_type == "e":
-            return None
         return unescape(cell.value).replace("\r\n", "\n") if isinstance(cell.value, str) else cell.value
 
     sheet.reset_dimensions()  # some programs record a wrong size, and rows past it would be lost
