@@ -2,11 +2,12 @@
 
     python -m benchmarks.batch_memory
 
-The engine is scripted and loads no torch, so the job's own memory is nearly all that is measured. Each job is stopped
+The engine answers at once and loads no torch, so the job's own memory is nearly all that is measured. Each job is stopped
 half way and resumed, in a process of its own. CSV is written as CSV, and Parquet and Arrow as Parquet.
 """
 
 import argparse
+import asyncio
 import csv
 import functools
 import json
@@ -15,9 +16,9 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.timing import (
@@ -25,26 +26,24 @@ from benchmarks.timing import (
     run_command,
     timed,
 )
-from framework import Capabilities, EngineInfo, EngineStats, InferEngine, run_batch
-from framework.backend import EngineOptions, Generation
+from framework import BaseInferEngine, ChatCompletionResponse, run_batch
 
 OUTPUTS = {"jsonl": "jsonl", "csv": "csv", "parquet": "parquet", "arrow": "parquet", "json": "jsonl.gz"}  # by input
 FORMATS = ("jsonl", "csv", "parquet", "arrow")
 ALLOWED_RATIO = 1.2
 
 
-class Scripted(InferEngine):
-    def __init__(self) -> None:
-        info = EngineInfo(backend="scripted", version="1", model="script", max_model_len=0)
-        super().__init__(info, Capabilities.everything(), None, EngineOptions())
+class Instant(BaseInferEngine):
+    def fingerprint(self) -> dict[str, str]:
+        return {"model": "instant"}
 
-    def start(self, generations: Sequence[Generation]) -> None:
-        for generation in generations:
-            generation.emit_text(0, f"The seed was {generation.request.config.seed}. " * 8)
-            generation.finish(0, "stop")
+    def infer(self, infer_requests: Any, request_config: Any = None, metrics: Any = None, **_: Any) -> Any:
+        return [asyncio.run(self.infer_async(request, request_config)) for request in infer_requests]
 
-    def stats(self) -> EngineStats:
-        return EngineStats()
+    async def infer_async(self, infer_request: Any, request_config: Any = None) -> Any:
+        choice = {"message": {"content": f"The seed was {request_config.seed}. " * 8}, "finish_reason": "stop"}
+        usage = {"prompt_tokens": 64, "completion_tokens": 64, "total_tokens": 128}
+        return ChatCompletionResponse.model_validate({"model": "instant", "choices": [choice], "usage": usage})
 
 
 def write_input(path: Path, count: int) -> None:
@@ -68,7 +67,7 @@ def write_input(path: Path, count: int) -> None:
 
 def run_here(source: Path, count: int) -> None:
     output = source.with_name(f"{source.name}.out.{OUTPUTS[source.suffix[1:]]}")
-    job = functools.partial(run_batch, Scripted(), source, output, {"seed": 0}, field="question", use_tqdm=False)
+    job = functools.partial(run_batch, Instant(), source, output, {"seed": 0}, field="question", use_tqdm=False)
     both = timed(lambda: [job(limit=limit) for limit in (count // 2, None)])
     assert (both.result[-1].rows, both.result[-1].failed) == (count, 0)
     # Not getrusage, whose peak starts from the parent's.
