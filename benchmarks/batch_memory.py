@@ -40,7 +40,7 @@ class Instant(BaseInferEngine):
     def infer(self, infer_requests: Any, request_config: Any = None, metrics: Any = None, **_: Any) -> Any:
         return [asyncio.run(self.infer_async(request, request_config)) for request in infer_requests]
 
-    async def infer_async(self, infer_request: Any, request_config: Any = None) -> Any:
+    async def infer_async(self, infer_request: Any, request_config: Any = None, **_: Any) -> Any:
         choice = {"message": {"content": f"The seed was {request_config.seed}. " * 8}, "finish_reason": "stop"}
         usage = {"prompt_tokens": 64, "completion_tokens": 64, "total_tokens": 128}
         return ChatCompletionResponse.model_validate({"model": "instant", "choices": [choice], "usage": usage})

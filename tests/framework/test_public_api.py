@@ -19,9 +19,10 @@ def modules_after(code):
 
 PUBLIC = {
     "framework": """
-        load_engine list_backends compare Comparison run_batch Backend Capabilities hookimpl
+        load_engine list_backends compare Comparison run_batch read_output Backend Capabilities hookimpl
         BaseInferEngine InferEngine InferHandle EngineInfo EngineStats Metric InferStats InferRequest RequestConfig
         ChatCompletionResponse ChatCompletionResponseChoice ChatMessage ToolCall UsageInfo Score Pooled RankedDocument
+        Activations Steering
         ChatCompletionStreamResponse ChatCompletionResponseStreamChoice DeltaMessage
         InferError InvalidRequestError UnsupportedError EngineError LoadError AccessError BatchError
         RequestCancelledError ResultTimeoutError""",

@@ -12,9 +12,8 @@ import sys
 import pytest
 from echo_engine import EchoEngine
 
-from framework import InvalidRequestError, UnsupportedError, run_batch
+from framework import InvalidRequestError, UnsupportedError, read_output, run_batch
 from framework.apps.jobs import destination
-from framework.apps.jobs.frames import read_output
 from framework.apps.jobs.reading import FileSource
 
 pandas, pyarrow, openpyxl = map(pytest.importorskip, ["pandas", "pyarrow", "openpyxl"])
