@@ -2,7 +2,7 @@
 
     python -m benchmarks.batch_memory
 
-The engine answers at once and loads no torch, so the job's own memory is nearly all that is measured. Each job is stopped
+The engine answers at once and loads no torch, so nearly all that is measured is the job's own. Each job is stopped
 half way and resumed, in a process of its own. CSV is written as CSV, and Parquet and Arrow as Parquet.
 """
 
