@@ -1,5 +1,6 @@
 """Puts a backend together from the transport and a client."""
 
+import asyncio
 import contextlib
 import dataclasses
 import functools
@@ -15,6 +16,8 @@ from framework.backend import (
     LoopThread,
     ModelText,
     PauseMode,
+    PoolingConfig,
+    PoolingInput,
     PreparedRequest,
     RunningRequests,
     SleepLevel,
@@ -39,6 +42,7 @@ from framework_remote.inexact import InexactOptions
 from framework_remote.model_names import ANY_MODEL, require_model
 from framework_remote.model_text import find_model_text
 from framework_remote.options import AnthropicOptions, OpenAIOptions, RemoteOptions
+from framework_remote.pooling import RemotePooling
 from framework_remote.relay.structured import adapt_request
 from framework_remote.server_info import OWN_KIND, ServerInfo
 from framework_remote.training_routes import TrainingRoutes
@@ -58,6 +62,7 @@ _ID_CLIENTS: dict[str, Callable[[ServerInfo, ModelText], ServerClient]] = {
     "tgi": tgi.TGIClient,
     "vllm": vllm.VLLMClient,
 }
+_POOLING_INFO = ("task", "labels", "multi_label", "embedding_size", "prompts")
 _SAMPLE = "Seven quick foxes, 1234 caf\u00e9s and \u6771\u4eac!"
 
 
@@ -88,6 +93,7 @@ class RemoteEngine(AsyncEngine):
             self._training = TrainingRoutes(transport) if server.kind == OWN_KIND else None
             self._tokens_per_minute = options.tokens_per_minute
             told: dict[str, Any] = {"server": server.kind}
+            told |= {name: server.pooling[name] for name in _POOLING_INFO if name in server.pooling}
             info = EngineInfo(
                 backend=backend,
                 version=server.version,
@@ -98,11 +104,30 @@ class RemoteEngine(AsyncEngine):
                 **told,
             )
             self._inexact = InexactOptions(backend, refuses=options.on_inexact == "error")
+            self._pooling = RemotePooling(loop, transport, server, self._adapters, self._inexact)
             worker = RemoteWorker(transport, client, self._adapters, self._inexact)
             super().__init__(loop, worker, info, client.capabilities, client.text, options)
         logger.info("%s: a %s server at %s", info.model, server.kind, ", ".join(options.urls()))
 
+    def run_pooling(
+        self, inputs: list[PoolingInput], config: PoolingConfig, return_exceptions: bool, use_tqdm: bool
+    ) -> list[Any]:
+        self.require_usable()
+        future = self._pooling.start(inputs, config, return_exceptions)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+    async def run_pooling_async(
+        self, inputs: list[PoolingInput], config: PoolingConfig, return_exceptions: bool
+    ) -> list[Any]:
+        self.require_usable()
+        return await asyncio.wrap_future(self._pooling.start(inputs, config, return_exceptions))
+
     def check_request(self, request: PreparedRequest) -> None:
+        if self.info.task is not None:
+            raise UnsupportedError(f"the server's model was trained to {self.info.task}, and cannot generate or score")
         if (rate := self._tokens_per_minute) and (tokens := estimated_tokens(request)) > rate:
             raise InvalidRequestError(f"the prompt and max_tokens come to {tokens}, above tokens_per_minute ({rate:g})")
         self._client.check(request)

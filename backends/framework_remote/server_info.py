@@ -1,12 +1,14 @@
 """What a server says that it runs."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from framework_remote.model_names import path_parts
 
 OWN_KIND = "framework-infer"  # this project's server, as it names itself in /models
 
-_DECIDE_ANSWERS = ("kind", "model", "revision", "dtype", "context", "max_prompt_tokens", "deterministic")
+_DECIDE_ANSWERS = ("kind", "model", "revision", "dtype", "context", "max_prompt_tokens", "deterministic", "pooling")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,7 @@ class ServerInfo:
     deterministic: bool = False
     template_takes_tools: bool = True  # unless it says otherwise
     answers_in_ids: bool = True  # where its kind can
+    pooling: Mapping[str, Any] = field(default_factory=dict, hash=False)  # fields of `info`, from our own server
     version: str = "unknown"
     revision: str | None = None
     dtype: str | None = None

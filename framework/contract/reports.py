@@ -25,6 +25,7 @@ class EngineInfo(_Report):
     batch_invariant: bool = False
     task: Literal["generate", "embed", "classify", "token_classify"] | None = None  # None where a server does not say
     labels: list[str] | None = None  # a classifier's, in the order of its logits
+    multi_label: bool | None = None  # whether each label has a probability of its own, by a sigmoid
     embedding_size: int | None = None
     prompts: dict[str, str] | None = None  # an embedding model's, by name
 

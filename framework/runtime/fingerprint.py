@@ -38,6 +38,7 @@ _OPERATIONAL_INFO = frozenset(
         "hidden_size",
         "task",
         "labels",
+        "multi_label",
         "embedding_size",
         "prompts",
     }

@@ -26,7 +26,7 @@ from framework import (
     UnsupportedError,
     load_engine,
 )
-from framework.backend import as_engine, available_cores, one_line
+from framework.backend import PoolingConfig, PoolingInput, as_engine, available_cores, one_line
 from framework_ray.capabilities import CAPABILITIES
 from framework_ray.wire import Description, Order, pack, pack_text, unpack
 
@@ -128,6 +128,8 @@ class ReplicaActor:
             self._tasks.pop(number, None)
 
     async def _respond(self, number: int, order: Order) -> ChatCompletionResponse:
+        if order.pooling:
+            return await self._pooled(*order.pooling)
         if order.continuations:
             return await self._scores(order)
         if not (order.live and self._has_handles):
@@ -144,6 +146,16 @@ class ReplicaActor:
             return response
         finally:
             handle.cancel()
+
+    async def _pooled(self, given: PoolingInput, config: PoolingConfig) -> ChatCompletionResponse:
+        """As the response that `pool` reads."""
+        (result,) = await self._engine.run_pooling_async([given], config, return_exceptions=True)
+        if isinstance(result, InferError):
+            raise result
+        usage = {"prompt_tokens": result.prompt_tokens, "completion_tokens": 0, "total_tokens": result.prompt_tokens}
+        details = {"prompt_tokens_details": {"cached_tokens": result.cached_tokens}}
+        fields = {"model": "", "choices": [], "usage": usage | details, "pooled": result.values}
+        return ChatCompletionResponse.model_validate(fields)
 
     async def _scores(self, order: Order) -> ChatCompletionResponse:
         """As the response that `score` reads: a choice for each continuation."""

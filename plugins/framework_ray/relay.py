@@ -19,8 +19,9 @@ _TOLD_LAST = ("usage", "prompt_logprobs", "inexact", "weight_version")
 def packed_order(request: PreparedRequest) -> bytes:
     # A schema's class stays here: its module may be missing from other machines.
     config = request.config.model_copy(update={"json_schema": schema_of(request.config)})
+    pooling = (request.pooling.given, request.pooling.config) if request.pooling else None
     try:
-        return pack(Order(request.source, config, request.live, request.continuations))
+        return pack(Order(request.source, config, request.live, request.continuations, pooling))
     except Exception as error:
         raise UnsupportedError(f"the request cannot be sent to a replica: {one_line(error)}") from None
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ray import cloudpickle
 
 from framework import Capabilities, EngineInfo, InferRequest, RequestConfig
-from framework.backend import ModelText
+from framework.backend import ModelText, PoolingConfig, PoolingInput
 
 _LOCK = type(threading.Lock())
 
@@ -20,6 +20,7 @@ class Order(NamedTuple):
     config: RequestConfig  # resolved, with its seed, so that any replica gives the same response
     live: bool
     continuations: Sequence[list[int]]  # to be scored after the request
+    pooling: tuple[PoolingInput, PoolingConfig] | None = None  # in place of all the above
 
 
 @dataclass(frozen=True)

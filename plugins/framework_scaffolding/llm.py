@@ -184,7 +184,7 @@ def _worker(given: Any) -> Any:
 
 def _close(workers: Iterable[Any]) -> None:
     for worker in workers:
-        if isinstance(worker, BaseInferEngine):
+        if isinstance(worker, BaseInferEngine | RewardModel):
             worker.close()
 
 

@@ -20,6 +20,7 @@ from framework_server import descriptions, tokens
 from framework_server.apis.chat import ChatHandler
 from framework_server.apis.completions import CompletionHandler
 from framework_server.apis.messages import MessagesHandler, count_tokens
+from framework_server.apis.pooling import ClassifyHandler, EmbeddingsHandler, RerankHandler
 from framework_server.apis.responses import ResponsesHandler, count_input_tokens
 from framework_server.apis.sglang import SGLangHandler
 from framework_server.apis.tgi import TGIHandler
@@ -61,6 +62,9 @@ _BODY_ROUTES: dict[str, ApiChoice] = {
     "/v1/completions": lambda _: Api(CompletionHandler),
     "/v1/responses": lambda _: Api(ResponsesHandler),
     "/v1/messages": lambda _: Api(MessagesHandler),
+    "/v1/embeddings": lambda _: Api(EmbeddingsHandler),
+    "/v1/rerank": lambda _: Api(RerankHandler),
+    "/classify": lambda _: Api(ClassifyHandler),
     "/generate": lambda body: _tgi("/generate") if "inputs" in body else Api(SGLangHandler, openai_error),
     "/generate_stream": lambda _: _tgi("/generate_stream"),
     "/": lambda _: _tgi("/"),

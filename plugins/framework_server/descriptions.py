@@ -9,10 +9,18 @@ _MOST_STOPS = 64
 
 
 def model_cards(model: ServedModel) -> list[dict[str, Any]]:
-    common = {"object": "model", "created": model.created, "owned_by": _OWNER, "max_model_len": model.context}
+    common: dict[str, Any] = {
+        "object": "model",
+        "created": model.created,
+        "owned_by": _OWNER,
+        "max_model_len": model.context,
+    }
     # Our own client then sends messages, and does not hold the usage to the ids: a controller's counts every sample.
     if not model.returns_ids or model.info_field("controller"):
         common["answers_in_ids"] = False
+    if model.info.task not in (None, "generate"):
+        fields = {"task", "labels", "multi_label", "embedding_size", "prompts"}
+        common["pooling"] = model.info.model_dump(include=fields, exclude_none=True)
     return [
         {"id": model.name, **common, "root": model.checkpoint, "parent": None},
         *({"id": name, **common, "root": name, "parent": model.name} for name in model.adapters),
@@ -24,7 +32,7 @@ def sglang_model(model: ServedModel) -> dict[str, Any]:
         "model_path": model.checkpoint,
         "tokenizer_path": model.checkpoint,
         "served_model_name": model.name,
-        "is_generation": True,
+        "is_generation": model.info.task in (None, "generate"),
         "has_image_understanding": model.honours("images"),
     }
 

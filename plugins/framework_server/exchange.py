@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from framework import ChatCompletionResponse, InferError, InvalidRequestError, UnsupportedError
 from framework.backend import SMALL_TASK, run_in_lane
 from framework.bodies import Fields, InputPolicy
+from framework_server.apis.pooling import PoolingHandler
 from framework_server.failures import ErrorFormat, HttpError, as_http_error, error_format_for, error_response
 from framework_server.handler import Handler, RequestContext
 from framework_server.images import ImageReader
@@ -32,7 +33,7 @@ _LARGEST_SCANNED = 1 << 20  # a body above it is in the last lane anyway
 
 
 class Api(NamedTuple):
-    read: Callable[[Fields, RequestContext], Any]  # gives a Handler, or the reply's body where nothing is generated
+    read: Callable[[Fields, RequestContext], Any]  # gives a handler, or the reply's body where no model runs
     error_format: ErrorFormat | None = None  # where it is not the route's
 
 
@@ -93,6 +94,8 @@ class _Exchange:
         try:
             outcome = await self._read(body)
             del body
+            if isinstance(outcome, PoolingHandler):
+                return await self._reply_pooled(outcome)
             if not isinstance(outcome, Handler):
                 return await self._writer.send_json(outcome, ticket)
             self._handler = outcome
@@ -113,7 +116,7 @@ class _Exchange:
                         return self._ticket.end(HttpError(_CLIENT_LEFT, "the client left"))
         self._ticket.end(HttpError(408, f"the client read no more of the reply for {_STALLED_SECONDS} s"))
 
-    async def _read(self, body: bytearray) -> Handler | list[bytes]:
+    async def _read(self, body: bytearray) -> Handler | PoolingHandler | list[bytes]:
         """A body that names image URLs is read twice, so that no lane waits for the downloads in between."""
         images = ImageReader(self._service.options, self._is_over)
         may_refer = self._route.path.startswith("/v1/responses") and len(body) <= _LARGEST_SCANNED
@@ -126,7 +129,7 @@ class _Exchange:
             while images.missing:
                 self._ticket.hold_bytes(await run_in_threadpool(images.download_next))
 
-    def _read_once(self, body: bytearray, images: ImageReader) -> Handler | list[bytes] | None:
+    def _read_once(self, body: bytearray, images: ImageReader) -> Handler | PoolingHandler | list[bytes] | None:
         service, fields = self._service, parse_body(body)
         api = self._route.api_for(fields)
         self._error_format = api.error_format or self._error_format
@@ -141,7 +144,7 @@ class _Exchange:
                 raise
         if images.missing:
             return None
-        return outcome if isinstance(outcome, Handler) else list(json_bytes(outcome, 8 * len(body)))
+        return outcome if isinstance(outcome, Handler | PoolingHandler) else list(json_bytes(outcome, 8 * len(body)))
 
     async def _format(self, produce: Callable[[], Iterable[bytes]], size: int) -> list[bytes]:
         """Anything but a small reply is formatted off the event loop, until the client leaves."""
@@ -176,6 +179,17 @@ class _Exchange:
         data = await self._format(lambda: json_bytes(handler.response_body(responses), size), size)
         responses.clear()
         await self._writer.send_json(data, self._ticket)
+
+    async def _reply_pooled(self, handler: PoolingHandler) -> None:
+        service, size = self._service, handler.reply_bytes
+        self._ticket.hold_choices(len(handler.inputs))
+        with service.health.awaiting_engine():
+            results = await service.engine.pool_async(handler.task, handler.inputs, **handler.options)
+        service.health.replies += 1
+        service.metrics.count_pooled(results)
+        data = await self._format(lambda: json_bytes(handler.response_body(results), size), size)
+        await self._writer.send_json(data, self._ticket)
+        service.metrics.request_seconds.observe(time.perf_counter() - self._began)
 
     async def _stream(self, handler: Handler) -> None:
         """Every call is checked before any chunk is sent, and the status waits for the first, so it covers both."""

@@ -142,7 +142,10 @@ class Health:
         request = InferRequest(prompt="Hi") if text else InferRequest([{"role": "user", "content": "Hi"}])
         try:
             with contextlib.suppress(InvalidRequestError, UnsupportedError):  # a refusal is a sign of life too
-                await self._engine.infer_async(request, RequestConfig(max_tokens=1))
+                if (task := self._engine.info.task) in (None, "generate"):
+                    await self._engine.infer_async(request, RequestConfig(max_tokens=1))
+                else:
+                    await self._engine.pool_async("embed" if task == "embed" else "classify", ["Hi"])
         except Exception as error:
             self._failure, self._in_doubt = one_line(error), True
         else:

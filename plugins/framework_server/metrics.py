@@ -1,8 +1,10 @@
 """What /metrics reports. Each app has its own registry, so that several can share a process."""
 
+from collections.abc import Sequence
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from framework import EngineStats, UsageInfo
+from framework import EngineStats, Pooled, UsageInfo
 
 _PREFIX = "framework_infer"
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
@@ -37,6 +39,10 @@ class Metrics:
         self._prompt_tokens.inc(usage.prompt_tokens)
         self._cached_tokens.inc(usage.prompt_tokens_details.cached_tokens)
         self._completion_tokens.inc(usage.completion_tokens)
+
+    def count_pooled(self, results: Sequence[Pooled]) -> None:
+        self._prompt_tokens.inc(sum(each.prompt_tokens for each in results))
+        self._cached_tokens.inc(sum(each.cached_tokens for each in results))
 
     def render(self, *, queued: int, healthy: bool, stats: EngineStats | None) -> bytes:
         """The gauges are made anew, so that an engine with no stats has none rather than stale ones."""

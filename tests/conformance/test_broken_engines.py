@@ -5,11 +5,12 @@ import dataclasses
 import itertools
 import threading
 
+import numpy as np
 import pytest
 import torch
 from toy import HostedEngine, SteeredEngine, SteeredModel, ToyEngine, ToyModel, with_logits, with_rules
 
-from framework import Capabilities, InferRequest, RequestConfig, UnsupportedError
+from framework import Capabilities, InferRequest, InvalidRequestError, Pooled, RequestConfig, UnsupportedError
 from framework.apps.conformance.checks import cancelling
 from framework.backend import Token
 from framework.sampling import sample
@@ -265,7 +266,40 @@ def without_bounds(config):
     return {"json_schema": schema and schema | {"properties": {**schema["properties"], "qx": {"enum": [7]}}}}
 
 
+POOLING_CHECKS = ["pooling_batches", "pooling_limits", "embedding_options", "reranking"]
+
+
+class Pooling(ToyEngine):
+    """Embeds and reranks by counting letters."""
+
+    def __init__(self, reorder=list, **forced):
+        super().__init__()
+        self.reorder, self.forced = reorder, forced
+
+    def run_pooling(self, inputs, config, *_):
+        config, context = config.model_copy(update=self.forced), self.info.max_model_len
+
+        def pooled(text):
+            if len(text) > context and not config.truncate:
+                return InvalidRequestError("it is too long")
+            values = np.array([1.0 + text.count(letter) for letter in " aeiou"[: config.dimensions]])
+            return Pooled(values / np.linalg.norm(values), min(len(text), context))
+
+        return self.reorder([pooled("".join(each)) for each in inputs])
+
+    async def run_pooling_async(self, inputs, config, _):
+        return self.run_pooling(inputs, config)
+
+    def pool(self, task, inputs, **options):
+        results = super().pool(task, inputs, **options)
+        return [each._replace(values=each.values[:1]) for each in results] if task == "rerank" else results
+
+
 FAULTS = {
+    "embeds out of order": ("pooling_batches", lambda: Pooling(lambda results: results[::-1])),
+    "cuts inputs unasked": ("pooling_limits", lambda: Pooling(truncate=True)),
+    "ignores dimensions": ("embedding_options", lambda: Pooling(dimensions=None)),
+    "ranks by others' scores": ("reranking", lambda: Pooling(lambda results: results[::-1])),
     "leaves out the prompt's logprobs": ("prompt_logprobs", unsteered(prompt_logprobs=None, prompt_logprobs_start=0)),
     "ignores prompt_logprobs_start": ("prompt_logprobs", unsteered(prompt_logprobs_start=0)),
     "scores a prompt one place late": ("prompt_logprobs", lambda: SteeredEngine(ScoresWithTheNextLogits())),
@@ -380,7 +414,9 @@ def test_the_engines_they_are_made_from_pass():
     with ToyEngine() as engine:
         report = check_engine(engine)
     assert report.named("refused") == steered, report
-    assert set(list_checks()) - set(report.named("passed")) == {"prefix_cache", *steered}, report
+    assert set(list_checks()) - set(report.named("passed")) == {"prefix_cache", *steered, *POOLING_CHECKS}, report
+    with Pooling() as engine:
+        assert check_engine(engine, only=POOLING_CHECKS).named("passed") == POOLING_CHECKS
     with SteeredEngine() as engine:
         report = check_engine(engine, only=[*steered, "no_tokens"])
     assert len(report.named("passed")) == len(report.results), report

@@ -31,4 +31,5 @@ def test_pip_installs_it_and_it_passes_the_kit(tmp_path, folder):
     assert report["engine"]["backend"] == "plain"
     others = {each["name"]: each["status"] for each in report["results"] if each["status"] != "passed"}
     refused = ("prompt_logprobs", "scoring", "json_schema", "regex", "choices", "grammar")
-    assert others == {"prefix_cache": "skipped", **dict.fromkeys(refused, "refused")}
+    skipped = ("prefix_cache", "pooling_batches", "pooling_limits", "embedding_options", "reranking")
+    assert others == {**dict.fromkeys(skipped, "skipped"), **dict.fromkeys(refused, "refused")}

@@ -36,6 +36,7 @@ async def describe(model: str, endpoint: Endpoint) -> ServerInfo:
         checkpoint=base.get("root"),
         context=base.get("max_model_len") or 0,
         answers_in_ids=base.get("answers_in_ids", True),
+        pooling=base.get("pooling") or {},
         version=version.get("version", "unknown"),
     )
 

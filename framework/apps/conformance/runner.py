@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from framework.apps.conformance.check import Check
-from framework.apps.conformance.checks import CHECKS
+from framework.apps.conformance.checks import CHECKS, pooling
 from framework.apps.conformance.outcomes import Broken, Unobservable
 from framework.apps.conformance.report import CheckReport, CheckResult, Status
 from framework.apps.conformance.subject import Subject
@@ -80,6 +80,8 @@ class Runner:
         status: Status
         if self._dead_since is not None:
             status, detail = "skipped", f"the engine has not answered since the {self._dead_since} check"
+        elif self.engine.info.task not in (None, "generate") and check.run.__module__ != pooling.__name__:
+            status, detail = "skipped", "the model does not generate"
         else:
             status, detail = self._within_deadline(check)
             # Otherwise a dead or hung engine would take the blame, and the whole timeout, for every later check.

@@ -106,7 +106,7 @@ class PoolingPreparer:
             length_reason=None,
             inexact=(),
             source=request,
-            pooling=PoolingRequest(pooler=self._pooler, config=config, first=first, token_type_ids=types),
+            pooling=PoolingRequest(pooler=self._pooler, config=config, given=value, first=first, token_type_ids=types),
         )
 
     def _first_row(self, ids: list[int], skipped: int) -> int:

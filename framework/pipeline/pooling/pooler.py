@@ -30,6 +30,7 @@ class Pooler:
     lowercase: bool = False
     # Of a classifier.
     labels: tuple[str, ...] = ()
+    multi_label: bool = False
     pad_token_id: int | None = None  # a decoder is classified at its last token that is not this
     score_activation: str = "Sigmoid"  # turns the one logit of a reranker into its score
     # Of an embedding model.
@@ -46,7 +47,7 @@ class Pooler:
         """Its fields of `EngineInfo`."""
         if self.task == "embed":
             return {"task": self.task, "embedding_size": self.dimensions or self.size, "prompts": dict(self.prompts)}
-        return {"task": self.task, "labels": list(self.labels)}
+        return {"task": self.task, "labels": list(self.labels), "multi_label": self.multi_label}
 
     def context(self, positions: int, tokenizer: Any, max_model_len: int | None) -> int:
         """The longest input. Unless the caller sets it, that is as long as the model was trained on."""
@@ -79,5 +80,6 @@ class PoolingRequest:
 
     pooler: Pooler
     config: PoolingConfig
+    given: Any  # the input, as it was written
     first: int  # the position of the first row that it needs
     token_type_ids: list[int] | None = None  # of a pair

@@ -58,6 +58,7 @@ def _classifier(head: str, config: Any) -> Pooler:
         task="token_classify" if _TOKEN_CLASSIFIER.search(head) else "classify",
         model_class=head,
         labels=labels[:1] if head == "Qwen2ForRewardModel" else labels,  # whose code fixes their number
+        multi_label=getattr(config, "problem_type", None) == "multi_label_classification",
         pad_token_id=getattr(config.get_text_config(), "pad_token_id", None),
         score_activation=_activation(
             saved or getattr(config, "sbert_ce_default_activation_function", None) or "Sigmoid"

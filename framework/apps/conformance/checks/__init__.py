@@ -8,6 +8,7 @@ from framework.apps.conformance.checks import (
     constraints,
     logprobs,
     penalties,
+    pooling,
     sampling,
     scores,
     seeds,
@@ -15,6 +16,19 @@ from framework.apps.conformance.checks import (
     streams,
 )
 
-_MODULES = (answers, logprobs, scores, sampling, seeds, penalties, stops, constraints, streams, batches, cancelling)
+_MODULES = (
+    answers,
+    logprobs,
+    scores,
+    sampling,
+    seeds,
+    penalties,
+    stops,
+    constraints,
+    streams,
+    batches,
+    cancelling,
+    pooling,
+)
 
 CHECKS = {each.name: each for module in _MODULES for each in vars(module).values() if isinstance(each, Check)}
