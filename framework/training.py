@@ -2,5 +2,7 @@
 
 from framework.pipeline.loading.adapter_weights import adapter_weights
 from framework.pipeline.loading.named_tensors import named_weights
+from framework.runtime.padding import PaddedBatch, pad_batch
+from framework.runtime.rollouts import Rollout
 
-__all__ = ["adapter_weights", "named_weights"]
+__all__ = ["PaddedBatch", "Rollout", "adapter_weights", "named_weights", "pad_batch"]

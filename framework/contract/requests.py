@@ -82,6 +82,7 @@ class InferRequest(StrictModel, ms_swift.RequestNames):
     messages: list[_Message] | None = Field(default=None, min_length=1, fail_fast=True)
     prompt: str | None = None
     prompt_token_ids: TokenIds | None = None
+    rendered_token_ids: TokenIds | None = Field(default=None, repr=False)  # what the model sees for `messages`
     prompt_embeds: Embeddings | None = Field(default=None, repr=False)  # tokens by hidden size
     images: list[Annotated[str, BeforeValidator(as_data_url)]] = Field(default_factory=list, max_length=MAX_IMAGES)
     continue_final_message: bool = False
@@ -121,6 +122,8 @@ class InferRequest(StrictModel, ms_swift.RequestNames):
             raise ValueError("images cannot go with prompt_embeds")
         if self.messages is None and (self.continue_final_message or self.chat_template_kwargs):
             raise ValueError("continue_final_message and chat_template_kwargs apply only to messages")
+        if self.messages is None and self.rendered_token_ids is not None:
+            raise ValueError("rendered_token_ids apply only to messages; ids alone are prompt_token_ids")
         if self.messages is None and self.reasoning_effort:
             raise ValueError("reasoning_effort applies only to messages")
         if self.images and self.messages and all(message["role"] != "user" for message in self.messages):

@@ -44,7 +44,7 @@ PUBLIC = {
         parse_json checked set_once shown""",
     "framework.sampling": "Draw SamplingRules no_token_error ruled_out sample token_ranks",
     "framework.decoding": "Sequel Writer wait_for_any",
-    "framework.training": "adapter_weights named_weights",
+    "framework.training": "adapter_weights named_weights PaddedBatch pad_batch Rollout",
     "framework.commands": "Setup parse_adapters with_controller_flags with_engine_flags with_shared_flags",
     "framework.testing": "check_engine list_checks ConformanceSuite CheckReport CheckResult",
     "framework_native.describing": """

@@ -2,13 +2,14 @@
 
 import functools
 import inspect
+import os
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from framework.contract.errors import InvalidRequestError, LoadError, one_line
+from framework.contract.errors import InvalidRequestError, LoadError, UnsupportedError, one_line
 from framework.contract.image_parts import IMAGE_PART, with_image_parts
 from framework.contract.requests import InferRequest
 from framework.contract.tool_definitions import with_arguments_as
@@ -93,6 +94,37 @@ class ChatTemplate:
         except InvalidRequestError:  # it takes only conversations of some other form
             return ""
         return head[len(fresh) :] if head.startswith(fresh) else ""
+
+    def after_reply(self, request: InferRequest, count: int, end_tokens: Collection[str]) -> tuple[str, str]:
+        """What the template writes after the reply that comes before the last `count` messages, up to the next reply.
+
+        It is in two parts: as far as the end token that closes that reply, if one does, and the rest.
+        """
+        if self.frames_chats_itself:
+            raise UnsupportedError("this tokenizer frames a chat only as a whole, so turns cannot be appended as ids")
+        request, messages = self._escaped(request)
+        self._require_shown(request, messages, add_generation_prompt=True)
+        reply = messages[index := len(messages) - count - 1]
+        if calls := reply.get("tool_calls"):  # not in its name, which a result may repeat
+            call = {**calls[-1], "function": {**calls[-1]["function"], "arguments": {"end": _MARK}}}
+            messages[index] = {**reply, "tool_calls": [*calls[:-1], call]}
+        else:
+            messages[index] = {**reply, "content": _MARK}
+        _, found, tail = self._apply(request, messages, add_generation_prompt=True).rpartition(_MARK)
+        if not found:
+            raise _left_out(index, reply)
+        closing = self._apply(request, messages[: index + 1], add_generation_prompt=False).rpartition(_MARK)[2]
+        # Beyond what the reply alone gets, an end token may be a later message's.
+        own = os.path.commonprefix([tail, closing])  # noqa: RUF071 (these are not paths)
+        ends = [
+            (at, token) for token in end_tokens if (at := tail.find(token)) >= 0 and not tail[len(own) : at].strip()
+        ]
+        if ends:
+            at, token = min(ends)
+            return tail[at if calls else 0 : at + len(token)], tail[at + len(token) :]
+        if calls:
+            raise UnsupportedError("the chat template ends a turn of tool calls with none of the model's EOS tokens")
+        return "", tail
 
     def _check_variables(self, request: InferRequest) -> None:
         if (source := self.source(tools=bool(request.tools))) is None:

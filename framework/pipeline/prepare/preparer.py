@@ -143,8 +143,9 @@ class TextPreparer:
         config = _with_defaults(greedy_if_beams(asked), self._defaults)
         if config.max_tokens == 0:
             raise UnsupportedError("max_tokens=0 needs a server that tells token ids, and a tokenizer")
-        if request.prompt_token_ids is not None:
-            raise UnsupportedError("prompt_token_ids need a tokenizer; load the engine with tokenizer=")
+        for name in ("prompt_token_ids", "rendered_token_ids"):
+            if getattr(request, name) is not None:
+                raise UnsupportedError(f"{name} need a tokenizer; load the engine with tokenizer=")
         inexact = self._support.check(request, config)
         if request.prompt_embeds is not None or config.activations is not None:
             raise UnsupportedError("prompt_embeds and activations need an engine that runs the model itself")
@@ -195,12 +196,12 @@ class TokenPreparer:
         self.vocabulary = Vocabulary(text.tokenizer, text.vocab_size)
         self.text = text
         self._support = support
-        self._eos_ids = frozenset(token_id for token_id in eos_ids if 0 <= token_id < text.vocab_size)
+        self.eos_ids = frozenset(token_id for token_id in eos_ids if 0 <= token_id < text.vocab_size)
         self._defaults = defaults.sampling_defaults(
             text.generation_config if options.generation_config == "auto" else {}
         )
         self._replies = ReplyPlanner(
-            text.tokenizer, self.encoder, self.vocabulary, self._eos_ids, options.tool_format, support, steered
+            text.tokenizer, self.encoder, self.vocabulary, self.eos_ids, options.tool_format, support, steered
         )
 
     def prepare(self, value: RequestLike, given: ConfigLike, repeats: RepeatSeeds | None = None) -> PreparedRequest:
@@ -212,6 +213,9 @@ class TokenPreparer:
         inexact = self._support.check(request, config, emulated=["tools"] if self.text.answers_in_ids else [])
         if config.max_tokens == 0 and not self.text.answers_in_ids:
             raise UnsupportedError("max_tokens=0 needs a server that tells token ids")
+        sends_ids = self.steered or (self.text.answers_in_ids and not request.images)
+        if request.rendered_token_ids is not None and not sends_ids:
+            raise UnsupportedError("rendered_token_ids need a backend that takes this request as ids, such as native")
 
         if config.activations is not None and asked.stream:
             raise InvalidRequestError("activations come with the whole response, so they cannot go with stream=True")
@@ -257,7 +261,7 @@ class TokenPreparer:
             continues_prompt=continues_prompt,
             config=config,
             stream=asked.stream,
-            stop_ids=frozenset(config.stop_token_ids) | (frozenset() if config.ignore_eos else self._eos_ids),
+            stop_ids=frozenset(config.stop_token_ids) | (frozenset() if config.ignore_eos else self.eos_ids),
             stop_specials=stop_specials,
             ids_without_token=self.vocabulary.ids_without_token,
             length_reason=self.text.context_option if 0 < max_tokens == room else None,

@@ -1,9 +1,9 @@
 """From a request to its token ids."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from framework.contract.errors import InvalidRequestError
+from framework.contract.errors import InvalidRequestError, UnsupportedError
 from framework.contract.requests import InferRequest, RequestLike
 from framework.pipeline.prepare.chat_template import ChatTemplate, Rendered
 from framework.pipeline.vision.prompts import ImagePrompts, PromptImage
@@ -79,6 +79,9 @@ class PromptEncoder:
             source, start = self._render(request, context)
             text, encode = self._template.controls.unescape(source), self._template.controls.encode
         require_unicode(text)
+        if (ids := request.rendered_token_ids) is not None:  # the text still says how the reply starts
+            as_ids = self.encode(request.model_copy(update={"prompt_token_ids": ids}))
+            return as_ids._replace(text=text, reply_start=start)
         if context is not None:
             self.refuse_hopeless(text, context)
         if images is not None:
@@ -99,6 +102,27 @@ class PromptEncoder:
         """With no special token added."""
         require_unicode(text)
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def encode_sequel(self, text: str) -> list[int]:
+        """Raw text in the middle of a prompt, where its first word gets no space that it lacks."""
+        return self.encode_after("\n", text, special_tokens=True) or self.encode_text(text)
+
+    def encode_turns(
+        self, request: InferRequest, count: int, images: Sequence[str], last_id: int, eos_ids: Collection[int]
+    ) -> list[int]:
+        """The ids of a chat's last `count` messages, which hold `images`, to follow a reply that ended in `last_id`."""
+        end_tokens = [*filter(None, self._tokenizer.convert_ids_to_tokens(sorted(eos_ids)))]
+        closing, rest = self._template.after_reply(request, count, end_tokens)
+        require_unicode(rest)
+        encode = self._template.controls.encode
+        # After other text, so that a first word is tokenised as it is in a whole chat.
+        lead = next(iter(end_tokens), "")
+        text = lead + ("" if last_id in eos_ids else closing) + rest
+        if not images:
+            return encode(text)[len(encode(lead)) :]
+        if self._images is None:
+            raise UnsupportedError("this engine does not place images among ids")
+        return self._images.expand(text, images, encode, request.cache_salt)[0][len(encode(lead)) :]
 
     def reply_space(self, request: InferRequest) -> str:
         """The whitespace that the template writes between the request's prompt and a reply that is yet to begin."""
