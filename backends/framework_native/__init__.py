@@ -59,6 +59,7 @@ def register_families(register: Callable[[Family], None]) -> None:
         "variants": ("olmo2", "olmo3", "smollm3", "granite", "ministral3", "mistral3", "gpt_neox"),
         "mixtures": ("gpt_oss", "olmoe", "qwen2_moe", "glm4_moe", "deepseek_v3"),
         "gemma4": ("gemma4", "gemma4_text"),
+        "qwen_vl": ("qwen2_5_vl", "qwen3_vl"),
     }
     for module, model_types in by_module.items():
         for model_type in model_types:

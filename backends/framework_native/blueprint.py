@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from framework_native.models.architecture import Architecture
+from framework_native.models.blocks.attention import SelfAttention
 from framework_native.models.shard import Shard
 from framework_native.models.weights import Weights
 from framework_native.options import NativeOptions
@@ -29,6 +30,17 @@ class Blueprint:
     @property
     def max_tokens(self) -> int:
         return self.options.max_num_batched_tokens or (512 if self.gpu is None else 8192)
+
+    @property
+    def image_span(self) -> int:
+        """The most image tokens that attend to each other in both directions."""
+        blocks = self.architecture.blocks if self.architecture.takes_images else ()
+        return max((each.image_span for each in blocks if isinstance(each, SelfAttention)), default=0)
+
+    @property
+    def max_rows(self) -> int:
+        """Of a step, which passes its token budget rather than end inside a bidirectional image."""
+        return self.max_tokens + self.image_span
 
     def only_dtype(self, resolved: torch.dtype) -> torch.dtype | None:
         """The one dtype that new matrices may have, where others would be rounded without the user having asked."""

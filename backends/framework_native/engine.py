@@ -103,8 +103,8 @@ class NativeEngine(SteppingEngine):
                 vocab_size=architecture.vocab_size,
                 context=context,
                 context_option=context_option,
-                images=companions.images,
-                no_images="the native engine takes images only for SmolVLM, Idefics3 and LLaVA, and this model is none",
+                images=companions.images if encoder else None,
+                no_images="this model has no vision tower that the native engine can run",
             )
             info = _info(blueprint, loaded, checkpoint.revision if checkpoint else None, context)
             info = info.model_copy(update=pooler.info() if pooler else {"task": "generate"})
@@ -167,10 +167,13 @@ def _capabilities(ranks: int) -> Capabilities:
     return CAPABILITIES.refused_when("logits_processors", lambda config: config.logits_processors, reason)
 
 
-def _image_encoder(blueprint: Blueprint, config: Any, prompts: ImagePrompts) -> ImageEncoder:
+def _image_encoder(blueprint: Blueprint, config: Any, prompts: ImagePrompts) -> ImageEncoder | None:
     tensors, device = blueprint.weights.vision_tensors(), "cpu" if blueprint.gpu is None else f"cuda:{blueprint.gpu}"
+    if not tensors:  # a text model that kept its family's config
+        return None
     saved = next((each.dtype for each in tensors.values() if each.is_floating_point()), torch.float32)
-    return ImageEncoder(Tower(config, tensors, torch_dtype(blueprint.options.dtype, saved, device), device), prompts)
+    tower = Tower(config, tensors, torch_dtype(blueprint.options.dtype, saved, device), device)
+    return ImageEncoder(tower, prompts, blueprint.image_span)
 
 
 def _context_within_pool(blueprint: Blueprint, blocks: int) -> tuple[int, str]:

@@ -11,6 +11,7 @@ from framework.decoding import Writer
 from framework_native.adapters import Adapters
 from framework_native.scheduling.plan import Embedded
 from framework_native.scheduling.sequence import TokenSequence, root_hash
+from framework_native.vision.placing import ImageRows
 
 if TYPE_CHECKING:
     from framework_native.vision.encoder import ImageEncoder
@@ -24,7 +25,7 @@ class Intake:
     def __init__(self, adapters: Adapters, encoder: "ImageEncoder | None", jump_forward: bool) -> None:
         self.adapters = adapters
         self.encoder = encoder
-        self.unseen: dict[Sequence, Future[list[Embedded]] | None] = {}  # those whose images are not encoded yet
+        self.unseen: dict[Sequence, Future[ImageRows] | None] = {}  # those whose images are not encoded yet
         self._seen: list[Sequence] = []  # encoded, and perhaps still queued
         self._jump_forward = jump_forward
 
@@ -60,9 +61,9 @@ class Intake:
                 self.unseen[sequence] = self.encoder.start(sequence.owner.generation)
             elif work.done() and not sequence.owner.generation.done:
                 del self.unseen[sequence]
-                sequence.embedded = work.result()
+                work.result().give_to(sequence)
                 self._seen.append(sequence)
                 yield sequence
 
-    def under_way(self) -> list[Future[list[Embedded]]]:
+    def under_way(self) -> list[Future[ImageRows]]:
         return [work for work in itertools.islice(self.unseen.values(), _ENCODED_AHEAD) if work is not None]

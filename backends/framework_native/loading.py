@@ -35,7 +35,7 @@ def load_on_cpu(blueprint: Blueprint, shard: Shard, kernels: HostKernels | None 
     cache = layouts[shard.rank].with_blocks(collectives.all_reduce_min(blocks) if shard.ranks > 1 else blocks)
 
     decoder = Decoder(blueprint.architecture, weights, kernels, shard, cache, blueprint.only_dtype(kernels.dtype))
-    return kernels.runner(decoder, cache, blueprint.max_tokens), Loaded(
+    return kernels.runner(decoder, cache, blueprint.max_rows), Loaded(
         dtype=kernels.dtype,
         kernels=kernels.name,
         threads=kernels.threads,

@@ -45,7 +45,7 @@ def native(checkpoints):
 @pytest.mark.parametrize("family", ["idefics3", "smolvlm", "llava", "gemma3"])
 def test_images_beside_text_equal_transformers(checkpoints, family, backend):
     folder, model, processor = checkpoints[family]
-    with load_engine(folder, "transformers" if family == "gemma3" else backend) as engine:
+    with load_engine(folder, backend) as engine:
         responses = engine.infer([InferRequest(messages, images=images) for messages, images in QUESTIONS], GREEDY)
         for (messages, images), response in zip(QUESTIONS, responses, strict=True):
             assert_like_transformers(model, oracle_inputs(processor, messages, images), response)

@@ -26,6 +26,7 @@ def launch_variants():
         return Attention(cache=CachePlace(0, 0), query_heads=heads, scale=1.0, **fields)
 
     attend(narrow(1, 64, 64), narrow(64, 8, 64), narrow(64, 8, 64), attention(64, window=128, sinks=torch.ones(64)))
+    attend(narrow(1, 8, 256), narrow(64, 4, 256), narrow(64, 4, 256), attention(8, window=1024, bidirectional=True))
     # Gemma 4's widest heads, on another layer's cache.
     wide, shared = narrow(64, 1, 512), attention(8, query_norm=norm)
     attend(

@@ -12,7 +12,7 @@ from framework_native.kernels.cuda.attention import Splitting, TritonAttention
 from framework_native.kernels.cuda.batch import Batch, Buckets, Paging, pack
 from framework_native.kernels.operations import Attention
 from framework_native.scheduling.cache_layout import CachePlace
-from framework_native.scheduling.plan import Chunk, StepPlan
+from framework_native.scheduling.plan import Chunk, Embedded, StepPlan, embedded_within
 
 Shape = namedtuple("Shape", "block_size kv_heads head_dim")
 FIRST = CachePlace(0, 0)
@@ -23,7 +23,7 @@ def noise(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-def attend(gpu, kernels, shape, attention, dtype, spans, nan_key=None):
+def attend(gpu, kernels, shape, attention, dtype, spans, nan_key=None, images=()):
     """The kernels' result and the reference's, for chunks given as (first position, tokens).
 
     The rest of the cache is NaN, and table entries behind the window point far outside it.
@@ -31,7 +31,7 @@ def attend(gpu, kernels, shape, attention, dtype, spans, nan_key=None):
     needed = [-(-(first + count) // shape.block_size) for first, count in spans]
     blocks = iter(torch.randperm(sum(needed) + 1, generator=torch.Generator().manual_seed(0)).tolist())
     chunks = [
-        Chunk(first, [0] * count, [list(itertools.islice(blocks, size))])
+        Chunk(first, [0] * count, [[*itertools.islice(blocks, size)]], embedded_within(images, first, first + count))
         for (first, count), size in zip(spans, needed, strict=True)
     ]
     cache = torch.full((sum(needed) + 1, shape.block_size, 2, shape.kv_heads, shape.head_dim), torch.nan, dtype=dtype)
@@ -44,7 +44,7 @@ def attend(gpu, kernels, shape, attention, dtype, spans, nan_key=None):
         cache[torch.tensor(chunk.tables[0])[positions // shape.block_size], positions % shape.block_size] = entries
         whole = noise(len(positions), attention.query_heads, query_dim, seed=seed + 1)
         queries.append(whole[chunk.first_position :].to(dtype))
-        expected.append(reference._attend(queries[-1].float(), entries.float(), attention))
+        expected.append(reference._attend(queries[-1].float(), entries.float(), attention, chunk.embedded))
         if attention.window is not None:
             freed = max(0, chunk.first_position + 1 - attention.window) // shape.block_size
             chunk.tables[0][:freed] = [-1000] * freed
@@ -102,6 +102,16 @@ def test_our_own_attention(gpu, dtype, block_size, kv_heads, group, size, window
     attention = Attention(cache=FIRST, query_heads=kv_heads * group, scale=size**-0.5, window=window, softcap=softcap)
     results = attend(gpu, TritonAttention(block_size, False), shape, attention, dtype, MIXED)
     torch.testing.assert_close(*results, atol=TOLERANCE[dtype], rtol=0)
+
+
+@pytest.mark.parametrize("window", [None, 9])
+def test_an_image_attends_in_both_directions_with_the_same_bits_after_a_prefix_hit(gpu, window):
+    attention = Attention(cache=FIRST, query_heads=2, scale=0.25, window=window, bidirectional=True)
+    arguments = gpu, TritonAttention(16, True), Shape(16, 1, 16), attention, torch.float32
+    images = [Embedded(215, noise(45, 1)), Embedded(261, noise(3, 1))]  # across tiles of queries, and spans of keys
+    whole, expected = attend(*arguments, [(210, 56), (7, 1)], images=images)
+    torch.testing.assert_close(whole, expected, atol=TOLERANCE[torch.float32], rtol=0)
+    assert torch.equal(attend(*arguments, [(252, 14)], images=images)[0], whole[42:56])
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,9 @@ class CpuRunner(InlineRunner[_cpu.Adapter]):
     def forward(self, plan: StepPlan) -> None:
         for group, source, target in plan.copies:
             self._memory.copy_block(source, target, self._layout.groups[group].block_bytes)
-        (self._hooked_body if self._hooks.planned else self._body).run(plan.chunks, plan.logit_rows, self._adapters)
+        (self._hooked_body if self._hooks.planned else self._body).run(
+            plan.chunks, plan.logit_rows, self._adapters, plan.rope_offsets
+        )
 
     def compute_logits(self, rows: range) -> torch.Tensor:
         self._head.run([], rows, {})

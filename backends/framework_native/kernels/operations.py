@@ -18,6 +18,7 @@ Rows: TypeAlias = Any  # activations, a row for each token, in the kernels' own 
 class Rope:
     frequencies: tuple[float, ...]  # one for each pair of a head's dimensions; with fewer, the last ones do not turn
     scale: float = 1.0
+    axes: tuple[int, ...] = ()  # M-RoPE: the position that each frequency follows, of time, height and width
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,7 @@ class Attention:
     key_norm: Norm | None = None
     sinks: Vector | None = None  # for each query head, the score of one more position, whose value is zero
     latent: int = 0  # where `write_latent` fills the cache, how many of a key's first dimensions are also its value
+    bidirectional: bool = False  # a row that is given as a vector also sees the later rows of its `Embedded`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,8 +115,11 @@ class Operations(Protocol):
         vectors, except in the first shard. With `stand_in`, that token takes the place of every given vector.
         """
 
+    def add_embedded(self, rows: Rows, level: int) -> Rows:
+        """Adds to each row that was given as a vector that level of the vector. May overwrite `rows`."""
+
     def angles(self, rope: Rope) -> Rows:
-        """The cosines, then the sines, for each token's position."""
+        """The cosines, then the sines, for each token's position. With `axes`, the plan's `rope_offsets` move it."""
 
     def linear(
         self,

@@ -36,8 +36,12 @@ class Recorder:
     ) -> Value:
         return self._record(_cpu.Program.embed, Value(tokens.inputs), tokens, positions, first_token, scale, stand_in)
 
+    def add_embedded(self, rows: Value, level: int) -> Value:
+        return self._record(_cpu.Program.add_embedded, rows, level)
+
     def angles(self, rope: Rope) -> Value:
-        return self._record(_cpu.Program.angles, Value(2 * len(rope.frequencies)), rope.frequencies, rope.scale)
+        output = Value(2 * len(rope.frequencies))
+        return self._record(_cpu.Program.angles, output, rope.frequencies, rope.scale, rope.axes)
 
     def linear(
         self,
@@ -81,6 +85,7 @@ class Recorder:
             attention.softcap or 0.0,
             attention.sinks,
             attention.latent,
+            attention.bidirectional,
         )
 
     def short_conv(self, rows: Value, convolution: Convolution) -> Value:

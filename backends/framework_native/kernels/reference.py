@@ -30,7 +30,7 @@ from framework_native.kernels.runner import Model
 from framework_native.kernels.weights import INT8_BLOCK, LoraDelta, Weight, release_tensors
 from framework_native.parallel import collectives
 from framework_native.scheduling.cache_layout import CacheLayout, CachePlace, Paged
-from framework_native.scheduling.plan import Chunk, StepPlan
+from framework_native.scheduling.plan import Chunk, Embedded, StepPlan
 
 _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda rows: rows,
@@ -226,11 +226,24 @@ class _Operations:
             ids[own.start : own.stop] = stand_in or 0
         rows = collectives.look_up(tokens.weight, ids, first_token) * scale
         for own, vectors in given if stand_in is None else ():
-            rows[own.start : own.stop] = 0 if first_token else torch.tensor(vectors)
+            rows[own.start : own.stop] = 0 if first_token else torch.tensor(vectors[:, : rows.shape[1]])
         return rows if positions is None else rows + positions.weight[self._positions]
 
+    def add_embedded(self, rows: Tensor, level: int) -> Tensor:
+        if not (given := self._plan.embedded_rows()):
+            return rows
+        added = rows.new_zeros(len(self._tokens), rows.shape[1])
+        for own, vectors in given:
+            added[own.start : own.stop] = torch.tensor(vectors).split(rows.shape[1], dim=1)[level]
+        return rows + (added[self._plan.logit_rows] if self._selected else added)
+
     def angles(self, rope: Rope) -> Tensor:
-        angles = self._positions[:, None].float() * torch.tensor(rope.frequencies, dtype=torch.float32)
+        positions = self._positions[:, None]
+        if rope.axes and self._plan.rope_offsets:
+            positions = positions.repeat(1, len(rope.axes))
+            for row, offsets in self._plan.rope_offsets:
+                positions[row : row + len(offsets)] += torch.tensor(offsets[:, rope.axes])
+        angles = positions.float() * torch.tensor(rope.frequencies, dtype=torch.float32)
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * rope.scale
 
     def linear(
@@ -298,7 +311,7 @@ class _Operations:
             blocks, offsets = self._slots(chunk, attention.cache.group, unseen)
             # Zeros stand in for what the window has passed, so that the sums keep their order.
             entries = functional.pad(layer[blocks, :, offsets].float(), (0, 0, 0, 0, 0, 0, unseen, 0))
-            outputs.append(_attend(own, entries, attention))
+            outputs.append(_attend(own, entries, attention, chunk.embedded if attention.bidirectional else ()))
         return torch.cat(outputs).flatten(1)
 
     def short_conv(self, rows: Tensor, convolution: Convolution) -> Tensor:
@@ -407,7 +420,7 @@ def _rotate(heads: Tensor, angles: Tensor | None) -> Tensor:
     return torch.cat([low * cosine - high * sine, high * cosine + low * sine, still], dim=-1)
 
 
-def _attend(queries: Tensor, entries: Tensor, attention: Attention) -> Tensor:
+def _attend(queries: Tensor, entries: Tensor, attention: Attention, spans: Sequence[Embedded]) -> Tensor:
     """`queries` are the last of the positions in `entries`, which is [position, key or value, head, dimension]."""
     keys, values = entries.permute(1, 2, 0, 3)
     if attention.latent:
@@ -415,7 +428,10 @@ def _attend(queries: Tensor, entries: Tensor, attention: Attention) -> Tensor:
         values = keys[..., : attention.latent]
     positions = torch.arange(len(entries))
     distance = positions[-len(queries) :, None] - positions
-    visible = (distance >= 0) & (distance < (attention.window or len(entries)))
+    visible, first = distance >= 0, len(entries) - len(queries)
+    for start, vectors in spans:
+        visible[start - first : start - first + len(vectors), start : start + len(vectors)] = True
+    visible &= distance < (attention.window or len(entries))
     if attention.softcap is not None or attention.sinks is not None:
         keys, values = (each.repeat_interleave(queries.shape[1] // len(keys), dim=0) for each in (keys, values))
         scores = queries.transpose(0, 1) @ keys.mT * attention.scale

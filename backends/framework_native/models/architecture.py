@@ -27,7 +27,6 @@ class Architecture(ModelConfig):
     embedding: Embedding
     blocks: tuple[Block, ...]  # in the order that they run; a layer is usually two
     head: LmHead | PoolingHead | ClassifierHead
-    takes_images: bool = False  # its vision side gives vectors that stand in for tokens, and attention stays causal
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "blocks", tuple(self.blocks))
@@ -72,7 +71,8 @@ class Architecture(ModelConfig):
             return "family"
         if [type(each) for each in self.blocks] != [type(each) for each in other.blocks]:
             return "layers"
-        return next(_differences(self, other, ""), None)
+        # A trainer may load the text decoder alone from the same folder.
+        return next(_differences(self, replace(other, takes_images=self.takes_images), ""), None)
 
 
 def _differences(one: Any, other: Any, name: str) -> Iterator[str]:

@@ -12,3 +12,4 @@ class ModelConfig:
     layer_norm: bool = False  # centred and with a bias, rather than RMSNorm
     norm_offset: float = 0.0  # added to the norms' saved weights
     embedding_scale: float = 1.0
+    takes_images: bool = False  # its vision side gives vectors that stand in for tokens

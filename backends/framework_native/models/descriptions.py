@@ -252,5 +252,5 @@ def llava(settings: Settings, max_model_len: int | None) -> Architecture:
 
 
 def gemma3(settings: Settings, max_model_len: int | None) -> Architecture:
-    """As text alone: its image tokens attend to each other in both directions."""
-    return replace(llava(settings, max_model_len), takes_images=False)
+    image_span = settings.take("mm_tokens_per_image")
+    return llava(settings, max_model_len).replace_blocks(SelfAttention, image_span=image_span)

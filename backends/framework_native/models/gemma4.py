@@ -17,13 +17,17 @@ from framework_native.models.rope import read_rope
 from framework_native.models.rotary import read_activation, read_windows
 from framework_native.models.settings import Settings
 
+_MOST_IMAGE_TOKENS = 1120  # the largest budget that its processor accepts
+
 
 def gemma4_text(settings: Settings, max_model_len: int | None) -> Architecture:
     """It reads the names of the whole multimodal model too, since transformers loads either from one folder."""
-    if (both_ways := settings.take("use_bidirectional_attention", "vision")) != "vision":
+    if (both_ways := settings.take("use_bidirectional_attention", None)) not in (None, "vision"):
         settings.refuse("use_bidirectional_attention", both_ways)
     vocab_size, hidden_size = settings.take("vocab_size"), settings.take("hidden_size")
     attentions, context = _attentions(settings, max_model_len)
+    if both_ways:
+        attentions = [replace(each, image_span=_MOST_IMAGE_TOKENS) if each.window else each for each in attentions]
     activation, input_size = (
         read_activation(settings, "hidden_activation"),
         settings.take("hidden_size_per_layer_input", 0),
@@ -69,12 +73,11 @@ def gemma4_text(settings: Settings, max_model_len: int | None) -> Architecture:
 
 
 def gemma4(settings: Settings, max_model_len: int | None) -> Architecture:
-    """As text alone. The other outer settings are its vision and audio sides'."""
+    """Without sound. The other outer settings are its vision and audio sides'."""
     decoder = describe_settings(Settings(settings.take("text_config"), "text_config."), max_model_len)
     settings.expect("quantization_config", None)
     head = replace(decoder.head, tied=settings.take("tie_word_embeddings", False))
-    settings.take_rest()
-    return replace(decoder, head=head)
+    return replace(decoder, head=head, takes_images=settings.take_rest().get("vision_config") is not None)
 
 
 def _attentions(settings: Settings, max_model_len: int | None) -> tuple[list[SelfAttention], int]:

@@ -13,6 +13,7 @@ from framework_native.models.blocks.mlp import Mlp
 from framework_native.models.blocks.recurrent import GatedDeltaNet, Mamba2
 from framework_native.models.families import describe_settings
 from framework_native.models.names import TensorNames
+from framework_native.models.qwen_vl import as_qwen_vl_text, take_mrope_sections
 from framework_native.models.rotary import read_activation, rotary_decoder
 from framework_native.models.routing import read_expert_counts, read_grouped_routing, read_sparse_layers, with_experts
 from framework_native.models.settings import Settings
@@ -92,14 +93,8 @@ def qwen3_next(settings: Settings, max_model_len: int | None) -> Architecture:
 
 def qwen3_5_text(settings: Settings, max_model_len: int | None) -> Architecture:
     """It reads the names of the whole image-text model too, since transformers loads either from one folder."""
-    # M-RoPE gives a text token the same position on every axis, which is plain RoPE.
-    rope = settings.take("rope_parameters")
-    settings.give(
-        "rope_parameters", {name: rope[name] for name in rope.keys() - {"mrope_section", "mrope_interleaved"}}
-    )
-    decoder = _gated_delta_decoder(settings, max_model_len)
-    renames = ((r"^(model\.)?language_model\.", ""),)
-    return replace(decoder, names=replace(decoder.names, renames=renames, vision=r"(model\.)?visual\."))
+    sections = take_mrope_sections(settings, [11, 11, 10])
+    return as_qwen_vl_text(_gated_delta_decoder(settings, max_model_len), sections, interleaved=True)
 
 
 def qwen3_5_moe_text(settings: Settings, max_model_len: int | None) -> Architecture:
@@ -115,7 +110,7 @@ def qwen3_5(settings: Settings, max_model_len: int | None) -> Architecture:
     settings.expect("quantization_config", None)
     tied = settings.take("tie_word_embeddings", False) or decoder.head.tied
     settings.take_rest()
-    return replace(decoder, head=replace(decoder.head, tied=tied))
+    return replace(decoder, head=replace(decoder.head, tied=tied), takes_images=True)
 
 
 def _expect_unlimited_steps(settings: Settings) -> None:

@@ -36,6 +36,8 @@ class CacheManager:
         hit, shared = self._look_up(sequence) if reads_cache and self._prefix_caching else (0, 0)
         if hit and not all(group.is_readable(sequence.hashes[hit - 1]) for group in self._groups):
             return False  # waiting one step costs less than computing the prefix again
+        if sequence.bidirectional:
+            longest_chunk += max(len(each.vectors) for each in sequence.embedded)
         others = len(self.held)
         tables = self.held[sequence] = [group.open(sequence, hit, shared) for group in self._groups]
         sequence.computed = hit * self._block_size

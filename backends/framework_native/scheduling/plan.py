@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+ROPE_AXES = 3  # of M-RoPE: time, height and width
+
 
 def placeholder(draw: int) -> int:
     """Stands for the token that the step before drew, until it is read. It is negative, and its own inverse."""
@@ -15,7 +17,7 @@ class Embedded(NamedTuple):
     """Vectors that stand in for the embeddings of consecutive tokens, such as an image's."""
 
     position: int  # of the first, in its sequence
-    vectors: Any  # a float32 NumPy array, [rows, hidden size]
+    vectors: Any  # a float32 NumPy array, [rows, levels * hidden size]; levels after the first are DeepStack's
 
 
 def embedded_within(embedded: Sequence[Embedded], start: int, end: int) -> tuple[Embedded, ...]:
@@ -52,6 +54,8 @@ class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)
     logit_rows: list[int] = field(default_factory=list)
     copies: list[BlockCopy] = field(default_factory=list)  # in order, before all else
+    # What M-RoPE adds to the positions of some consecutive rows: the first row, and an int32 [rows, ROPE_AXES].
+    rope_offsets: list[tuple[int, Any]] = field(default_factory=list)
 
     def embedded_rows(self) -> list[tuple[range, Any]]:
         """The rows that are given as vectors, and those vectors."""

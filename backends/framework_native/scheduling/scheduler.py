@@ -132,11 +132,13 @@ class Scheduler(Generic[Owner]):
 
     def _add_chunk(self, step: ScheduledStep[Owner], sequence: TokenSequence[Owner]) -> bool:
         start, length = sequence.computed, len(sequence.tokens)
-        end = min(length, start + self._max_tokens - step.rows)
+        end = sequence.chunk_end(min(length, start + self._max_tokens - step.rows))
         if (tables := self.cache.reserve(sequence, end, step.plan, compact=sequence is self._exclusive)) is None:
             return False
         embedded = embedded_within(sequence.embedded, start, end) if sequence.embedded else ()
         chunk = Chunk(start, sequence.tokens[start:end], tables, embedded, sequence.adapter)
+        if sequence.rope_offsets is not None:
+            step.plan.rope_offsets.append((step.rows, sequence.rope_offsets.take(range(start, end), 0, mode="clip")))
         step.plan.chunks.append(chunk)
         step.sequences.append(sequence)
         step.rows += end - start

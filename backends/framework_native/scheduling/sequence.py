@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from framework_native.scheduling.plan import Embedded
 
@@ -39,6 +39,8 @@ class TokenSequence(Generic[Owner]):
     has_borrowed: bool = False  # whether it ever took blocks that another had computed
     adapter: str | None = None
     embedded: Sequence[Embedded] = ()
+    bidirectional: bool = False  # the rows of each of those attend to each other
+    rope_offsets: Any = None  # M-RoPE's, by position; the last row holds for all later ones
     root: bytes = _UNSALTED
     # What its keys and values depend on besides its tokens, each with the position from which it matters.
     extra_keys: list[tuple[int, bytes]] = field(default_factory=list)
@@ -56,6 +58,13 @@ class TokenSequence(Generic[Owner]):
     def known(self) -> int:
         """How many tokens can be hashed."""
         return self.confirmed - (self.tokens[self.confirmed - 1] < 0)
+
+    def chunk_end(self, end: int) -> int:
+        """The first position from this one on at which a chunk may end. A row needs all the keys that it sees."""
+        for first, vectors in self.embedded if self.bidirectional else ():
+            if first < end < first + len(vectors):
+                return first + len(vectors)
+        return end
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         """Names a full block by its tokens and extra keys and, through its parent's hash, by all those before them."""

@@ -2,15 +2,14 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future
-from typing import Any
 
 import torch
 
 from framework import EngineError, InferError
 from framework.backend import Background, Generation, ImagePrompts, PromptImage, engine_error
-from framework_native.scheduling.plan import Embedded
+from framework_native.vision.placing import Features, ImageRows, place
 from framework_native.vision.tower import Tower
 
 _CACHE_BYTES = 512 << 20
@@ -19,13 +18,14 @@ _CACHE_BYTES = 512 << 20
 class ImageEncoder:
     """Only its own thread touches the tower and the cache."""
 
-    def __init__(self, tower: Tower, prompts: ImagePrompts) -> None:
+    def __init__(self, tower: Tower, prompts: ImagePrompts, image_span: int) -> None:
         self.tower = tower
         self._prompts = prompts
-        self._cache: OrderedDict[tuple[str | None, bytes], Any] = OrderedDict()
+        self._image_span = image_span
+        self._cache: OrderedDict[tuple[str | None, bytes], Features] = OrderedDict()
         self._thread = Background("framework-images")
 
-    def start(self, generation: Generation) -> Future[list[Embedded]]:
+    def start(self, generation: Generation) -> Future[ImageRows]:
         """If an image cannot be encoded, its request fails."""
         return self._thread.submit(lambda: self._encode(generation))
 
@@ -40,29 +40,23 @@ class ImageEncoder:
         """Waits for the image under way, since torch must not be running when Python exits."""
         self._thread.submit(self._cache.clear).result()
 
-    def _encode(self, generation: Generation) -> list[Embedded]:
+    def _encode(self, generation: Generation) -> ImageRows:
         try:
             wanted = itertools.takewhile(lambda _: not generation.done, generation.request.images)
             salt = generation.request.cache_salt
-            return [run for image in wanted for run in _runs(image.positions, self._features(image, salt))]
+            return place([(image.positions, self._features(image, salt)) for image in wanted], self._image_span)
         except Exception as error:  # out of memory, say
             generation.fail(error if isinstance(error, InferError) else engine_error("the vision tower failed", error))
-            return []
+            return ImageRows()
 
-    def _features(self, image: PromptImage, cache_salt: str | None) -> Any:
+    def _features(self, image: PromptImage, cache_salt: str | None) -> Features:
         """Each image alone, so that its features do not depend on its company."""
         features = self._cache.pop((cache_salt, image.digest), None)
         if features is None:
             features = self.tower.features(self._prompts.tensors([image]))
-        if len(features) != len(image.positions):
-            raise EngineError(f"an image has {len(features)} features, but {len(image.positions)} tokens")
+        if len(features.vectors) != len(image.positions):
+            raise EngineError(f"an image has {len(features.vectors)} features, but {len(image.positions)} tokens")
         self._cache[cache_salt, image.digest] = features
-        while sum(each.nbytes for each in self._cache.values()) > _CACHE_BYTES:
+        while sum(each.vectors.nbytes for each in self._cache.values()) > _CACHE_BYTES:
             self._cache.popitem(last=False)
         return features
-
-
-def _runs(positions: Sequence[int], features: Any) -> list[Embedded]:
-    """A tiled image has other tokens between its tiles."""
-    starts = [row for row, position in enumerate(positions) if row == 0 or position != positions[row - 1] + 1]
-    return [Embedded(positions[a], features[a:b]) for a, b in itertools.pairwise([*starts, len(positions)])]

@@ -9,6 +9,7 @@ import torch
 
 from framework import InvalidRequestError, LoadError
 from framework.backend import unknown_name
+from framework_native.vision.placing import Features
 
 _LAYOUT = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")  # what differs between releases of transformers
 _TEXT_SIDE = ("model.text_model.", "model.language_model.", "lm_head.")
@@ -32,15 +33,20 @@ class Tower:
         self._tensors = {_LAYOUT.sub("", name): tensor for name, tensor in own if not name.startswith(_TEXT_SIDE)}
 
     @torch.no_grad()
-    def features(self, inputs: Mapping[str, torch.Tensor]) -> Any:
-        """One image's rows, as a float32 NumPy array."""
+    def features(self, inputs: Mapping[str, torch.Tensor]) -> Features:
+        """Of one image."""
         model = self._model
         moved = {
             name: each.to(model.device, model.dtype if each.is_floating_point() else None)
             for name, each in inputs.items()
         }
-        parts = model.model.get_image_features(**moved, return_dict=True).pooler_output
-        return torch.cat([part.flatten(0, -2) for part in parts]).to("cpu", torch.float32).contiguous().numpy()
+        output = model.model.get_image_features(**moved, return_dict=True)
+        levels = output.pooler_output, *(output.get("deepstack_features") or ())
+        vectors = torch.cat([torch.cat([part.reshape(-1, part.shape[-1]) for part in each]) for each in levels], dim=1)
+        grid = None
+        if "image_grid_thw" in inputs:
+            grid = (inputs["image_grid_thw"][0, 1:] // model.config.vision_config.spatial_merge_size).tolist()
+        return Features(vectors.to("cpu", torch.float32).numpy(), grid)
 
     def check(self, tensors: Mapping[str, torch.Tensor]) -> None:
         for name, tensor in tensors.items():
@@ -66,6 +72,8 @@ def _without_decoder(config: Any) -> Any:
     text.pad_token_id = text.bos_token_id = text.eos_token_id = None
     if getattr(text, "layer_types", None):
         text.layer_types = []
+    if config.model_type == "gemma4":
+        config.audio_config, text.hidden_size_per_layer_input, text.num_kv_shared_layers = None, 0, 0
     config.tie_word_embeddings = text.tie_word_embeddings = False
     if "pad_token_id" in vars(config):
         config.pad_token_id = None

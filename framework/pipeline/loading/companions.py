@@ -1,6 +1,7 @@
 """What comes with a model's weights: its tokenizer, its generation config and, if it sees, its image processor."""
 
 import copy
+import pkgutil
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,20 @@ from framework.pipeline.loading.checkpoint import Checkpoint
 from framework.pipeline.loading.tokenizers import given_tokenizer
 from framework.pipeline.vision.pixels import has_pillow
 from framework.pipeline.vision.prompts import ImagePrompts
+
+_QWEN_IMAGES = "qwen2_vl.image_processing_pil_qwen2_vl:Qwen2VLImageProcessorPil"
+_QWEN3 = "qwen3_vl.processing_qwen3_vl:Qwen3VLProcessor", _QWEN_IMAGES
+# The classes of processors that also take videos, and of their image processors.
+_WITH_VIDEO = {
+    "qwen2_5_vl": ("qwen2_5_vl.processing_qwen2_5_vl:Qwen2_5_VLProcessor", _QWEN_IMAGES),
+    "qwen3_vl": _QWEN3,
+    "qwen3_5": _QWEN3,
+    "qwen3_5_moe": _QWEN3,
+    "gemma4": (
+        "gemma4.processing_gemma4:Gemma4Processor",
+        "gemma4.image_processing_pil_gemma4:Gemma4ImageProcessorPil",
+    ),
+}
 
 
 class Companions(NamedTuple):
@@ -45,11 +60,24 @@ def _processor(origin: Checkpoint | Any, options: LocalOptions, config: Any) -> 
     try:
         if config.model_type in ("idefics3", "smolvlm"):
             return _idefics3_processor(origin)
+        if config.model_type in _WITH_VIDEO:
+            return _processor_without_video(origin, config.model_type)
         return AutoProcessor.from_pretrained(
             **origin.source, backend="pil"
         )  # so the pixels are the same with torchvision
     except Exception as error:
         return UnsupportedError(f"the image processor of {origin.name} did not load: {one_line(error)}")
+
+
+def _processor_without_video(checkpoint: Checkpoint, model_type: str) -> Any:
+    """Put together here, since a video processor needs torchvision."""
+    from transformers import AutoTokenizer
+
+    whole, images = (pkgutil.resolve_name(f"transformers.models.{name}") for name in _WITH_VIDEO[model_type])
+    parts = dict.fromkeys(whole.get_attributes())
+    parts["image_processor"] = images.from_pretrained(**checkpoint.source)
+    parts["tokenizer"] = AutoTokenizer.from_pretrained(**checkpoint.source)
+    return type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})(**parts)
 
 
 def _idefics3_processor(checkpoint: Checkpoint) -> Any:

@@ -182,7 +182,8 @@ class CacheReader {
   Index blocks_before(const Item& item, Index span) const {
     const Index first = item.first_span * kSpan / cache.block_size;
     if (span < item.last_span) return span * kSpan / cache.block_size - first;
-    return ceil_div(std::min(item.first_position + item.tokens, span * kSpan), cache.block_size) - first;
+    const Index end = std::max(item.first_position + item.tokens, item.seen_until);
+    return ceil_div(std::min(end, span * kSpan), cache.block_size) - first;
   }
 
   Index list_reads(const Item& item) {
@@ -243,7 +244,7 @@ class CacheReader {
     runtime.isa.attend_span({cache.head(op.layer, item.head), cache.table(*item.chunk).data(), span,
                              item.first_position, item.tokens, group, op.window, op.scale, op.softcap, scratch.queries,
                              scratch.scores, partials, padded_head_dim, partial_stride, ahead_of(span),
-                             ahead_of(span + 1), op.latent, scratch.widened});
+                             ahead_of(span + 1), op.latent, scratch.widened, item.seen_until});
     return partials;
   }
 

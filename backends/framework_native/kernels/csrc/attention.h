@@ -45,6 +45,7 @@ struct Attention {
   bool only_selected = false;  // whether the other rows of the output are never read
   Vector sinks = {};           // for each query head, the score of a position that has no value
   Index latent = 0;            // the width of the latent, where LatentWrite filled the cache
+  bool bidirectional = false;  // whether the rows of an Embedded see each other
 
   void check() const;
   void run(Runtime& runtime, const ForwardBatch& batch) const;

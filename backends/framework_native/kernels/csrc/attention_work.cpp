@@ -59,6 +59,18 @@ std::vector<std::vector<Part*>> group_by_prefix(std::vector<Part>& parts, const 
   return groups;
 }
 
+// Cuts the item at the next edge of an image, and lets it see all of the one that it is in.
+void fit_to_images(Item& item) {
+  for (const Embedded& each : item.chunk->embedded) {
+    const Index end = each.position + each.rows;
+    require(end <= item.chunk->first_position + Index(item.chunk->tokens.size()), "an image reaches past its chunk");
+    if (each.position <= item.first_position && item.first_position < end) item.seen_until = end;
+    for (Index edge : {each.position, end}) {
+      if (edge > item.first_position) item.tokens = std::min(item.tokens, edge - item.first_position);
+    }
+  }
+}
+
 }  // namespace
 
 AttentionWork::AttentionWork(const Attention& op, const ForwardBatch& batch, Index most_tokens)
@@ -79,11 +91,13 @@ AttentionWork::AttentionWork(const Attention& op, const ForwardBatch& batch, Ind
   }
   for (const Part& part : parts) {
     for (Index head = 0; head < op.cache->heads; head++) {
-      for (Index first = 0; first < part.tokens; first += most_tokens) {
+      for (Index first = 0; first < part.tokens; first += own.back().tokens) {
         const Index position = part.first_position + first, tokens = std::min(most_tokens, part.tokens - first);
         const Index first_span = op.window ? std::max<Index>(0, position + 1 - op.window) / kSpan : part.shared_spans;
-        own.push_back({part.chunk, part.first_row + first, tokens, position, head, first_span,
-                       ceil_div(position + tokens, kSpan), part.shared_spans > 0});
+        Item item = {part.chunk, part.first_row + first, tokens, position, head, first_span, 0, part.shared_spans > 0};
+        if (op.bidirectional) fit_to_images(item);
+        item.last_span = ceil_div(std::max(position + item.tokens, item.seen_until), kSpan);
+        own.push_back(item);
       }
     }
   }

@@ -14,6 +14,7 @@ struct Item {
   Index first_position, head;
   Index first_span, last_span;
   bool resumes = false;  // from the totals that a shared item left
+  Index seen_until = 0;  // the end of the bidirectional image that its tokens are in
 };
 
 struct AttentionWork {

@@ -10,7 +10,7 @@ namespace infer {
 
 class Adapter;
 
-// Vectors that stand in for the embeddings of consecutive tokens.
+// Vectors that stand in for the embeddings of consecutive tokens. Each may be followed by more levels of that width.
 struct Embedded {
   Index position, rows, width;
   const float* vectors;
@@ -24,15 +24,20 @@ struct Chunk {
   std::vector<Embedded> embedded = {};
   const Adapter* adapter = nullptr;
 
-  // Null where the token's own embedding is meant.
-  const float* vector_at(Index position) const {
+  // Both are null where the token's own embedding is meant.
+  const Embedded* embedded_at(Index position) const {
     for (const Embedded& each : embedded) {
-      const Index row = position - each.position;
-      if (0 <= row && row < each.rows) return each.vectors + row * each.width;
+      if (each.position <= position && position < each.position + each.rows) return &each;
     }
     return nullptr;
   }
+  const float* vector_at(Index position) const {
+    const Embedded* own = embedded_at(position);
+    return own ? own->vectors + (position - own->position) * own->width : nullptr;
+  }
 };
+
+constexpr Index kRopeAxes = 3;
 
 // The chunks' tokens, in order, are the rows of the activations.
 struct ForwardBatch {
@@ -65,6 +70,7 @@ struct ForwardBatch {
   std::vector<Row> rows;
   std::vector<Index> first_rows;  // of each chunk
   std::vector<Group> groups, selected_groups;
+  std::vector<int32_t> rope_offsets;  // [row][kRopeAxes], which M-RoPE adds to positions; empty: all zero
 
  private:
   static void add_row(std::vector<Group>& groups, const Adapter* adapter, int32_t row) {

@@ -125,7 +125,8 @@ struct SpanTask {
   // With latents, how much of each is the value. Queries are then [dimension][rows, padded to kLineWords], and
   // `scores` has room for every row.
   Index latent;
-  float* widened;  // scratch for tile_rows latents
+  float* widened;        // scratch for tile_rows latents
+  Index seen_until = 0;  // every token sees up to this position, even past its own
 };
 
 // One token of a short convolution, on `count` of its channels.

@@ -23,6 +23,7 @@ using Tensor = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 using Floats = std::vector<float>;
 using Ids = std::vector<int32_t>;
 using Vectors = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using RopeOffsets = nb::ndarray<const int32_t, nb::shape<-1, kRopeAxes>, nb::c_contig, nb::device::cpu>;
 using ChunkFields = std::tuple<Index, Ids, std::vector<Ids>, std::vector<std::pair<Index, Vectors>>, nb::handle>;
 
 MatrixPart part_of(const Tensor& tensor, Index inputs, Storage storage) {
@@ -61,7 +62,7 @@ void add_delta(Adapter& adapter, const Matrix& matrix, const Vectors& down, cons
 
 // A chunk's adapter is None, or a key of `adapters`.
 void run_program(Program& program, std::vector<ChunkFields> fields, const std::vector<Index>& selected,
-                 const nb::dict& adapters) {
+                 const nb::dict& adapters, const std::vector<std::pair<Index, RopeOffsets>>& rope_offsets) {
   std::vector<Chunk> chunks;
   for (auto& [position, tokens, tables, embedded, adapter] : fields) {
     chunks.push_back({position, std::move(tokens), std::move(tables)});
@@ -71,7 +72,13 @@ void run_program(Program& program, std::vector<ChunkFields> fields, const std::v
     }
   }
   const nb::gil_scoped_release unlocked;
-  program.run(ForwardBatch(chunks, selected));
+  ForwardBatch batch(chunks, selected);
+  for (const auto& [row, offsets] : rope_offsets) {
+    require(0 <= row && row + offsets.shape(0) <= batch.rows.size(), "RoPE's offsets do not fit their step");
+    batch.rope_offsets.resize(batch.rows.size() * kRopeAxes);
+    std::copy_n(offsets.data(), offsets.size(), batch.rope_offsets.begin() + row * kRopeAxes);
+  }
+  program.run(batch);
 }
 
 }  // namespace
@@ -163,6 +170,7 @@ NB_MODULE(_cpu, module) {
               std::optional<Index> first_token, float scale, std::optional<Index> stand_in) {
              program.embed(output, tokens, positions.value_or(nullptr), first_token, scale, stand_in);
            })
+      .def("add_embedded", &Program::add_embedded)
       .def("angles", &Program::angles)
       .def("linear",
            [](Program& program, Rows output, Rows input, const Matrix& matrix, std::optional<Norm> norm,
@@ -191,9 +199,10 @@ NB_MODULE(_cpu, module) {
       .def(
           "attend",
           [](Program& program, Rows output, const KvCache& cache, Index layer, Rows queries, Index query_heads,
-             Index window, float scale, float softcap, std::optional<Vector> sinks, Index latent, bool only_selected) {
+             Index window, float scale, float softcap, std::optional<Vector> sinks, Index latent, bool bidirectional,
+             bool only_selected) {
             program.attend({output, queries, &cache, layer, query_heads, window, scale, softcap, only_selected,
-                            sinks.value_or(Vector{}), latent});
+                            sinks.value_or(Vector{}), latent, bidirectional});
           },
           nb::keep_alive<1, 3>())
       .def(
@@ -241,5 +250,5 @@ NB_MODULE(_cpu, module) {
       .def("cap", &Program::cap)
       .def("select", &Program::select)
       .def("call", &Program::call)
-      .def("run", run_program);
+      .def("run", run_program, nb::arg(), nb::arg(), nb::arg(), nb::arg("rope_offsets") = nb::tuple());
 }

@@ -42,7 +42,7 @@ void Program::embed(Rows output, const Matrix& tokens, const Matrix* positions, 
   add(output, [=, this, &tokens](const ForwardBatch& batch, Index rows) {
     for (const Chunk& chunk : batch.chunks) {
       for (const Embedded& each : chunk.embedded)
-        require(stand_in || each.width == output.width, "an embedding has another width");
+        require(stand_in || (each.width > 0 && each.width % output.width == 0), "an embedding has another width");
     }
     for (const ForwardBatch::Row& row : batch.rows) {
       require(0 <= row.token && (first_token || row.token < tokens.outputs || row.chunk->vector_at(row.position)),
@@ -64,14 +64,18 @@ void Program::embed(Rows output, const Matrix& tokens, const Matrix* positions, 
   });
 }
 
-void Program::angles(Rows output, const std::vector<float>& frequencies, float scale) {
+void Program::angles(Rows output, const std::vector<float>& frequencies, float scale, const std::vector<Index>& axes) {
   const Index half = frequencies.size();
   require(!output.selected && output.width == 2 * half, "the frequencies do not fit their output");
+  require(axes.empty() || Index(axes.size()) == half, "each frequency needs an axis");
+  for (Index axis : axes) require(0 <= axis && axis < kRopeAxes, "an axis does not exist");
   add(output, [=, this](const ForwardBatch& batch, Index rows) {
     runtime.pool.for_each(rows, [&](Index row, int) {
+      const bool is_moved = !axes.empty() && !batch.rope_offsets.empty();
       for (Index at = 0; at < half; at++) {
+        const Index offset = is_moved ? batch.rope_offsets[row * kRopeAxes + axes[at]] : 0;
         // The angle is rounded to float, as it was when the model was trained.
-        const Rotation rotation = exact_rotation(float(batch.rows[row].position) * frequencies[at]);
+        const Rotation rotation = exact_rotation(float(batch.rows[row].position + offset) * frequencies[at]);
         output[row][at] = float(rotation.cosine) * scale;
         output[row][half + at] = float(rotation.sine) * scale;
       }

@@ -26,7 +26,10 @@ class Program {
   void embed(Rows output, const Matrix& tokens, const Matrix* positions, std::optional<Index> first_token = {},
              float scale = 1, std::optional<Index> stand_in = {});
   // The cosines and sines of each token's position times the frequencies, times `scale`.
-  void angles(Rows output, const std::vector<float>& frequencies, float scale);
+  // With `axes`, one for each frequency, the position is moved by the batch's offset on that axis.
+  void angles(Rows output, const std::vector<float>& frequencies, float scale, const std::vector<Index>& axes = {});
+  // Adds that level of its chunk's vector to each row that has one, in place.
+  void add_embedded(Rows rows, Index level);
   // activation(norm(input) x matrix + bias) + residual; `residual` may be empty.
   void linear(Rows output, Rows input, const Matrix& matrix, const Norm& norm, Activation activation, Rows residual);
   // norm(input) + residual; `residual` may be empty.

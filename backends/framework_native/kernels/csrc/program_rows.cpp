@@ -6,6 +6,20 @@
 
 namespace infer {
 
+void Program::add_embedded(Rows rows, Index level) {
+  require(level >= 0, "a level does not exist");
+  add(rows, [=](const ForwardBatch& batch, Index height) {
+    for (Index row = 0; row < height; row++) {
+      const auto [chunk, token, position] = batch.rows.at(rows.selected ? batch.selected[row] : row);
+      if (const Embedded* own = chunk->embedded_at(position)) {
+        require((level + 1) * rows.width <= own->width, "an embedding lacks a level");
+        const float* addend = chunk->vector_at(position) + level * rows.width;
+        std::transform(rows[row], rows[row] + rows.width, addend, rows[row], std::plus());
+      }
+    }
+  });
+}
+
 void Program::position_scales(Rows output, float beta, Index period) {
   require(!output.selected && output.width == 1 && period > 0, "the positions' scales do not fit their output");
   add(output, [=](const ForwardBatch& batch, Index rows) {

@@ -59,10 +59,11 @@ class TritonAttention:
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
             output = queries.new_empty(*queries.shape[:2], attention.latent or queries.shape[2])
+            seen_until = batch.seen_until if attention.bidirectional else None
             if layout.decodes:
-                self._launch(queries, keys, values, output, attention, batch.decodes, 1)
+                self._launch(queries, keys, values, output, attention, batch.decodes, 1, seen_until)
             if longest:
-                self._launch(queries, keys, values, output, attention, batch.prefills, longest)
+                self._launch(queries, keys, values, output, attention, batch.prefills, longest, seen_until)
             return output
 
         return attend
@@ -76,6 +77,7 @@ class TritonAttention:
         attention: Attention,
         chunks: Chunks,
         most_tokens: int,
+        seen_until: Tensor | None,
     ) -> None:
         kv_heads, size, (count, table_width) = keys.shape[1], output.shape[2], chunks.tables.shape
         rotary = queries.shape[2] - size  # what a latent's key has more than its value
@@ -102,6 +104,7 @@ class TritonAttention:
             queries,
             keys,
             values,
+            seen_until,
             chunks.tables,
             table_width,
             splits,
@@ -134,6 +137,7 @@ def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    seen_until: tl.tensor,
     tables: tl.tensor,
     table_width: tl.tensor,
     splits: tl.tensor,
@@ -175,6 +179,9 @@ def _attend(
     # Nothing before `begin` is read: those blocks may have gone to another sequence.
     begin = _window_start(first_position + first_query // GROUP, WINDOW)
     end = first_position + tl.minimum(count, (first_query + TILE_QUERIES - 1) // GROUP + 1)
+    if seen_until is not None:
+        image_ends = tl.load(seen_until + first_row + tokens, mask=tokens < count, other=0)
+        end = tl.maximum(end, tl.max(image_ends))
     table = tables + chunk.to(tl.int64) * table_width
     for partial in range(split, used_partials, splits):
         start = tl.maximum(begin // TILE_KEYS * TILE_KEYS, tl.where(partial > 0, (first_span + partial) * SPAN, 0))
@@ -206,6 +213,8 @@ def _attend(
                 scores = SOFTCAP * _LOG2_E * (2 * tl.sigmoid(scores * (scale * (2 / SOFTCAP))) - 1)
             distances = first_position + tokens - positions[None, :]
             seen = distances >= 0
+            if seen_until is not None:
+                seen = seen | (positions[None, :] < image_ends)
             if WINDOW is not None:
                 seen = seen & (distances < WINDOW)
             scores = tl.where(seen, scores, float("-inf"))

@@ -16,7 +16,7 @@ import numpy as np
 from torch import Tensor
 
 from framework_native.kernels.cuda.gpu import Ints
-from framework_native.scheduling.plan import StepPlan
+from framework_native.scheduling.plan import ROPE_AXES, StepPlan
 
 # Each pair of a row count and a table width is a CUDA graph. Few rows wait on the weights, so padding them is free.
 _ROW_BUCKETS = (1, 4, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192, 16384, 32768)
@@ -77,9 +77,10 @@ class Layout(NamedTuple):
         return cls(paged, rows, rows, rows, width)
 
     def sizes(self) -> list[int]:
-        """Of the buffer's sections: the eight that `_Shared` names, then three for each cache group."""
+        """Of the buffer's sections: those that `_Shared` names, then three for each cache group."""
         rows, decodes, prefills = self.rows, self.decodes, len(self.prefills)
         sizes = [rows, rows, self.selected, rows * self.adapted, decodes + 1, decodes, prefills + 1, prefills]
+        sizes += rows * ROPE_AXES, rows
         for paged in self.paged:
             sizes += (rows, decodes * self.decode_width, prefills * self.prefill_width) if paged else (rows, rows, rows)
         return sizes
@@ -103,6 +104,7 @@ class PagedBatch(NamedTuple):
     slots: Tensor  # where each row's key and value go, counted over all pages; -1 for padding
     decodes: Chunks
     prefills: Chunks
+    seen_until: Tensor  # for each row, the position after its image, or 0
 
 
 class StateBatch(NamedTuple):
@@ -126,6 +128,8 @@ class _Shared(NamedTuple):
     decode_lengths: Any
     prefill_starts: Any
     prefill_lengths: Any
+    rope_offsets: Any
+    seen_until: Any
 
 
 def _cut(buffer: Any, layout: Layout) -> tuple[_Shared, list[list[Any]]]:
@@ -139,6 +143,7 @@ class Batch(NamedTuple):
     positions: Tensor
     selected: Tensor
     adapters: Tensor  # each row's slot, or -1; empty unless the layout is `adapted`
+    rope_offsets: Tensor  # [row, axis]
     paged: dict[int, PagedBatch]  # by cache group
     states: dict[int, StateBatch]
     embedded: tuple[Tensor, Tensor] | None = None  # some rows, and the vectors that stand in for their tokens
@@ -146,7 +151,8 @@ class Batch(NamedTuple):
     @classmethod
     def within(cls, buffer: Tensor, layout: Layout) -> "Batch":
         shared, groups = _cut(buffer, layout)
-        batch = cls(layout, shared.tokens, shared.positions, shared.selected, shared.adapters, {}, {})
+        offsets = shared.rope_offsets.view(-1, ROPE_AXES)
+        batch = cls(layout, shared.tokens, shared.positions, shared.selected, shared.adapters, offsets, {}, {})
         for group, sections in enumerate(groups):
             if not layout.paged[group]:
                 targets, sources, offsets = sections
@@ -162,6 +168,7 @@ class Batch(NamedTuple):
                     shared.prefill_lengths,
                     prefills.view(len(layout.prefills), layout.prefill_width),
                 ),
+                shared.seen_until,
             )
         return batch
 
@@ -225,6 +232,9 @@ def pack(
     shared.selected[: len(plan.logit_rows)] = places[plan.logit_rows]
     for given, _ in plan.embedded_rows():
         shared.tokens[places[given]] = 0
+        shared.seen_until[places[given]] = positions[places[given[-1]]] + 1
+    for row, moves in plan.rope_offsets:
+        shared.rope_offsets.reshape(-1, ROPE_AXES)[places[row : row + len(moves)]] = moves
     if layout.adapted:
         slots = np.array([-1 if digest is None else (adapter_slots or {})[digest] for digest in adapters])
         shared.adapters[:rows] = slots[owners]

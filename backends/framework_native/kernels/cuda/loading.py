@@ -158,7 +158,7 @@ def _run_one_token(runner: CudaRunner, cache: CacheLayout) -> None:
 
 def _run_largest_step(runner: CudaRunner, cache: CacheLayout, blueprint: Blueprint, sequences: int) -> None:
     """The most rows and the most draws. Longer texts take no more: attention's buffers are fixed."""
-    rows = min(blueprint.max_tokens, sequences * blueprint.context)
+    rows = min(blueprint.max_rows, sequences * blueprint.context)
     lengths = [rows // sequences + (index < rows % sequences) for index in range(sequences)]
     plan = StepPlan([_trial_chunk(length, cache) for length in lengths])
     plan.logit_rows.extend(range(sequences))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from framework_native.kernels.cuda import elementwise, experts, rowwise
 from framework_native.kernels.cuda.adapters import Adapters
-from framework_native.kernels.cuda.attention import Attend, AttentionKernels
+from framework_native.kernels.cuda.attention import Attend, AttentionKernels, TritonAttention
 from framework_native.kernels.cuda.batch import Batch
 from framework_native.kernels.cuda.cache import Cache
 from framework_native.kernels.cuda.grouped import Groups
@@ -43,6 +43,7 @@ class Toolkit:
     attention: AttentionKernels
     matmuls: Matmuls
     frequencies: dict[Rope, Tensor] = field(default_factory=dict)
+    axes: dict[Rope, Tensor] = field(default_factory=dict)
 
 
 class CudaOperations:
@@ -75,14 +76,28 @@ class CudaOperations:
             rows *= scale
         if self._batch.embedded is not None and stand_in is None:
             places, vectors = self._batch.embedded
+            vectors = vectors[:, : rows.shape[1]]
             rows[places] = torch.zeros_like(vectors) if first_token else vectors
         return Stream(rows, None if positions is None else positions.weight.index_select(0, self._batch.positions))
+
+    def add_embedded(self, rows: Stream, level: int) -> Stream:
+        if self._batch.embedded is None:
+            return rows
+        (places, vectors), width = self._batch.embedded, rows.rows.shape[1]
+        added = vectors.new_zeros(len(self._batch.tokens), width)
+        added[places] = vectors.split(width, dim=1)[level]
+        return Stream(rows.sum() + (added.index_select(0, self._batch.selected) if self._selected else added))
 
     def angles(self, rope: Rope) -> Tensor:
         positions, known = self._batch.positions, self._toolkit.frequencies
         if (frequencies := known.get(rope)) is None:
             frequencies = known[rope] = torch.tensor(rope.frequencies, dtype=torch.float32, device=positions.device)
-        angles = positions[:, None] * frequencies
+        positions = positions[:, None]
+        if rope.axes:
+            if (axes := self._toolkit.axes.get(rope)) is None:
+                axes = self._toolkit.axes[rope] = torch.tensor(rope.axes, device=positions.device)
+            positions = positions + self._batch.rope_offsets.index_select(1, axes)
+        angles = positions * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.scale)
 
     def linear(
@@ -124,9 +139,14 @@ class CudaOperations:
         return write_latent(absorbed, rotary, latents, angles, interleaved, batch, keys, self._cache.block_size)
 
     def attend(self, queries: Tensor, attention: Attention) -> Tensor:
-        if (group := attention.cache.group) not in self._attends:
-            self._attends[group] = self._toolkit.attention.for_step(self._batch.paged[group])
-        return self._attends[group](queries, *self._cache.keys_and_values[attention.cache], attention).flatten(1)
+        kernels, group = self._toolkit.attention, attention.cache.group
+        cached = self._cache.keys_and_values[attention.cache]
+        if attention.bidirectional and self._batch.embedded is not None and not isinstance(kernels, TritonAttention):
+            own = TritonAttention(self._cache.block_size, batch_invariant=False)  # xformers has no such mask
+            return own.for_step(self._batch.paged[group])(queries, *cached, attention).flatten(1)
+        if group not in self._attends:
+            self._attends[group] = kernels.for_step(self._batch.paged[group])
+        return self._attends[group](queries, *cached, attention).flatten(1)
 
     def short_conv(self, rows: Tensor, convolution: Convolution) -> Tensor:
         batch, states = self._batch.states[convolution.cache.group], self._cache.states[convolution.cache]

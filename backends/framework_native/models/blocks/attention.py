@@ -21,6 +21,7 @@ class SelfAttention(Block):
     scale: float | None = None  # of the scores; by default 1 / sqrt(head_dim)
     window: int | None = None  # how many positions a token sees, its own included
     softcap: float | None = None
+    image_span: int = 0  # if an image's tokens attend to each other in both directions, the most that it may have
     gated: bool = False  # each head's queries are followed by as many gates, whose sigmoids multiply its result
     norm: str | None = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one that holds all three
@@ -151,6 +152,7 @@ class SelfAttention(Block):
             query_norm=None if self.norms_span_heads else self.load_norm(loader, self.query_norm, self.head_dim),
             key_norm=None if self.norms_span_heads else self.load_norm(loader, self.key_norm, self.head_dim),
             sinks=sinks,
+            bidirectional=self.image_span > 0 and loader.model.takes_images,  # prompt_embeds are causal
         )
 
     def _load_out(self, loader: Loader, out: Linear) -> Callable[[Operations, Rows, Rows], Rows]:

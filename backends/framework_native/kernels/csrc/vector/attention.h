@@ -51,7 +51,8 @@ struct Range {
 
 INLINE Range visible_to_token(const SpanTask& task, Index token) {
   const Index end = task.first_position + token + 1 - task.span * kSpan;
-  return {task.window ? least(most(end - task.window, 0), kSpan) : 0, least(most(end, 0), kSpan)};
+  const Index last = most(end, task.seen_until - task.span * kSpan);
+  return {task.window ? least(most(end - task.window, 0), kSpan) : 0, least(most(last, 0), kSpan)};
 }
 
 // Where the keys and values that a task can see lie.
