@@ -110,6 +110,8 @@ def test_a_workbook_gives_its_table_with_its_types(tmp_path):
         ("Сколько будет два плюс два? Объясните ответ", "cp1251", True),
         ("日本の首都はどこですか。", "cp932", True),
         ("Où est la bibliothèque ? Très près", "cp1252", False),
+        ("Größe", "mac_roman", False),
+        ("café", "cp850", False),
         ("Kolik stojí čaj? Děkuji", "cp1250", False),
         ("中国的首都是哪里", "gbk", False),
     ],

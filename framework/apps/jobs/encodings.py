@@ -6,7 +6,6 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Iterator
-from typing import Any
 
 from framework.apps.jobs.text import MAX_ROW_LENGTH, is_undecoded
 from framework.contract.errors import InvalidRequestError
@@ -16,7 +15,9 @@ _WINDOWS = [f"cp{number}" for number in (1252, 1250, 1251, *range(1253, 1259), 8
 _OTHERS = ["mac_roman", "cp850"]
 _CHAOS_MARGIN = 0.1
 _SAMPLE_BYTES = 1 << 16
-_FOREIGN_RUN = re.compile(r"[^\0-\u036f\u1e00-\u2bff\ufb00-\ufb06]+")  # neither Latin letters nor symbols
+_FOREIGN = r"[^\0-\u036f\u1e00-\u2bff\ufb00-\ufb06]"  # neither a Latin letter nor a symbol
+_FOREIGN_RUN, _FOREIGN_TEXT = re.compile(_FOREIGN + "+"), re.compile(f"(?:{_FOREIGN} ?){{8}}")
+_RARE_IN_WINDOWS = re.compile(rb"[\x81-\x84\x86-\x90\x98\x9a\x9b\x9d-\x9f]")  # the others keep accented letters here
 
 
 def require_known(encoding: str) -> None:
@@ -74,18 +75,15 @@ def _non_ascii_lines(stream: io.BufferedReader) -> Iterator[tuple[int, bytes]]:
 def _plausible(sample: bytes) -> list[str]:
     from charset_normalizer import from_bytes
 
-    def matches(encodings: list[str]) -> list[Any]:
-        found = from_bytes(sample, cp_isolation=encodings, preemptive_behaviour=False, enable_fallback=False)
-        return [each for each in found if not _only_spoils_latin_words(str(each))]
-
-    windows = matches(_WINDOWS)
-    least = min((each.chaos for each in windows), default=1.0)
-    kept = [each for each in windows if each.chaos <= least + _CHAOS_MARGIN]
-    kept += [each for each in matches(_OTHERS) if each.chaos < least]
+    found = from_bytes(sample, cp_isolation=_WINDOWS, preemptive_behaviour=False, enable_fallback=False)
+    matches = [each for each in found if not _only_spoils_latin_words(str(each))]
+    least = min((each.chaos for each in matches), default=1.0)
+    kept = [each for each in matches if each.chaos <= least + _CHAOS_MARGIN]
     names = {name for each in kept for name in each.could_be_from_charset}
-    # Where even the best reading is messy, the true one may be missing.
-    is_clean = any(each.chaos <= _CHAOS_MARGIN for each in kept)
-    return [name for name in _WINDOWS + _OTHERS if name in names and is_clean]
+    # Only a text in another script, and more than a word of it, rules out the Western encodings.
+    if least > _CHAOS_MARGIN or not any(_FOREIGN_TEXT.search(str(each)) for each in kept):
+        names |= {"cp1252", *(_OTHERS if not kept or _RARE_IN_WINDOWS.search(sample) else ())}
+    return [name for name in _WINDOWS + _OTHERS if name in names]
 
 
 def _only_spoils_latin_words(text: str) -> bool:
