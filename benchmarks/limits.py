@@ -20,7 +20,7 @@ class Shape:
     body_weights: int
     head_weights: int
     kv_values: int  # of one token, over all layers
-    attention_products: int  # for one pair of positions
+    attention_multiply_adds: int  # for one pair of positions
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -39,14 +39,14 @@ class Shape:
         return 2 * (self.body_weights + self.head_weights)
 
     def fastest_run(self, workload: Workload, bytes_per_second: float, flops: float) -> Run:
-        """Each step takes the longer of reading its weights and cache once, and doing its products."""
+        """Each step takes the longer of reading its weights and cache once, and doing its matmuls."""
         assert workload.prompt_tokens is not None
 
         def step(new: int, cached: int) -> float:
             pairs = new * cached + new * (new + 1) // 2
-            products = new * self.body_weights + self.head_weights + pairs * self.attention_products
+            multiply_adds = new * self.body_weights + self.head_weights + pairs * self.attention_multiply_adds
             read = self.weight_bytes + 2 * workload.requests * cached * self.kv_values
-            return max(read / bytes_per_second, 2 * workload.requests * products / flops)
+            return max(read / bytes_per_second, 2 * workload.requests * multiply_adds / flops)
 
         first = step(workload.prompt_tokens, 0)
         rest = sum(step(1, workload.prompt_tokens + done) for done in range(workload.output_tokens - 1))

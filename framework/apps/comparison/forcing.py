@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from framework.apps.comparison.contender import Contender
-from framework.apps.reporting.traces import PLAIN_SAMPLING, Step, steps_of
+from framework.apps.reporting.traces import PLAIN_SAMPLING, TracedToken, steps_of
 from framework.contract.errors import InferError, UnsupportedError
 from framework.contract.requests import InferRequest, RequestConfig
 from framework.contract.responses import ChatCompletionResponse, Score
@@ -71,7 +71,7 @@ def has_exact_logprobs(response: ChatCompletionResponse) -> bool:
     return not {"logprobs", "top_logprobs", "logprobs_mode"} & set(response.inexact)
 
 
-def raw_steps(outcome: ChatCompletionResponse | InferError) -> list[Step]:
+def raw_steps(outcome: ChatCompletionResponse | InferError) -> list[TracedToken]:
     if isinstance(outcome, InferError) or not has_exact_logprobs(outcome):
         return []
     return [step for step in steps_of(outcome) if isinstance(step.key, int)]
@@ -93,7 +93,7 @@ class _Forcing:
         ids = [*(self.context.prompt_token_ids or ()), *self.tokens[:position]]
         return InferRequest(prompt_token_ids=ids, adapter=self.context.adapter)
 
-    def advance(self, steps: Sequence[Step]) -> None:
+    def advance(self, steps: Sequence[TracedToken]) -> None:
         if not steps:
             self.logprobs.append(None)
         start = len(self.logprobs)

@@ -8,7 +8,7 @@ from typing import Any
 from framework.apps.comparison.contender import Contender
 from framework.apps.comparison.forcing import forced_logprobs, has_exact_logprobs
 from framework.apps.comparison.results import distance
-from framework.apps.reporting.traces import Step, bytes_of, keys_of, shared_length, steps_of
+from framework.apps.reporting.traces import TracedToken, bytes_of, keys_of, shared_length, steps_of
 from framework.contract.capabilities import NEUTRAL_VALUES
 from framework.contract.requests import InferRequest
 from framework.contract.responses import ChatCompletionResponse
@@ -18,7 +18,7 @@ from framework.contract.responses import ChatCompletionResponse
 class Run:
     side: Contender
     response: ChatCompletionResponse
-    steps: list[Step]
+    steps: list[TracedToken]
     adapter: str | None = None
     # For each side's name, the raw logprob that it gives each of these tokens.
     logprobs: dict[str, list[float | None]] = field(default_factory=dict)

@@ -5,7 +5,14 @@ from typing import Any, TypeVar, cast
 
 from framework.apps.conformance.outcomes import Broken, Drift, NearTie, Unobservable, expect
 from framework.apps.reporting.rounding import tolerance_for, widened
-from framework.apps.reporting.traces import LOGPROB_WISHES, PLAIN_SAMPLING, Step, keys_of, shared_length, steps_of
+from framework.apps.reporting.traces import (
+    LOGPROB_WISHES,
+    PLAIN_SAMPLING,
+    TracedToken,
+    keys_of,
+    shared_length,
+    steps_of,
+)
 from framework.contract.errors import BatchError, InferError, InvalidRequestError, UnsupportedError
 from framework.contract.requests import InferRequest, RequestConfig
 from framework.contract.responses import ChatCompletionResponse, ChatCompletionStreamResponse
@@ -220,7 +227,7 @@ class Subject:
             first_reason, self.inexact = excused[0]
             raise first_reason
 
-    def replayed_steps(self, response: ChatCompletionResponse) -> list[Step | None]:
+    def replayed_steps(self, response: ChatCompletionResponse) -> list[TracedToken | None]:
         """What a plain request makes of each prefix of the answer, given as ids; None where it is refused."""
         prompt, written = response.prompt_token_ids, response.choices[0].token_ids
         if not (self.takes_ids and prompt and written):
@@ -233,7 +240,7 @@ class Subject:
             replies = [self.infer([each], config)[0] if self._takes(each, config) else None for each in prefixes]
         return [steps[0] if reply and (steps := steps_of(reply)) else None for reply in replies]
 
-    def plain_steps(self, request: InferRequest, response: ChatCompletionResponse) -> Sequence[Step | None]:
+    def plain_steps(self, request: InferRequest, response: ChatCompletionResponse) -> Sequence[TracedToken | None]:
         """The same, or with no ids the baseline's steps, up to where the answer leaves it."""
         steps = steps_of(self.baseline(request))
         return self.replayed_steps(response) or steps[: shared_length(keys_of(steps), keys_of(steps_of(response))) + 1]

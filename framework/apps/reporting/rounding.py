@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from statistics import median_low
 
-from framework.apps.reporting.traces import Step
+from framework.apps.reporting.traces import TracedToken
 from framework.contract.base import BaseInferEngine
 from framework.contract.errors import InvalidRequestError
 from framework.runtime.bare import as_engine
@@ -24,7 +24,7 @@ def tolerance_for(given: float | None, *engines: BaseInferEngine) -> float:
     return float(given)
 
 
-def widened(tolerance: float, steps: Iterable[Step]) -> float:
+def widened(tolerance: float, steps: Iterable[TracedToken]) -> float:
     """Makes room for large logits held in bfloat16: GPT-2's lie near -100, where it has only halves."""
     spacings = [_logit_spacing(list(step.top.values())) for step in steps if len(step.top) >= 5]
     if tolerance < _OTHERWISE or not spacings:

@@ -24,7 +24,7 @@ PLAIN_SAMPLING: dict[str, Any] = {"temperature": 0.0} | {
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class TracedToken:
     key: TokenKey
     logprob: float | None = None
     top: dict[TokenKey, float] = field(default_factory=dict)  # best first
@@ -42,11 +42,11 @@ def bytes_of(entry: Any) -> bytes:
     return bytes(entry.bytes) if entry.bytes else str(entry.token).encode(errors="replace")
 
 
-def steps_of(response: ChatCompletionResponse, *, by_bytes: bool = False) -> list[Step]:
+def steps_of(response: ChatCompletionResponse, *, by_bytes: bool = False) -> list[TracedToken]:
     """The first choice's tokens. Empty where the backend reports only text."""
     choice = response.choices[0]
     if choice.logprobs is None or not choice.logprobs.content:
-        return [] if by_bytes else [Step(token_id) for token_id in choice.token_ids or ()]
+        return [] if by_bytes else [TracedToken(token_id) for token_id in choice.token_ids or ()]
 
     def key(entry: Any) -> TokenKey:
         return bytes_of(entry) if by_bytes or entry.token_id is None else int(entry.token_id)
@@ -56,11 +56,11 @@ def steps_of(response: ChatCompletionResponse, *, by_bytes: bool = False) -> lis
         top: dict[TokenKey, float] = {}
         for candidate in sorted(entry.top_logprobs, key=lambda each: -each.logprob):
             top.setdefault(key(candidate), candidate.logprob)
-        steps.append(Step(key(entry), entry.logprob, top))
+        steps.append(TracedToken(key(entry), entry.logprob, top))
     return steps
 
 
-def keys_of(steps: Iterable[Step]) -> list[TokenKey]:
+def keys_of(steps: Iterable[TracedToken]) -> list[TokenKey]:
     return [step.key for step in steps]
 
 

@@ -82,6 +82,6 @@ def torch_dtype(name: str, saved: "torch.dtype", device: "torch.device | str") -
 
     if name != "auto":
         return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
-    # On a CPU without instructions for them, 16-bit products are several times slower than float32.
+    # On a CPU without instructions for them, 16-bit matmuls are several times slower than float32.
     has_bf16 = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
     return saved if torch.device(device).type != "cpu" or (saved == torch.bfloat16 and has_bf16) else torch.float32

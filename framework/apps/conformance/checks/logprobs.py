@@ -1,4 +1,4 @@
-"""Logprobs. The reference is a plain greedy request, where every dialect reports the model's own."""
+"""Logprobs. The reference is a plain greedy request, where every server reports the model's own."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from framework.apps.conformance.check import check
 from framework.apps.conformance.checks.answers import token_count
 from framework.apps.conformance.outcomes import Unobservable, expect
 from framework.apps.conformance.subject import Subject
-from framework.apps.reporting.traces import Step, TokenKey, steps_of
+from framework.apps.reporting.traces import TokenKey, TracedToken, steps_of
 
 _OPTIONS = ("logprobs", "top_logprobs", "logprobs_mode")
 
@@ -101,17 +101,17 @@ def decoding_matches_prefill(subject: Subject) -> None:
         raise Unobservable("the engine does not take its own answer back as prompt ids")
     for at, (step, given) in enumerate(zip(steps_of(baseline), replayed, strict=True)):
         if given is not None:
-            likeliest = Step(step.key, step.logprob, dict(list(step.top.items())[:3]))
+            likeliest = TracedToken(step.key, step.logprob, dict(list(step.top.items())[:3]))
             _expect_logprobs(likeliest, given.top, subject.slack, f"while generating token {at}")
 
 
-def _reference(subject: Subject) -> Step:
+def _reference(subject: Subject) -> TracedToken:
     if not subject.has_candidates:
         raise Unobservable("the engine reports no top_logprobs")
     return steps_of(subject.first_token(subject.prompts[0]))[0]
 
 
-def _first_step(subject: Subject, **fields: Any) -> Step:
+def _first_step(subject: Subject, **fields: Any) -> TracedToken:
     candidates = {"logprobs": True, **subject.with_candidates}
     steps = steps_of(subject.ask(subject.prompts[0], max_tokens=1, **subject.seeded(1), **candidates, **fields))
     if not steps:
@@ -119,7 +119,7 @@ def _first_step(subject: Subject, **fields: Any) -> Step:
     return steps[0]
 
 
-def _expect_logprobs(step: Step, expected: Mapping[TokenKey, float], slack: float, when: str) -> None:
+def _expect_logprobs(step: TracedToken, expected: Mapping[TokenKey, float], slack: float, when: str) -> None:
     floor = min(expected.values())
     for key, value in {**step.top, step.key: step.logprob}.items():
         if value is None:

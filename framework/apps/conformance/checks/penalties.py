@@ -8,7 +8,7 @@ from typing import Any
 from framework.apps.conformance.check import check
 from framework.apps.conformance.outcomes import Unobservable, expect
 from framework.apps.conformance.subject import Subject, from_ids
-from framework.apps.reporting.traces import Step, TokenKey, keys_of, steps_of
+from framework.apps.reporting.traces import TokenKey, TracedToken, keys_of, steps_of
 from framework.contract.requests import InferRequest
 from framework.contract.responses import ChatCompletionResponse
 
@@ -96,7 +96,7 @@ def _expect_an_effect(
 
 def _against_plain(
     subject: Subject, request: InferRequest, response: ChatCompletionResponse
-) -> Iterator[tuple[Counter[TokenKey], TokenKey, Step]]:
+) -> Iterator[tuple[Counter[TokenKey], TokenKey, TracedToken]]:
     """Where the plain logprobs can be had: the tokens written so far, the one chosen, and those logprobs."""
     keys = keys_of(steps_of(response))
     for at, (chosen, plain) in enumerate(zip(keys, subject.plain_steps(request, response), strict=False)):

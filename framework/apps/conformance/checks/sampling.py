@@ -9,7 +9,7 @@ from framework.apps.conformance.check import check
 from framework.apps.conformance.odds import Sampler, is_plausible
 from framework.apps.conformance.outcomes import Unobservable, expect
 from framework.apps.conformance.subject import Subject
-from framework.apps.reporting.traces import Step, TokenKey, steps_of
+from framework.apps.reporting.traces import TokenKey, TracedToken, steps_of
 from framework.contract.requests import InferRequest
 from framework.contract.responses import ChatCompletionResponse
 
@@ -124,20 +124,20 @@ def _leaves_at_a_tie(baseline: ChatCompletionResponse, response: ChatCompletionR
     return False
 
 
-def _open_prompt(subject: Subject, *, to_cut: bool = True) -> tuple[InferRequest, Step]:
+def _open_prompt(subject: Subject, *, to_cut: bool = True) -> tuple[InferRequest, TracedToken]:
     """The prompt whose next token the model is least sure of, and for a cut, one with a clear favourite."""
     if not subject.has_candidates:
         raise Unobservable("the engine reports no top_logprobs")
     steps = [(request, step) for request in subject.prompts for step in steps_of(subject.first_token(request))]
 
-    def drawback(step: Step) -> tuple[bool, float]:
+    def drawback(step: TracedToken) -> tuple[bool, float]:
         first, second, *_ = step.top.values()
         return to_cut and first - second <= 2 * subject.tolerance, first
 
     return min(((request, step) for request, step in steps if len(step.top) > 1), key=lambda pair: drawback(pair[1]))
 
 
-def _ratio_below(step: Step, rank: int) -> float:
+def _ratio_below(step: TracedToken, rank: int) -> float:
     """A min_p that falls between the candidate of this rank and the next."""
     values = list(step.top.values())[: rank + 1]
     return math.exp((values[-2] + values[-1]) / 2 - values[0])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from framework.apps.conformance.check import check
 from framework.apps.conformance.outcomes import Unobservable, expect
 from framework.apps.conformance.subject import Subject, from_ids
-from framework.apps.reporting.traces import Step, steps_of
+from framework.apps.reporting.traces import TracedToken, steps_of
 from framework.contract.responses import ChatCompletionResponse, TokenLogprob
 
 _SCORED = 6  # tokens
@@ -59,7 +59,7 @@ def scoring(subject: Subject) -> None:
     expect(not other.is_greedy, "a token that is not the likeliest was is_greedy")
 
 
-def _own_answer(subject: Subject) -> tuple[list[int], list[int], list[Step]]:
+def _own_answer(subject: Subject) -> tuple[list[int], list[int], list[TracedToken]]:
     """A prompt, the start of its greedy answer, and the steps of that. Some servers take only ids that a text gives."""
     if not subject.takes_ids:
         raise Unobservable("the engine does not take its own answer back as prompt ids")
@@ -73,7 +73,7 @@ def _own_answer(subject: Subject) -> tuple[list[int], list[int], list[Step]]:
     raise Unobservable("the engine gave no answer with logprobs that it takes back as prompt ids")
 
 
-def _expect_as_written(subject: Subject, entries: Sequence[TokenLogprob | None], steps: Sequence[Step]) -> None:
+def _expect_as_written(subject: Subject, entries: Sequence[TokenLogprob | None], steps: Sequence[TracedToken]) -> None:
     found, expected = [entry and entry.token_id for entry in entries], [step.key for step in steps]
     expect(found == expected, f"the ids {expected} had the logprobs of {found}")
     for entry, step in zip(filter(None, entries), steps, strict=True):
