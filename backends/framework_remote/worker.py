@@ -80,7 +80,8 @@ class RemoteWorker:
 
     async def _write(self, generation: Generation, child: ChildRequest, endpoint: Endpoint) -> int:
         """Returns the tokens used."""
-        writer, client = ChoiceWriter(generation, child, self._inexact.report), self._client
+        client = self._client
+        writer = ChoiceWriter(generation, child, self._inexact.report, tells_versions=client.follows_contract)
         ask = functools.partial(self._generate, generation, endpoint)
         vocabulary = client.vocabulary if child.request.answers_in_ids else None
         try:

@@ -50,9 +50,11 @@ class EngineGeneration:
     ) -> Completions:
         """Each prompt is already there `num_generations` times, but a group may be split between processes."""
         engine = self._policy.awake()
-        fields, requests, configs = self._sampling.fields_for(engine), [], []
-        for (ids, own_images), rows in itertools.groupby(zip(prompts, images or [None] * len(prompts), strict=True)):
-            requests.append(InferRequest(prompt_token_ids=ids, images=list(own_images or ())))
+        fields = self._sampling.fields_for(engine)
+        requests: list[InferRequest] = []
+        configs: list[dict[str, Any]] = []
+        for (prompt, own_images), rows in itertools.groupby(zip(prompts, images or [None] * len(prompts), strict=True)):
+            requests.append(InferRequest(prompt_token_ids=prompt, images=list(own_images or ())))
             configs.append(fields | {"n": len(list(rows)), "seed": self._seed(len(configs))})
         self._calls[self._trainer.model.training] += 1
         with profiler or contextlib.nullcontext():

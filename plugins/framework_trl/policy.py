@@ -31,6 +31,7 @@ class PolicyEngine:
         if args.use_vllm and args.vllm_mode == "server":
             url = args.vllm_server_base_url or f"http://{args.vllm_server_host}:{args.vllm_server_port}"
             self._options.setdefault("base_url", url)
+        self._model_name = self._options.pop("model", trainer.model.config.name_or_path)
         self._is_server = self._options.get("base_url") is not None
         self._engine: InferEngine | None = None
         self._can_sleep = not self._is_server  # a server's memory is of no use to the trainer
@@ -97,12 +98,12 @@ class PolicyEngine:
         return self._load(trainer.model, "transformers")
 
     def _load_by_name(self) -> InferEngine:
-        name, defaults = self._options.pop("model", self._trainer.model.config.name_or_path), {}
+        defaults = {}
         if self._backend == "vllm" and not self._is_server:
             defaults["gpu_memory_utilization"] = self._trainer.args.vllm_gpu_memory_utilization
             if self._sampling.processed_equals_tempered:
                 defaults["logprobs_mode"] = "processed_logprobs"
-        return self._load(name, self._backend or "openai", **defaults)
+        return self._load(self._model_name, self._backend or "openai", **defaults)
 
     def _load(self, model: Any, backend: str, **defaults: Any) -> InferEngine:
         trainer = self._trainer

@@ -4,6 +4,8 @@ import contextlib
 import json
 import socket
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
@@ -172,6 +174,46 @@ def test_a_paused_server_is_healthy_and_holds_requests_for_the_new_weights(train
     remote.update_weights(newer)
     remote.resume()
     assert [(each.token_id, each.logprob) for each in handle.result().choices[0].logprobs.content] == new_bits
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_token_keeps_its_version_through_an_update_in_flight(trainable, folder, newer, stream, monkeypatch):
+    engine, old = trainable.engine, trainable.engine.weight_version
+    calls, is_paused, start = [], threading.Event(), engine.infer_async
+
+    def dawdle(output_ids, logits):
+        calls.append(None)
+        is_paused.wait(0.1 if len(calls) > 3 else 0)
+        return logits
+
+    async def start_slowly(request, config):
+        return await start(request, config.model_copy(update={"logits_processors": [dawdle]}))
+
+    monkeypatch.setattr(engine, "infer_async", start_slowly)
+    request, config = InferRequest(prompt_token_ids=PROMPT), CONFIG | {"max_tokens": 200, "n": 1 if stream else 2}
+    # One at a time, so the second choice begins under the new weights.
+    with (
+        load_engine(folder, base_url=trainable.url, api_key=KEY, max_concurrency=1) as remote,
+        ThreadPoolExecutor() as pool,
+    ):
+        answer = pool.submit(
+            lambda: remote.submit(request, config).result() if stream else remote.infer([request], config)[0]
+        )
+        wait_until(lambda: len(calls) > 3)
+        remote.pause()
+        is_paused.set()
+        try:
+            remote.update_weights(newer, running="recompute")
+        finally:
+            remote.resume()
+        response = answer.result()
+    first, *others = response.choices
+    kept = first.weight_versions.count(old)
+    assert response.weight_version == old and 3 <= kept < 200
+    assert first.weight_versions == [old] * kept + [old + 1] * (200 - kept)
+    assert all(each.weight_versions == [old + 1] * 200 for each in others)
+    (score,) = engine.score([(PROMPT + first.token_ids[:kept], first.token_ids[kept:])])
+    assert [token.logprob for token in score.tokens] == [token.logprob for token in first.logprobs.content[kept:]]
 
 
 def test_a_sleeping_server_is_healthy_and_wakes_as_vllms_does(trainable, newer, new_bits):

@@ -1,6 +1,7 @@
 """TRL's own figure for the gap between the sampler's logprobs and the trainer's is the oracle."""
 
 import copy
+import os
 import re
 import runpy
 import tomllib
@@ -82,6 +83,17 @@ def test_peft(folder, tmp_path, lora, backend):
     trainer = trained(folder, tmp_path, config={"beta": 0.1}, peft_config=config, backend=backend)
     assert_on_policy(trainer)
     assert trainer.engine.info.backend == backend
+
+
+def test_trls_default_precision_is_followed(folder, tmp_path, monkeypatch):
+    from accelerate.state import AcceleratorState
+
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # a config leaves its precision there
+    try:
+        trainer = trained(folder, tmp_path, config={"bf16": None, "max_steps": 2})
+        assert trainer.engine.info.dtype == "bfloat16" and max(trl_runs.logged(trainer, trl_runs.DIFFERENCE)) < 0.3
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def test_rloo(folder, tmp_path):

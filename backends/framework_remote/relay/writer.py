@@ -33,13 +33,21 @@ class ChoiceWriter:
     """One attempt at one choice."""
 
     def __init__(
-        self, generation: Generation, child: ChildRequest, on_inexact: Callable[[str, str], object] = lambda *_: None
+        self,
+        generation: Generation,
+        child: ChildRequest,
+        on_inexact: Callable[[str, str], object] = lambda *_: None,
+        *,
+        tells_versions: bool = False,
     ) -> None:
+        """`tells_versions` is whether the server gives each token's weight version once they differ."""
+        self._labels_tokens = tells_versions and child.request.answers_in_ids
         self._generation = generation
         self._on_inexact = on_inexact
         self._child = child
         self._ending: OutputDelta | None = None
         self._awaits_scores = child.scores_prompt
+        self._token_version: int | None = None
         self.received = 0
         self.counted: int | None = None  # by the server
 
@@ -57,11 +65,16 @@ class ChoiceWriter:
                 )
             generation.prompt_tokens = delta.prompt_tokens
         if (version := delta.extra.get("weight_version")) is not None:
-            if generation.weight_version not in (None, version):
+            if generation.weight_version in (None, version):
+                generation.weight_version = version
+            elif self._labels_tokens and not request.live:  # a stream's earlier chunks may have been read
+                generation.note_choice_update(self._child.index, 0, version)
+            else:
                 raise EngineError("the server's weights changed while it answered")
-            generation.weight_version = version
-        if delta.token_versions:
-            raise EngineError("the server's weights changed while it answered")
+        for position, version in enumerate(delta.token_versions, self.received):
+            if version != self._token_version:
+                self._token_version = version
+                generation.note_choice_update(self._child.index, position, version)
         if delta.reasoning_tokens is not None:
             generation.reasoning_tokens[self._child.index] = delta.reasoning_tokens
         for name, reason in delta.inexact.items():

@@ -1,6 +1,7 @@
 """One request in flight. A backend writes tokens into it from its own thread, and handles read them from theirs."""
 
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -106,6 +107,7 @@ class Generation:
                 return False
             self._events = [event for event in self._events if event % len(self._choices) != index]
             self._choices[index] = self._new_choice(index)
+            self._updates = [(version, starts) for version, starts in self._updates if starts[index] == sys.maxsize]
             return True
 
     def score_prompt(self, tokens: Sequence[Token]) -> None:
@@ -154,6 +156,12 @@ class Generation:
                 self._updates.append((weight_version, [choice.token_count for choice in self._choices]))
             else:
                 self.weight_version = weight_version
+
+    def note_choice_update(self, index: int, position: int, weight_version: int) -> None:
+        """One choice's tokens from `position` on come from these weights, where a server writes each choice apart."""
+        with self.lock:
+            starts = [position if choice.index == index else sys.maxsize for choice in self._choices]
+            self._updates = sorted([*self._updates, (weight_version, starts)], key=lambda update: min(update[1]))
 
     def has_ended(self, index: int) -> bool:
         return self.done or self._choices[index].finish_reason is not None
