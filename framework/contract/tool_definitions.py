@@ -27,12 +27,25 @@ def _tool(value: Any) -> dict[str, Any]:
     function = value.get("function") if isinstance(value, Mapping) else None
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str) and function["name"]):
         raise ValueError(f"a tool is a dict with a function that has a name, not {value!r:.60}")
+    value = _with_fields_in_place(value)
+    function = value["function"]
     if not isinstance(function.get("parameters") or {}, Mapping):
         raise ValueError(f"the parameters of {function['name']!r} must be a JSON schema")
     try:
         return dict(json.loads(json.dumps({"type": "function", **value}, allow_nan=False)))
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"the tool {function['name']!r} is not JSON: {one_line(error)}") from None
+
+
+def _with_fields_in_place(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """Anthropic and MCP name the schema otherwise, and `strict` is often put beside the function."""
+    outer, function = dict(tool), dict(tool["function"])
+    for name in ("input_schema", "inputSchema"):
+        if name in function and not function.get("parameters"):
+            function["parameters"] = function.pop(name)
+    if outer.get("strict") and function.get("strict") is None:
+        function["strict"] = outer.pop("strict")
+    return outer | {"function": function}
 
 
 def _tool_choice(value: Any) -> Any:

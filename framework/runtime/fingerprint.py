@@ -133,6 +133,8 @@ def fingerprint_of(
             "tool_template": digest(templates.get("tool_use")) if isinstance(templates, dict) else None,
             "eos_ids": sorted(defaults.eos_ids(text.generation_config, text.tokenizer)),
         }
+        for name in ("response_template", "split_special_tokens"):  # which no probe of the tokenizer shows
+            facts[name] = digest(setting) if (setting := getattr(text.tokenizer, name, None)) else None
         if text.pooler is not None:
             facts["pooling"] = text.pooler.digest()
     return {"tokenizer": None} | facts

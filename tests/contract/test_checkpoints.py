@@ -9,6 +9,7 @@ import torch
 import transformers
 from checks import one
 from safetensors.torch import load_file, save_file
+from scripted import ScriptedEngine
 
 from framework import LoadError, UnsupportedError, load_engine
 from framework.backend import Checkpoint, LocalOptions
@@ -180,3 +181,26 @@ def test_a_classifier_or_an_embedder_writes_no_text(copy, tmp_path, backend):
     (copy / "modules.json").write_text(json.dumps([{"type": "sentence_transformers.models.Pooling"}]))
     with pytest.raises(UnsupportedError, match="sentence-transformers"):
         load_engine(copy, backend)
+
+
+def test_a_wrapped_state_dict_or_a_second_adapter_is_another_model(copy):
+    newer = {f"_orig_mod.{key}": tensor for key, tensor in tiny.nudged(tiny.random_model()).state_dict().items()}
+    torch.save(newer, copy / "pytorch_model.bin")
+    with pytest.raises(LoadError, match="are two models"):
+        load_engine(copy)
+    (copy / "pytorch_model.bin").unlink()
+    tiny.random_adapter(copy, tiny.random_model())
+    tensors = load_file(copy / "adapter_model.safetensors")
+    torch.save({key: -tensor for key, tensor in tensors.items()}, copy / "adapter_model.bin")
+    with pytest.raises(LoadError, match=r"adapter_model\.bin are two models"):
+        load_engine(copy)
+
+
+def test_a_templates_byte_order_mark_is_no_part_of_it(copy):
+    (copy / "chat_template.jinja").write_text(tiny.TEMPLATE, encoding="utf-8-sig")
+    assert Checkpoint(copy, LocalOptions()).tokenizer().chat_template == tiny.TEMPLATE
+
+
+def test_the_fingerprint_has_how_special_tokens_are_split():
+    plain, split = (ScriptedEngine(tokenizer=tiny.byte_tokenizer(split_special_tokens=each)) for each in (False, True))
+    assert plain.fingerprint()["split_special_tokens"] != split.fingerprint()["split_special_tokens"]

@@ -103,3 +103,34 @@ def test_a_check_that_would_never_end_has_failed():
     assert "could not be checked" in schema_problem("a" * 60 + "!", {"pattern": "^(?=(a|aa)+$)"})
     doubling = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(60)}
     assert "too long" in schema_problem(1, {"$defs": doubling | {"d60": {}}, "$ref": "#/$defs/d0"})
+
+
+FIRST = {"$ref": "#/properties/a/anyOf/1"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (record(a={"anyOf": [{"not": {}}, TEXT, DIGIT]}, b=FIRST), {"a": 1, "b": "x"}, {"a": 1, "b": 1}),
+        (
+            record(a={"oneOf": [TEXT, DIGIT]}, b={"$ref": "#/properties/a/oneOf/1"}),
+            {"a": "", "b": 1},
+            {"a": 1, "b": ""},
+        ),
+        ({"type": "array", "items": [TEXT, DIGIT]}, ["x", 1], [1, "x"]),
+        ({"type": "number", "minimum": 0, "exclusiveMinimum": True}, 0.5, 0),
+        ({"type": "string", "enum": ["a"], "nullable": True}, None, "b"),
+        ({"anyOf": [TEXT, DIGIT], "nullable": True}, None, True),
+        ({"type": "object", "dependencies": {"a": ["b"]}}, {"a": 1, "b": 1}, {"a": 1}),
+        ({"$schema": "http://json-schema.org/draft-07/schema#", "dependentRequired": {"a": ["b"]}}, {}, {"a": 1}),
+    ],
+)
+def test_references_into_unions_and_the_keywords_of_other_drafts(engine, schema, good, bad):
+    choice = engine.says(json.dumps(good), ASK, json_schema=schema)
+    assert (choice.finish_reason, choice.message.parsed) == ("stop", good)
+    assert schema_problem(bad, schema).endswith(("$", "$.b", "$[0]"))
+
+
+def test_a_class_may_have_an_infinite_default(engine):
+    kind = pydantic.create_model("Limit", most=(float, float("inf")))
+    assert engine.says("{}", ASK, json_schema=kind).message.parsed == kind()

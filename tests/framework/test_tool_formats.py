@@ -302,3 +302,43 @@ def test_a_prefill_continues_the_thought_that_the_template_opened():
     request = InferRequest([*HI, {"role": "assistant", "content": "So"}], continue_final_message=True)
     message = engine_for(None, CHAT + "<think>\n").says("x</think>y", request).message
     assert (message.reasoning_content, message.content) == ("x", "y")
+
+
+@pytest.mark.parametrize("name", sorted(BY_NAME.keys() - {"gpt-oss", "muse", "inkling"}))  # whose answers have headers
+def test_beside_tools_a_schema_can_still_be_answered(name):
+    engine, layout = engine_for(name), BY_NAME[name]
+    for answer in ({"name": "Ada", "age": 3}, {"name": "f", "age": 3}, {"age": 3}):
+        schema = record(**{key: TEXT if key == "name" else DIGIT for key in answer})
+        assert engine.says(json.dumps(answer), ask(), json_schema=schema).message.parsed == answer
+        assert calls_of(engine.says(layout.write([("f", {})]), ask(), json_schema=schema)) == [("f", {})]
+
+
+@pytest.mark.parametrize("call", ['{"name": "f", "a": 1}', '{"name": "f", "input": {"a": 1}}'])
+def test_misplaced_arguments_do_not_pass_for_none(call):
+    assert engine_for("hermes").says(f"<tool_call>{call}</tool_call>", ask()).message.malformed_tool_call
+
+
+def test_a_tool_keeps_its_schema_and_strictness_wherever_they_are_written():
+    function = {"name": "f", "parameters": record(a=TEXT), "strict": True}
+    tools = [{"name": "f", key: record(a=TEXT), "strict": True} for key in ("input_schema", "inputSchema")]
+    for tool in (*tools, {"function": {"name": "f", "parameters": record(a=TEXT)}, "strict": True}):
+        assert InferRequest(HI, tools=[tool]).tools == [{"type": "function", "function": function}]
+
+
+@pytest.mark.parametrize(
+    ("later", "expected"),
+    [("{{ m.content }}|", "A|B|Hi|"), ("", "A\n\nB|Hi|"), ("{{ raise_exception('Only one') }}", "A\n\nB|Hi|")],
+)
+def test_opening_system_messages_are_joined_where_the_template_takes_one(later, expected):
+    body = "{% if m.role == 'system' and not loop.first %}" + later + "{% else %}{{ m.content }}|{% endif %}"
+    engine = engine_for(None, "{% for m in messages %}" + body + "{% endfor %}")
+    request = InferRequest([{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}, *HI])
+    assert engine.detokenize(engine.tokenize(request)) == expected
+
+
+def test_what_other_apis_keep_beside_the_content_is_not_lost():
+    engine, turn = engine_for(), {"role": "assistant", "content": None}
+    assert "Never" in engine.detokenize(engine.tokenize(InferRequest([*HI, turn | {"refusal": "Never"}, *HI])))
+    for name, value in (("function_call", {"name": "f", "arguments": "{}"}), ("images", ["cat.png"])):
+        with pytest.raises(InvalidRequestError, match=f"message 1.*{name}"):
+            engine.tokenize(InferRequest([*HI, turn | {name: value}, *HI]))

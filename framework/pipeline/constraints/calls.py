@@ -1,5 +1,7 @@
 """The grammar of a reply's tool calls, in the model's own format."""
 
+import re
+
 from framework.pipeline.constraints.arguments import arguments_rule
 from framework.pipeline.constraints.lark import ANY_TEXT, LarkBuilder, Lexeme, pattern, text_without
 from framework.pipeline.output.channels import Channels
@@ -9,6 +11,7 @@ from framework.pipeline.tools.layouts import CallLayout, as_json
 _ANY_ARGUMENTS = {"type": "object"}
 _CALL_ID = Lexeme("/[a-zA-Z0-9]{9}/")
 _CALL_INDEX = Lexeme("/[0-9]{1,4}/")
+_JSON_TOKEN = re.compile(r'\{quoted_name\}|"\w+"|[:,] |.')
 
 
 class CallGrammar:
@@ -23,9 +26,11 @@ class CallGrammar:
             for number, (name, schema) in enumerate(schemas.items())
         }
 
-    def forced(self) -> str:
+    def forced(self, *, beside_json: bool = False) -> str:
+        """`beside_json` says that the reply may be a JSON answer instead."""
         lark, layout = self._lark, self._layout
-        return f"{lark.markup(layout.lead)} {lark.markup(layout.open)} {self._series()} {lark.markup(layout.close)}"
+        series = self._series(as_json_tokens=beside_json and layout.unmarked is not None)
+        return f"{lark.markup(layout.lead)} {lark.markup(layout.open)} {series} {lark.markup(layout.close)}"
 
     def among_text(self, channels: Channels | None) -> str:
         """Any text, in which each call that begins is held to its schema."""
@@ -47,15 +52,20 @@ class CallGrammar:
             calls = self._call(without=opener)
         return f"({to_opener} {calls}){'*' if self._parallel else '?'} {lark.markup('{text}', text=free)}"
 
-    def _series(self) -> str:
-        call = self._call()
+    def _series(self, *, as_json_tokens: bool = False) -> str:
+        call = self._call(as_json_tokens=as_json_tokens)
         return f"{call} ({self._lark.markup(self._layout.between)} {call})*" if self._parallel else call
 
-    def _call(self, without: str = "") -> str:
+    def _call(self, without: str = "", *, as_json_tokens: bool = False) -> str:
+        """The lexer takes nothing back, so a head that begins as an answer may must be cut where JSON's is."""
         lark, rules = self._lark, []
         for spelling in (self._layout.call, *self._layout.other_calls):
             before, _, after = spelling.removeprefix(without).partition("{arguments}")
+            pieces = _JSON_TOKEN.findall(before) if as_json_tokens else [before]
             for name, arguments in self._arguments.items():
-                head = lark.markup(before, name=name, quoted_name=as_json(name), id=_CALL_ID, index=_CALL_INDEX)
+                head = " ".join(
+                    lark.markup(piece, name=name, quoted_name=as_json(name), id=_CALL_ID, index=_CALL_INDEX)
+                    for piece in pieces
+                )
                 rules.append(f"{head} {arguments} {lark.markup(after)}")
         return lark.rule(" | ".join(rules))

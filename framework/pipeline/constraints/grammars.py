@@ -38,20 +38,20 @@ def whole_grammar(
     header = lark.markup(channels.answer) if channels else ""
     answers = [] if must_call(request) else [f"{header} {lark.part(_answer(config))}"]
     if calling is not None:
-        answers.append(_calls(lark, calling))
+        answers.append(_calls(lark, calling, beside_json=config.json_schema is not None))
     space = '" "? ' if reply.spaced else ""
     return lark.grammar(
         f"{space}{lark.rule(' | '.join(answers))} {lark.optional(channels.last_end if channels else '')}"
     )
 
 
-def _calls(lark: LarkBuilder, calling: Calling) -> str:
+def _calls(lark: LarkBuilder, calling: Calling, *, beside_json: bool) -> str:
     if calling.format is None:
         raise UnsupportedError(
             "no grammar is known for this model's tool calls, so none can be forced; tool_format can name a format"
         )
     if isinstance(calling.format, CallLayout):
-        return CallGrammar(lark, calling.format, calling).forced()
+        return CallGrammar(lark, calling.format, calling).forced(beside_json=beside_json)
     return calling.format.grammar(calling.schemas, calling.parallel, lark.embed)
 
 

@@ -11,7 +11,7 @@ from framework.contract.options import LocalOptions
 from framework.pipeline.loading.failures import explain_failures
 from framework.pipeline.loading.files import ModelFiles
 from framework.pipeline.loading.rope_config import with_one_rope
-from framework.pipeline.loading.stored_weights import StoredWeights, find_safetensors
+from framework.pipeline.loading.stored_weights import StoredWeights, find_safetensors, require_one_adapter
 from framework.pipeline.loading.tokenizers import given_tokenizer, load_tokenizer
 
 _OTHER_HEADS = re.compile(r"Classification|QuestionAnswering|MultipleChoice|Reward|Retrieval|Ranking|Embedding")
@@ -48,6 +48,7 @@ class Checkpoint(ModelFiles):
                 f"cannot load {self.name}: it has adapter_config.json without adapter_model.safetensors; "
                 "delete the first if the adapter was merged"
             )
+        require_one_adapter(self)
         return settings.parent
 
     def require_language_model(self) -> None:

@@ -1,7 +1,7 @@
 """Which file holds each of a checkpoint's tensors. Saving into a used folder can leave an older model beside it."""
 
-import contextlib
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")  # DDP's and torch.compile's, which a saved state dict keeps
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,21 @@ def find_safetensors(model: ModelFiles, named: str | None) -> StoredWeights | No
         return None
     # On the hub, safetensors beside PyTorch's files are their conversion, and comparing would download both.
     for name in _PICKLED if model.folder else ():
-        other = None
-        with contextlib.suppress(LoadError):  # absent, or unreadable, as Git LFS's pointers are
-            other = _read(model, name)
-        if other:
-            _require_same(model, chosen, other)
+        _require_same_as_pickled(model, chosen, name)
     return chosen
+
+
+def require_one_adapter(model: ModelFiles) -> None:
+    if model.folder and model.find("adapter_model.safetensors") and model.find("adapter_model.bin"):
+        _require_same_as_pickled(model, _read(model, "adapter_model.safetensors"), "adapter_model.bin")
+
+
+def _require_same_as_pickled(model: ModelFiles, chosen: StoredWeights, name: str) -> None:
+    try:
+        other = _read(model, name)
+    except LoadError:  # absent, or unreadable, as Git LFS's pointers are
+        return
+    _require_same(model, chosen, other)
 
 
 def find_pickled(model: ModelFiles) -> StoredWeights | None:
@@ -98,8 +108,10 @@ def _mapped(file: Path) -> "dict[str, torch.Tensor]":
 def _require_same(model: ModelFiles, one: StoredWeights, other: StoredWeights) -> None:
     """Times of change do not survive a copy or a download, so they cannot say which was saved last."""
     mapped = functools.lru_cache(maxsize=2)(_mapped)
+    names = {_WRAPPERS.sub("", key): key for key in other.files}
     for key, tensor in one.tensors():
-        if key in other.files and not _same_values(tensor, mapped(other.files[key])[key]):
+        name = names.get(_WRAPPERS.sub("", key))
+        if name and not _same_values(tensor, mapped(other.files[name])[name]):
             raise LoadError(
                 f"cannot load {model.name}: {one.name} and {other.name} are two models, which differ in {key}; "
                 "delete the older one"

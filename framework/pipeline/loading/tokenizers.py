@@ -39,7 +39,15 @@ def load_tokenizer(name: str, source: dict[str, Any], files: ModelFiles | None, 
         raise LoadError(f"cannot load {name}: its tokenizer files (tokenizer.json) are missing")
     if files and options.chat_template is None:
         tokenizer.chat_template = _processor_template(files) or tokenizer.chat_template
+    tokenizer.chat_template = _without_bom(tokenizer.chat_template)
     return tokenizer
+
+
+def _without_bom(template: Any) -> Any:
+    """transformers keeps the mark that an editor saved the file with, and it would begin every prompt."""
+    if isinstance(template, dict):
+        return {name: _without_bom(each) for name, each in template.items()}
+    return template.removeprefix("\ufeff") if isinstance(template, str) else template
 
 
 def _processor_template(files: ModelFiles) -> str | None:

@@ -46,7 +46,11 @@ class ChatTemplate:
         self.controls = ControlTokens(tokenizer, filter(None, [self._source, self._tools_source]), control_ids)
         self._shown_shapes: set[int] = set()
         self._histories = {
-            source: Histories(source or "", functools.partial(self._shows_calls, source))
+            source: Histories(
+                source or "",
+                functools.partial(self._shows_calls, source),
+                functools.partial(self._shows_systems, source),
+            )
             for source in (self._source, self._tools_source)
         }
 
@@ -55,6 +59,7 @@ class ChatTemplate:
 
     def render(self, request: InferRequest) -> Rendered:
         self._check_variables(request)
+        _require_fields_read(request.messages or (), self.source(tools=bool(request.tools)) or "")
         if self.frames_chats_itself:
             rendered = Rendered(self.own_framing(request, tokenize=False))
         else:
@@ -246,6 +251,14 @@ class ChatTemplate:
         except Exception:  # then it is for the template to say what it wants
             return True
 
+    def _shows_systems(self, source: str | None) -> bool:
+        """Whether it takes two system messages in a row."""
+        messages: list[Message] = [*({"role": "system", "content": f"{_MARK}{at}x"} for at in (0, 1)), _QUESTION]
+        try:
+            return len({*_MARKS.findall(self._render_form(messages, chat_template=source, tokenize=False))}) == 2
+        except Exception:  # a template may raise anything
+            return False
+
     def _apply(self, request: InferRequest, messages: Sequence[Message], **arguments: Any) -> Any:
         arguments = {"chat_template": self.source(tools=bool(request.tools)), "tokenize": False, **arguments}
         source = arguments["chat_template"]
@@ -280,6 +293,15 @@ def _read_template(template: str) -> str:
         return Path(template).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise InvalidRequestError(f"chat_template is neither Jinja nor a readable file ({one_line(error)})") from None
+
+
+def _require_fields_read(messages: Sequence[Message], source: str) -> None:
+    """Ollama's place for images, and OpenAI's former one for a call."""
+    for index, message in enumerate(messages):
+        if isinstance(images := message.get("images"), list | tuple) and images:
+            raise InvalidRequestError(f"message {index} has images; give them as parts of its content, or as images=")
+        if message.get("function_call") and not (message.get("tool_calls") or re.search(r"\bfunction_call\b", source)):
+            raise InvalidRequestError(f"the chat template leaves out message {index}'s function_call; use tool_calls")
 
 
 def _with_image_places(request: InferRequest) -> list[Message]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -20,16 +21,21 @@ _PLAIN_ID = "call{index:05}"  # nine letters and digits, which is what Mistral's
 
 
 class Histories:
-    def __init__(self, template: str, shows_calls: Callable[[], bool]) -> None:
+    def __init__(self, template: str, shows_calls: Callable[[], bool], shows_systems: Callable[[], bool]) -> None:
         self._layout = next((each for each in LAYOUTS if each.suits(template)), None)
         self._thought_keys = [key for key in THOUGHT_KEYS if re.search(rf"""\.{key}\b|['"]{key}['"]""", template)]
         self._lists_tools = re.search(r"\btools\b", template) is not None
         self._shows_calls = functools.cache(shows_calls)
+        self._shows_systems = functools.cache(shows_systems)
 
     def forms(self, messages: Sequence[Message], tools: Sequence[Message]) -> Iterator[Form]:
         """The conversation and tools as they are to be rendered, and then what to try if the template refuses that."""
         layout = self._layout
         messages = [self._with_thought(each) if each["role"] == "assistant" else each for each in messages]
+        opening = [*itertools.takewhile(_is_system_text, messages)]
+        if len(opening) > 1 and not self._shows_systems():  # agents send instructions, and then a developer's message
+            text = "\n\n".join(filter(None, (each["content"] for each in opening)))
+            messages = [{**opening[0], "content": text}, *messages[len(opening) :]]
         if tools and layout and layout.needs_tool_prompt and not self._lists_tools:
             messages = _with_tool_prompt(messages, tools, layout)
         has_calls = any(map(_calls_of, messages))
@@ -47,10 +53,16 @@ class Histories:
             yield [_with_text_as_thought(each) for each in _one_call_a_turn(messages)], complete
 
     def _with_thought(self, message: Message) -> Message:
+        if not message["content"] and isinstance(refusal := message.get("refusal"), str):
+            message = {**message, "content": refusal}
         thought = next((text for key in THOUGHT_KEYS if (text := message.get(key)) and isinstance(text, str)), None)
         if thought is None or not self._thought_keys or any(map(message.get, self._thought_keys)):
             return message
         return {**message, self._thought_keys[0]: thought}
+
+
+def _is_system_text(message: Message) -> bool:
+    return message["role"] == "system" and isinstance(message["content"], str)
 
 
 def _complete(tool: Message) -> Message:

@@ -1,6 +1,7 @@
 """The schema of a config, which may be a pydantic class's."""
 
 import functools
+import math
 from typing import Any
 
 from pydantic import BaseModel
@@ -49,6 +50,8 @@ class _AsValidated(GenerateJsonSchema):
 
     def generate_inner(self, schema: Any) -> JsonSchemaValue:
         made = super().generate_inner(schema)
+        if isinstance(default := made.get("default"), float) and not math.isfinite(default):
+            del made["default"]  # which JSON cannot spell, and no answer needs
         if isinstance(name := made.get("format"), str) and name not in _KNOWN_FORMATS:
             return {key: value for key, value in made.items() if key != "format"}  # the class checks it
         return made

@@ -29,6 +29,7 @@ _CHECKED_AFTERWARDS = (
     *("dependentRequired", "dependentSchemas", "dependencies"),
 )
 _KNOWN = frozenset({*_ENFORCED, *_CHECKED_AFTERWARDS, "unevaluatedProperties", "propertyOrdering"})
+_REWRITTEN = frozenset({"anyOf", "oneOf", "additionalProperties", *_CHECKED_AFTERWARDS})  # what these hold may move
 _LOWER_CASED = {keyword.lower(): keyword for keyword in (*_ENFORCED, "uniqueItems")}
 
 
@@ -38,8 +39,12 @@ def enforceable_schema(schema: Schema) -> dict[str, Any]:
     for depth, _ in enumerate(_levels(schema)):
         if depth >= MAX_NESTING:
             raise InvalidRequestError(f"a JSON schema may nest at most {MAX_NESTING} deep")
-    if (held := _Rewriter(schema).rewrite(schema)) is False:
+    rewriter = _Rewriter(schema)
+    if (held := rewriter.rewrite(schema)) is False:
         raise InvalidRequestError("no answer fits this JSON schema")
+    if moved := rewriter.moved_targets():
+        own = held.get("$defs")
+        held["$defs"] = (own if isinstance(own, dict) else {}) | moved
     return dict(held)
 
 
@@ -95,6 +100,17 @@ class _Rewriter:
         self._root = root
         self._unknown: set[str] = set()
         self._copied = 0  # bytes
+        self._moved: dict[str, str] = {}  # the new name in `$defs` of each `$ref`'s target that may move
+
+    def moved_targets(self) -> dict[str, Any]:
+        targets: dict[str, Any] = {}
+        while pending := [*self._moved.items()][len(targets) :]:
+            for reference, name in pending:
+                self._copied += len(as_json(target := target_of(reference, self._root)))
+                if self._copied > 2 * MAX_GRAMMAR_LENGTH:
+                    raise InvalidRequestError("a JSON schema refers to too much inside its unions; move that to $defs")
+                targets[name] = self.rewrite(target)
+        return targets
 
     def rewrite(self, schema: Any) -> Any:
         if isinstance(schema, list | tuple):
@@ -108,8 +124,8 @@ class _Rewriter:
             held["anyOf"] = held.pop("oneOf")
         if isinstance(held.get("anyOf"), list):
             held["anyOf"] = [each for each in held["anyOf"] if each is not False] or held["anyOf"]
-        if held.get("nullable") is True and isinstance(held.get("type"), str) and held["type"] != "null":
-            held["type"] = [held["type"], "null"]
+        if held.get("nullable") is True:
+            held |= _with_null(held)
         if schema.get("uniqueItems") is True and isinstance(
             items := self._followed(held.get("items")).get("enum"), list
         ):
@@ -139,6 +155,8 @@ class _Rewriter:
             return {name: self.rewrite(each) for name, each in value.items()}
         if keyword in _HOLD_SCHEMAS:
             return self.rewrite(value)
+        if keyword == "$ref" and is_local(value) and not _REWRITTEN.isdisjoint(value.split("/")):  # as zod writes them
+            return "#/$defs/" + self._moved.setdefault(value, f"moved-target-{len(self._moved)}")
         if keyword in (*_LOWER, *_UPPER) and _is_huge(value) and (value > 0) == (keyword in _UPPER):
             return _EXACT if value > 0 else -_EXACT  # narrower, so every answer still fits
         is_literal = keyword in ("const", "enum", "multipleOf", *_LOWER, *_UPPER)
@@ -157,6 +175,17 @@ class _Rewriter:
             raise InvalidRequestError(
                 f"a JSON schema has no keyword {keyword!r:.60}; did you mean {_LOWER_CASED[near[0]]!r}?"
             )
+
+
+def _with_null(schema: Schema) -> dict[str, Any]:
+    """The keywords that OpenAPI's `nullable` widens."""
+    wider: dict[str, Any] = {}
+    if isinstance(schema.get("type"), str) and schema["type"] != "null":
+        wider["type"] = [schema["type"], "null"]
+    for keyword, null in (("enum", None), ("anyOf", {"type": "null"})):
+        if isinstance(schema.get(keyword), list) and null not in schema[keyword]:
+            wider[keyword] = [*schema[keyword], null]
+    return wider
 
 
 def _with_held_text(schema: dict[str, Any]) -> dict[str, Any]:

@@ -102,7 +102,7 @@ def _listed(value: Any) -> list[Any]:
 def _merged(first: Schema, second: Schema) -> dict[str, Any]:
     merged = {**first, **second}
     if all(isinstance(each.get("properties"), Mapping) for each in (first, second)):
-        merged["properties"] = {**first["properties"], **second["properties"]}
+        merged["properties"] = {**second["properties"], **first["properties"], **second["properties"]}  # earlier first
     if "required" in first:
         merged["required"] = [*_listed(first["required"]), *_listed(second.get("required"))]
     return merged

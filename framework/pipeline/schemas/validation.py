@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import operator
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -21,6 +22,16 @@ _MATCHING_SHARE = 0.2
 _NEEDS_UNICODE = re.compile(r"\\[pPsS]")  # elsewhere \d and \w are ASCII, as in JavaScript
 _LAST_ANCHOR = re.compile(r"(?<!\\)\$\Z")
 _MOST_LINKS = 100_000
+_IN_EVERY_DRAFT = (
+    *("dependencies", "dependentRequired", "dependentSchemas", "prefixItems", "additionalItems"),
+    *("const", "contains", "if", "propertyNames"),
+)
+_BOUNDS = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+}
 
 
 def schema_problem(value: Any, schema: Schema) -> str | None:
@@ -84,12 +95,20 @@ class _Keywords:
         self._free_steps = _FREE_STEPS + size
 
     def by_name(self) -> dict[str, Any]:
+        import jsonschema
+
+        # Schemas often lose their `$schema`, or name one draft and use another's keywords.
+        drafts = {**jsonschema.Draft7Validator.VALIDATORS, **jsonschema.Draft202012Validator.VALIDATORS}
         return {
+            **{name: drafts[name] for name in _IN_EVERY_DRAFT},
+            **{name: functools.partial(self._or_null, drafts[name]) for name in ("enum", "anyOf", "oneOf")},
+            **{name: functools.partial(self._bound, name) for name in _BOUNDS},
+            "type": functools.partial(self._or_null, self._stock["type"]),
+            "items": self._items,
             "$ref": self._reference,
             "$dynamicRef": self._unchecked,
             "$recursiveRef": self._unchecked,
             "unevaluatedProperties": self._unchecked,
-            "type": self._type,
             "pattern": self._pattern,
             "format": self._format,
             "multipleOf": self._multiple_of,
@@ -131,9 +150,20 @@ class _Keywords:
             self._step()
         return validator.descend(value, target)
 
-    def _type(self, validator: Any, kinds: Any, value: Any, schema: Schema) -> Any:
+    def _or_null(self, check: Any, validator: Any, rule: Any, value: Any, schema: Schema) -> Any:
         is_excused = value is None and schema.get("nullable") is True  # as transformers describes an Optional
-        return () if is_excused else self._stock["type"](validator, kinds, value, schema)
+        return () if is_excused else check(validator, rule, value, schema)
+
+    def _bound(self, name: str, validator: Any, limit: Any, value: Any, schema: Schema) -> Any:
+        if isinstance(limit, bool):  # draft 4 and OpenAPI 3.0 say so whether the bound beside it is exclusive
+            limit = schema.get(name.removeprefix("exclusive").lower()) if limit else None
+        return _unless(limit is None or not validator.is_type(value, "number") or _BOUNDS[name](value, limit))
+
+    def _items(self, validator: Any, rule: Any, value: Any, schema: Schema) -> Any:
+        import jsonschema
+
+        draft = jsonschema.Draft7Validator if isinstance(rule, list) else jsonschema.Draft202012Validator
+        return draft.VALIDATORS["items"](validator, rule, value, schema)
 
     def _pattern(self, validator: Any, pattern: str, value: Any, schema: Schema) -> Any:
         return _unless(not isinstance(value, str) or self._matches(pattern, value))

@@ -13,6 +13,7 @@ from framework.pipeline.tools.scanner import SPACES, MalformedError, Reading, Sc
 from framework.pipeline.tools.tagged import read_tagged
 
 _ARGUMENT_KEYS = ('"arguments"', '"parameters"', '"args"')
+_OTHER_KEYS = frozenset({'"name"', '"id"', '"type"'})
 _FIRST_NAME = re.compile(r'\{\s*"name":\s*"([^"]*)"')
 
 
@@ -118,10 +119,11 @@ class _LayoutReader:
         """Arguments stream if they follow the name, as they mostly do."""
         reader, log = self._json, self._log
         held: object = {}
-        is_first, is_streamed = True, False
+        is_first, is_streamed, keys = True, False, set()
         yield from reader.mark(r"\{")
         while (yield from reader.goes_on(r"\}", is_first)):
             key, is_first = (yield from reader.key()), False
+            keys.add(key)
             if key in _ARGUMENT_KEYS and is_streamed:
                 raise MalformedError
             if key in _ARGUMENT_KEYS and log.name and (yield from self._scanner.peek(rf"{SPACES}\{{")):
@@ -134,7 +136,8 @@ class _LayoutReader:
                 log.begin(_loaded(pieces))
             elif key in _ARGUMENT_KEYS:
                 held = _loaded(pieces)
-        if log.name is None:
+        # Arguments under some other key, or beside the name, must not pass for a call that has none.
+        if log.name is None or (keys.isdisjoint(_ARGUMENT_KEYS) and not keys <= _OTHER_KEYS):
             raise MalformedError
         if not is_streamed:
             log.add_whole(held)
