@@ -59,6 +59,7 @@ PUBLIC = {
     "framework_server": "create_app",
     "framework_graphgen": "FrameworkWrapper Token",
     "framework_lm_eval": "FrameworkLM",
+    "framework_trl": "GRPOConfig GRPOTrainer RLOOConfig RLOOTrainer",
     "framework_scaffolding": """
         ScaffoldingLlm ScaffoldingResult RewardModel Controller Generate Likelihood Reward Call Output
         Plain MajorityVote BestOfN StepBeamSearch ConfidenceVote ToolLoop""",
