@@ -69,6 +69,7 @@ def test_a_crowded_engine_has_the_same_bits_and_takes_new_weights_and_an_adapter
         engine.update_weights(case.second)
         engine.load_adapter("own", case.adapter)
         plain, adapted = answers(engine, [PROMPTS[1], InferRequest(prompt_token_ids=PREFIX[:30], adapter="own")])
+        assert bits(one(engine, PROMPTS[1], **GREEDY)) == bits(plain)
     assert_greedy_like(case.second, plain)
     assert_greedy_like(case.adapted, adapted)
 

@@ -60,4 +60,4 @@ def family_model(name, **settings):
 def dense_projections(model):
     """The modules that an adapter may target."""
     linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    return [name for name in linears if not name.endswith(("lm_head", "embed_out", "router.proj", "kv_b_proj"))]
+    return [name for name in linears if not name.endswith(("lm_head", "embed_out", "router.proj"))]

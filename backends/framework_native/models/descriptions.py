@@ -1,19 +1,18 @@
 """Each bundled family of models, as a list of blocks."""
 
-from collections.abc import Container
 from dataclasses import replace
 
 from framework_native.models.architecture import Architecture, PerLayer
 from framework_native.models.blocks.attention import SelfAttention
 from framework_native.models.blocks.block import Block
 from framework_native.models.blocks.ends import Embedding, LmHead
-from framework_native.models.blocks.experts import Experts
 from framework_native.models.blocks.mlp import Mlp
 from framework_native.models.blocks.short_conv import ShortConv
 from framework_native.models.families import describe_settings
 from framework_native.models.names import TensorNames
 from framework_native.models.rope import read_rope
 from framework_native.models.rotary import read_activation, read_windows, rotary_decoder
+from framework_native.models.routing import read_expert_counts, read_sparse_layers, with_experts
 from framework_native.models.settings import Settings
 
 
@@ -24,29 +23,6 @@ def _with_attention_bias(decoder: Architecture, settings: Settings) -> Architect
 
 def _with_normed_heads(decoder: Architecture) -> Architecture:
     return decoder.replace_blocks(SelfAttention, query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
-
-
-def _with_experts(
-    decoder: Architecture, settings: Settings, size: int | None, normalised: bool, layers: Container[int]
-) -> Architecture:
-    """In place of these layers' MLPs, and by default of their size."""
-    count = settings.take("num_experts", None) or settings.take("num_local_experts")
-    settings.expect("num_local_experts", count)
-    if not 1 <= (chosen := settings.take("num_experts_per_tok")) <= count:
-        settings.refuse("num_experts_per_tok", chosen)
-
-    def experts(mlp: Mlp) -> Experts:
-        return Experts(
-            layer=mlp.layer,
-            count=count,
-            chosen=chosen,
-            size=size or mlp.size,
-            normalised=normalised,
-            activation=mlp.activation,
-        )
-
-    blocks = (experts(each) if isinstance(each, Mlp) and each.layer in layers else each for each in decoder.blocks)
-    return replace(decoder, blocks=tuple(blocks))
 
 
 def llama(settings: Settings, max_model_len: int | None) -> Architecture:
@@ -73,15 +49,13 @@ def qwen3_moe(settings: Settings, max_model_len: int | None) -> Architecture:
     for name in ("use_sliding_window", "max_window_layers"):  # transformers gives every layer `sliding_window`
         settings.take(name, None)
     decoder = _with_normed_heads(_with_attention_bias(mistral(settings, max_model_len), settings))
-    step, plain = settings.take("decoder_sparse_step"), settings.take("mlp_only_layers", [])
-    layers = {each.layer for each in decoder.blocks if (each.layer + 1) % step == 0} - set(plain)
+    layers = read_sparse_layers(decoder, settings)
     size, normalised = settings.take("moe_intermediate_size"), settings.take("norm_topk_prob")
-    return _with_experts(decoder, settings, size, normalised, layers)
+    return with_experts(decoder, layers, **read_expert_counts(settings), size=size, normalised=normalised)
 
 
 def mixtral(settings: Settings, max_model_len: int | None) -> Architecture:
-    decoder = mistral(settings, max_model_len)
-    decoder = _with_experts(decoder, settings, None, True, {each.layer for each in decoder.blocks})
+    decoder = with_experts(mistral(settings, max_model_len), **read_expert_counts(settings), normalised=True)
     saved = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
     renames = tuple((rf"\b{old}\b", new) for old, new in saved.items())
     return replace(decoder, names=replace(decoder.names, renames=renames))

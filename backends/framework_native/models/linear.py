@@ -17,6 +17,7 @@ class Linear:
     inputs: range
     biased: bool
     transposed: bool  # saved as [inputs, outputs]
+    reversed: bool = False  # it maps the module's outputs back to its inputs, and `shape` is in that order
 
     @classmethod
     def whole(cls, module: str, outputs: int, inputs: int, biased: bool = False, transposed: bool = False) -> "Linear":

@@ -76,13 +76,15 @@ class Slots:
             downs, ups = [], []
             for module in modules:
                 down, up = adapter[module]
+                if linears[0].reversed:
+                    down, up = up.T, down.T
                 parts = [
                     each.own_outputs(up) if each.module == module else up.new_zeros(len(each.outputs), len(down))
                     for each in linears
                 ]
                 downs.append(linears[0].own_inputs(down))
                 ups.append(torch.cat(parts))
-            yield LoraDelta(matrix, torch.cat(downs), torch.cat(ups, dim=1))
+            yield LoraDelta(matrix, torch.cat(downs).contiguous(), torch.cat(ups, dim=1).contiguous())
 
     def _stays_exact(self, slot: Slot, entry: Entry) -> bool:
         return slot.widened and torch.equal(values := entry.read(), values.to(self.only_dtype).to(values.dtype))

@@ -19,6 +19,8 @@ constexpr Index kRanks = 19, kExperts = 5, kChosen = 2, kChannels = 275, kTaps =
 // A head's values are a strip of vectors, single vectors and a remainder, on every instruction set.
 constexpr Index kHeads = 2, kKeyDim = 7, kValueDim = 85, kValues = kHeads * kValueDim, kMixed = 2 * kKeyDim + kValues;
 
+constexpr Index kLatent = 36;
+
 struct Case {
   const char* name;
   Storage storage;
@@ -77,8 +79,8 @@ class RandomWeights {
   uint64_t state = 1;
 };
 
-Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, const StateCache& states,
-                    const StateCache& matrices, Storage storage, Adapter& adapter) {
+Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, const KvCache& latents,
+                    const StateCache& states, const StateCache& matrices, Storage storage, Adapter& adapter) {
   RandomWeights weights(runtime, storage);
   const auto rows = [&](Index width) { return runtime.rows(kTokens, width, false); };
   const auto linear = [&](Rows input, const Matrix& matrix, Norm norm, Activation activation, Rows residual) {
@@ -105,6 +107,29 @@ Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, co
   }
 
   const Norm norm = weights.norm(kHidden, false);
+  // Latent attention, with sinks. One of its two matmuls for each head has LoRA deltas.
+  const auto per_head = [&](Rows input, Index outputs, bool adapted) {
+    HeadMatmul matmul = {rows(kQueryHeads * outputs), input, {}};
+    for (Index head = 0; head < kQueryHeads; head++) {
+      matmul.matrices.push_back(&weights.matrix(outputs, input.width / kQueryHeads));
+      if (adapted) weights.adapt(adapter, *matmul.matrices.back());
+    }
+    program.linear_per_head(matmul);
+    return matmul.output;
+  };
+  const Rows keys = linear(hidden, weights.matrix(kLatent + kHeadDim, kHidden), norm, Activation::relu2, {});
+  const Rows heads = linear(hidden, weights.matrix(kQueryHeads * kHeadDim, kHidden), norm, Activation::gelu, {});
+  const Rows queries = rows(kQueryHeads * keys.width), attended = rows(kQueryHeads * kLatent);
+  const Rows scales = rows(1), scaled = rows(queries.width);
+  program.norm_columns(keys, weights.norm(kLatent, false), 0, 1);
+  program.write_latent({queries, per_head(heads, kLatent, true), heads, keys, angles, &latents, 0, true});
+  program.position_scales(scales, 0.1f, 16);
+  program.multiply(scaled, queries, scales, 0);
+  Attention attention = {attended, scaled, &latents, 0, kQueryHeads, 0, 0.1f};
+  attention.sinks = weights.vector(kQueryHeads), attention.latent = kLatent;
+  program.attend(attention);
+  hidden = linear(per_head(attended, 9, false), weights.matrix(kHidden, kQueryHeads * 9), {}, {}, hidden);
+
   const Rows convolved = rows(kChannels);
   program.short_conv({convolved, linear(hidden, weights.matrix(3 * kChannels, kHidden), norm, {}, {}), &states, 0,
                       weights.vector(kTaps * kChannels), weights.vector(kChannels)});
@@ -146,9 +171,11 @@ void fingerprint(const Isa& isa, const Case& test, const Schedule& schedule) {
   const KvCache cache(runtime, memory, 0, 2, schedule.block_size, kKvHeads, kHeadDim, 0);
   const StateCache states(memory, 1, 1, (kTaps - 1) * kChannels);
   const StateCache matrices(memory, 2, 2, (kTaps - 1) * kMixed + kValues * kKeyDim);
+  const CacheMemory latent_memory(blocks.size(), schedule.block_size * (kLatent + kHeadDim) * sizeof(float));
+  const KvCache latents(runtime, latent_memory, 0, 1, schedule.block_size, 1, (kLatent + kHeadDim) / 2, 0);
   Program program(runtime);
   Adapter adapter(runtime);
-  const Rows logits = record_decoder(runtime, program, cache, states, matrices, test.storage, adapter);
+  const Rows logits = record_decoder(runtime, program, cache, latents, states, matrices, test.storage, adapter);
 
   uint64_t hash = 0;
   const auto absorb = [&](float value) { hash = (hash ^ std::bit_cast<uint32_t>(value)) * 0x100000001b3u; };

@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include <algorithm>
+#include <memory>
 #include <utility>
 
 #include "adapter.h"
@@ -185,7 +186,23 @@ void Program::experts(const Experts& experts) {
 
 void Program::linear_per_head(const HeadMatmul& matmul) {
   matmul.check();
-  add(matmul.output, [=, this](const ForwardBatch&, Index rows) { matmul.run(runtime, rows); });
+  // With a LoRA delta, each head runs as a plain matmul. Other rows get the same bits either way.
+  const auto by_head = std::make_shared<Program>(runtime);
+  const Rows output = matmul.output;
+  const Rows in = runtime.rows(output.capacity, matmul.matrices[0]->inputs, output.selected),
+             out = runtime.rows(output.capacity, matmul.matrices[0]->outputs, output.selected);
+  for (Index head = 0; head < Index(matmul.matrices.size()); head++) {
+    by_head->columns(in, matmul.input, {{head * in.width, (head + 1) * in.width}});
+    by_head->linear(out, in, *matmul.matrices[head], {}, Activation::none, {});
+    by_head->add(output, [=](const ForwardBatch&, Index rows) {
+      for (Index row = 0; row < rows; row++) std::copy_n(out[row], out.width, output[row] + head * out.width);
+    });
+  }
+  add(output, [=, this](const ForwardBatch& batch, Index rows) {
+    const auto has_delta = [&](const ForwardBatch::Group& group) { return group.adapter->find(*matmul.matrices[0]); };
+    if (std::any_of(batch.groups.begin(), batch.groups.end(), has_delta)) return by_head->run(batch);
+    matmul.run(runtime, rows);
+  });
 }
 
 void Program::fold(Rows output, Rows input, Rows residual) {

@@ -175,8 +175,13 @@ class CudaOperations:
         if (groups := self._heads.get((count, heads))) is None:
             owners = torch.arange(heads, dtype=torch.int32, device=rows.device).repeat(count)
             groups = self._heads[count, heads] = Groups.of(owners, heads)
-        results = rows.new_empty(count * heads, outputs)
-        return self._toolkit.matmuls.grouped(rows.view(-1, inputs), matrices, groups, results).view(count, -1)
+        apart = rows.view(-1, inputs)
+        results = self._toolkit.matmuls.grouped(apart, matrices, groups, rows.new_empty(count * heads, outputs))
+        if self._adapters is not None:
+            slots = self._batch.adapters
+            slots = slots.index_select(0, self._batch.selected) if self._selected else slots
+            self._adapters.add_head_deltas(results, apart, matrices, slots)
+        return results.view(count, -1)
 
     def position_scales(self, beta: float, period: int) -> Tensor:
         return (self._batch.positions[:, None] // period).float().log1p_().mul_(beta).add_(1)

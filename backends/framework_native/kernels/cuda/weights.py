@@ -15,6 +15,7 @@ class Matrix:
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None
     gated: bool
+    stack: "Matrix | None" = None  # of which it is a view
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,10 @@ class CudaKernels:
         if biases is not None:
             for matrix, own in zip(matrices, biases, strict=True):
                 matrix.bias = own
-        return Matrix(weights, biases, matrices[0].gated)
+        stack = Matrix(weights, biases, matrices[0].gated)
+        for matrix in matrices:
+            matrix.stack = stack
+        return stack
 
     def norm(self, weight: Tensor, bias: Tensor | None, epsilon: float, centered: bool) -> Norm:
         return Norm(self.vector(weight), None if bias is None else self.vector(bias), epsilon, centered)

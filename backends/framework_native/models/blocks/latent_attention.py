@@ -1,6 +1,6 @@
 """DeepSeek's multi-head latent attention, which caches one small latent for each token in place of heads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from framework_native.kernels.operations import Attention, Operations, Rope, Rows
 from framework_native.kernels.weights import Stack
@@ -42,7 +42,7 @@ class LatentAttention(Block):
         return Paged(1, (self.latent + self.rotary_dim) // 2)  # a key and a value of this size are one latent
 
     def linears(self, hidden_size: int) -> list[Linear]:
-        """The one or two of the queries, the latent's, and the output. `kv_b_proj` never runs as one matmul."""
+        """The one or two of the queries, the latent's, its expansion, and the output."""
 
         def linear(name: str, outputs: int, inputs: int, bias: bool = self.bias) -> Linear:
             return Linear.whole(self.module(f"self_attn.{name}"), outputs, inputs, bias)
@@ -52,13 +52,14 @@ class LatentAttention(Block):
         if rank is not None:
             queries = [linear("q_a_proj", rank, hidden_size), linear("q_b_proj", width, rank, False)]
         latent = linear("kv_a_proj_with_mqa", self.latent + self.rotary_dim, hidden_size)
-        return [*queries, latent, linear("o_proj", hidden_size, self.query_heads * self.value_dim)]
+        expansion = linear("kv_b_proj", self.query_heads * (self.still_dim + self.value_dim), self.latent, False)
+        return [*queries, latent, expansion, linear("o_proj", hidden_size, self.query_heads * self.value_dim)]
 
     def most_ranks(self) -> tuple[int, str]:
         return self.query_heads, "attention heads"
 
     def load(self, loader: Loader) -> LoadedBlock:
-        *compress, query, latent, out = self.linears(loader.model.hidden_size)
+        *compress, query, latent, expansion, out = self.linears(loader.model.hidden_size)
         own, rope, interleaved = loader.shard.query_heads(self), self.rope, self.interleaved
         norm = query_norm = self.load_norm(loader, self.norm)
         compressed = loader.matrix(compress) if compress else None
@@ -66,7 +67,7 @@ class LatentAttention(Block):
             query_norm = loader.norm(self.module("self_attn.q_a_layernorm"), self.query_rank, epsilon=_LATENT_EPSILON)
         halves = query.split(*[self.still_dim, self.rotary_dim] * self.query_heads)[2 * own.start : 2 * own.stop]
         still, rotary = loader.matrices(halves[::2], halves[1::2])
-        to_latent, (absorb, expand) = loader.matrix([latent]), self._load_expansion(loader, own)
+        to_latent, (absorb, expand) = loader.matrix([latent]), self._load_expansion(loader, expansion, own)
         latent_norm = loader.norm(self.module("self_attn.kv_a_layernorm"), self.latent, epsilon=_LATENT_EPSILON)
         attention = Attention(cache=loader.cache_place(), query_heads=len(own), scale=self.scale, latent=self.latent)
 
@@ -88,11 +89,10 @@ class LatentAttention(Block):
 
         return LoadedBlock(attend, expand_and_output)
 
-    def _load_expansion(self, loader: Loader, own: range) -> tuple[Stack, Stack]:
+    def _load_expansion(self, loader: Loader, whole: Linear, own: range) -> tuple[Stack, Stack]:
         """Each head's key half of `kv_b_proj`, transposed, and its value half."""
-        outputs = self.query_heads * (self.still_dim + self.value_dim)
-        whole = Linear.whole(self.module("self_attn.kv_b_proj"), outputs, self.latent)
         halves = whole.split(*[self.still_dim, self.value_dim] * self.query_heads)[2 * own.start : 2 * own.stop]
-        keys = [Linear(whole.module, whole.shape[::-1], each.inputs, each.outputs, False, True) for each in halves[::2]]
+        back = replace(whole, shape=whole.shape[::-1], outputs=whole.inputs, transposed=True, reversed=True)
+        keys = [replace(back, inputs=each.outputs) for each in halves[::2]]
         matrices = loader.matrices(*([each] for each in (*keys, *halves[1::2])))
         return loader.kernels.stack(matrices[: len(own)]), loader.kernels.stack(matrices[len(own) :])
