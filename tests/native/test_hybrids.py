@@ -123,7 +123,7 @@ def test_qwen3_5_as_published_loads_and_takes_either_of_its_models_as_new_weight
         ),
         (
             "nemotron_h",
-            {},
+            {"moe_latent_size": None, "mlp_bias": True},
             {"layers_block_type": None, "hybrid_override_pattern": "M-*EM", "attention_head_dim": 16, "norm_eps": 1e-5}
             | {"rms_norm_eps": 1e-5, "rope_theta": 10000, "partial_rotary_factor": 1.0, "num_nextn_predict_layers": 1},
         ),

@@ -21,7 +21,7 @@ _GRANITE |= {
 _NEMOTRON = {"hybrid_override_pattern": "M-*EM", "num_hidden_layers": 5, "head_dim": 16, "chunk_size": 16}
 _NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 43, "n_groups": 2, "ssm_state_size": 20, "use_bias": True}
 _NEMOTRON |= {"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5, "time_step_min": 1e-9}
-_NEMOTRON |= {"moe_intermediate_size": 20, "moe_shared_expert_intermediate_size": 36}
+_NEMOTRON |= {"moe_intermediate_size": 20, "moe_shared_expert_intermediate_size": 36, "moe_latent_size": 32}
 SETTINGS = {
     "qwen3_5_text": _DELTA | {"head_dim": 256, "layer_types": ["linear_attention"] * 2 + ["full_attention"]},
     "qwen3_5_moe_text": _DELTA | _EXPERTS | {"intermediate_size": None},

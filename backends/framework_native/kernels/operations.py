@@ -57,6 +57,7 @@ class Mixture:
     scale: float = 1.0  # of every weight
     expert_scales: Vector | None = None
     router_norm: Norm | None = None  # where the router does not share the experts'
+    latent: Matrix | None = None  # narrows the normed rows for the experts, whose results are as narrow
 
 
 @dataclass(frozen=True)

@@ -118,11 +118,14 @@ class Recorder:
         return self._record(_cpu.Program.gate, Value(rows.width, rows.selected), rows, gates)
 
     def experts(self, rows: Value, mixture: Mixture, norm: _cpu.Norm | None, activation: Activation) -> Value:
+        scores = self.linear(rows, mixture.router, norm=mixture.router_norm or norm)
+        if mixture.latent is not None:
+            rows, norm = self.linear(rows, mixture.latent, norm=norm), None
         return self._record(
             _cpu.Program.experts,
             Value(mixture.chosen * rows.width, rows.selected),
             rows,
-            self.linear(rows, mixture.router, norm=mixture.router_norm or norm),
+            scores,
             norm,
             mixture.first,
             mixture.mlp_in,

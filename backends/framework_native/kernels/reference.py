@@ -330,6 +330,8 @@ class _Operations:
 
     def experts(self, rows: Tensor, mixture: Mixture, norm: _Norm | None, activation: Activation) -> Tensor:
         weights, chosen = _route(self.linear(rows, mixture.router, norm=mixture.router_norm or norm), mixture)
+        if mixture.latent is not None:
+            rows, norm = self.linear(rows, mixture.latent, norm=norm), None
         results = rows.new_zeros(*chosen.shape, rows.shape[1])
         for expert, (mlp_in, mlp_out) in enumerate(zip(mixture.mlp_in, mixture.mlp_out, strict=True), mixture.first):
             if (uses := chosen == expert).any():

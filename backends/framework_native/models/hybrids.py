@@ -175,7 +175,9 @@ def granitemoehybrid(settings: Settings, max_model_len: int | None) -> Architect
 
 
 def _nemotron_experts(settings: Settings, mlp: Mlp) -> Experts:
-    size = settings.take("moe_shared_expert_intermediate_size")
+    size, latent = settings.take("moe_shared_expert_intermediate_size"), settings.take("moe_latent_size", None)
+    if latent and mlp.bias:
+        settings.refuse("mlp_bias", True)
     return Experts(
         layer=0,
         norm="norm",
@@ -184,6 +186,7 @@ def _nemotron_experts(settings: Settings, mlp: Mlp) -> Experts:
         size=settings.take("moe_intermediate_size"),
         activation=mlp.activation,
         gated=False,
+        latent=latent,
         shared=replace(mlp, size=size, up="mixer.shared_experts.up_proj", down="mixer.shared_experts.down_proj"),
         **read_grouped_routing(settings),
     )

@@ -168,6 +168,8 @@ class CudaOperations:
         inputs = self._inputs(rows, norm)
         routed = inputs if mixture.router_norm is None else self._inputs(rows, mixture.router_norm)
         scores = self._toolkit.matmuls.linear(routed, mixture.router, in_float32=True)  # 16 bits would tie experts
+        if mixture.latent is not None:
+            inputs = self._inputs(self.linear(inputs, mixture.latent), None)
         return experts.run_experts(self._toolkit.matmuls, inputs, scores, mixture, activation)
 
     def linear_per_head(self, rows: Tensor, matrices: Matrix) -> Tensor:
@@ -229,7 +231,7 @@ class CudaOperations:
 
     def _inputs(self, rows: Tensor | Stream, norm: Norm | None) -> Tensor:
         if norm is None:
-            return rows if isinstance(rows, Tensor) else rows.sum().to(self._toolkit.dtype)
+            return (rows if isinstance(rows, Tensor) else rows.sum()).to(self._toolkit.dtype)
         stream = rows if isinstance(rows, Stream) else Stream(rows.float())
         stream.rows, normed = rowwise.add_and_norm(stream.rows, stream.delta, norm, self._toolkit.dtype)
         stream.delta = None

@@ -29,16 +29,19 @@ class Experts(Block):
     groups: int = 1  # of neighbouring experts
     chosen_groups: int = 1  # a token's experts come from these: the groups whose best two add up to the most
     routed_scale: float = 1.0  # of the chosen ones' weights
+    latent: int | None = None  # the narrower width in which the routed experts work
+    latent_projections: tuple[str, str] = ("mixer.fc1_latent_proj", "mixer.fc2_latent_proj")  # to it, and back
     shared: Mlp | None = None  # an expert that every token goes through, after this block's norm
     shared_gate: str | None = None  # a projection to one value, whose sigmoid multiplies that expert's activations
 
     def linears(self, hidden_size: int) -> list[Linear]:
-        """The shared expert's, and then any gate of it."""
+        """Any latent projections, the shared expert's, and then any gate of it."""
         gate = [Linear.whole(self.module(self.shared_gate), 1, hidden_size)] if self.shared_gate else []
-        return [*self.shared.linears(hidden_size), *gate] if self.shared else []
+        return [*self._latent_linears(hidden_size), *(self.shared.linears(hidden_size) if self.shared else ()), *gate]
 
     def stacked_tensors(self, hidden_size: int) -> dict[str, Stacked]:
         """transformers may save each expert's matrices apart, but in memory holds all of a layer's in two tensors."""
+        hidden_size = self.latent or hidden_size
         whole, stacked, experts = slice(None), {}, [self._expert(each, hidden_size) for each in range(self.count)]
         halves = (
             [slice(0, None, 2), slice(1, None, 2)] if self.interleaved else [slice(self.size), slice(self.size, None)]
@@ -89,7 +92,7 @@ class Experts(Block):
     def _load_mixture(self, loader: Loader) -> Mixture:
         hidden_size, held, gate_ups, downs = loader.model.hidden_size, loader.shard.part(self.count), [], []
         for expert in range(self.count):
-            *first, down = self._expert(expert, hidden_size)
+            *first, down = self._expert(expert, self.latent or hidden_size)
             if expert in held:
                 gate_ups.append(loader.matrix(first, self.gated))
                 downs.append(loader.matrix([down]))
@@ -114,6 +117,7 @@ class Experts(Block):
             groups=self.groups,
             chosen_groups=self.chosen_groups,
             scale=self.routed_scale,
+            latent=loader.matrix(self._latent_linears(hidden_size)[:1]) if self.latent else None,
         )
 
     def _halves(
@@ -132,7 +136,20 @@ class Experts(Block):
                 results = operations.all_reduce(results)
             return operations.fold(results, mixture.chosen, residual)
 
-        return route, combine
+        if self.latent is None:
+            return route, combine
+        widen = loader.matrix(self._latent_linears(loader.model.hidden_size)[1:])  # whole on every rank
+
+        def combine_and_widen(operations: Operations, results: Rows, residual: Rows | None) -> Rows:
+            return operations.linear(combine(operations, results, None), widen, residual=residual)
+
+        return route, combine_and_widen
+
+    def _latent_linears(self, hidden_size: int) -> list[Linear]:
+        if self.latent is None:
+            return []
+        narrow, widen = map(self.module, self.latent_projections)
+        return [Linear.whole(narrow, self.latent, hidden_size), Linear.whole(widen, hidden_size, self.latent)]
 
     def _expert(self, number: int, hidden_size: int) -> list[Linear]:
         """Any gate, up, and down."""
