@@ -86,8 +86,12 @@ def _message(fields: Fields, policy: InputPolicy) -> dict[str, Any]:
         content = [_part(part, policy) for part in fields.each("content")]
     kept = {name: fields.get(name, kind) for name, kind in _KEPT.items()}
     kept["reasoning_content"] = fields.get("reasoning", str, kept["reasoning_content"])  # vLLM's name
+    if role == "assistant" and not content:
+        content = fields.get("refusal", str) or content
+    else:
+        fields.refuse_unless({"refusal": ("",)})
     fields.allow(*_HARMLESS_IN_MESSAGES)
-    fields.refuse_unless({"refusal": ("",), "audio": (), "function_call": (), "images": ([],)})
+    fields.refuse_unless({"audio": (), "function_call": (), "images": ([],)})
     return {
         "role": role,
         "content": content,
@@ -97,8 +101,8 @@ def _message(fields: Fields, policy: InputPolicy) -> dict[str, Any]:
 
 def _part(fields: Fields, policy: InputPolicy) -> dict[str, Any]:
     kind = fields.require("type", str)
-    if kind == "text":
-        part = {"type": "text", "text": fields.require("text", str)}
+    if kind in ("text", "refusal"):
+        part = {"type": "text", "text": fields.require(kind, str)}
     elif kind == "image" and kind not in fields:
         part = {"type": "image"}  # the place of one of the request's `images`
     elif kind in ("image_url", "image"):

@@ -113,10 +113,14 @@ def _blocks(fields: Fields, name: str) -> list[Fields]:
 
 def _assistant_turn(blocks: list[Fields]) -> dict[str, Any]:
     texts, thoughts, calls = [], [], []
+    follows_text = False  # a block of text that is whole in itself, as one that cites a source is not
     for block in blocks:
-        match block.require("type", str):
+        match kind := block.require("type", str):
             case "text":
-                texts.append(block.require("text", str))
+                if text := block.require("text", str):
+                    is_whole = not block.get("citations")
+                    texts.append("\n" * (follows_text and is_whole) + text)
+                    follows_text = is_whole
             case "thinking":
                 thoughts.append(block.require("thinking", str))
                 block.allow("signature")
@@ -128,6 +132,7 @@ def _assistant_turn(blocks: list[Fields]) -> dict[str, Any]:
                 block.allow("caller")
             case _:
                 raise _unknown_block(block)
+        follows_text &= kind == "text"  # text around a call keeps its own spacing
         _finish(block)
     more = {"reasoning_content": "\n\n".join(filter(None, thoughts)), "tool_calls": calls}
     return {"role": "assistant", "content": "".join(texts), **{name: value for name, value in more.items() if value}}

@@ -160,7 +160,7 @@ def _texts(item: Fields, content: str | list[dict[str, Any]]) -> list[str]:
         return [content]
     if any(part["type"] != "text" for part in content):
         raise UnsupportedError(f"{item.where} is the assistant's, and so cannot hold an image")
-    return [part["text"] for part in content]
+    return ["\n".join(part["text"] for part in content if part["text"])]
 
 
 def _content(item: Fields, name: str, policy: InputPolicy) -> str | list[dict[str, Any]]:

@@ -261,7 +261,7 @@ def test_a_history_from_another_provider():
 
     nine = prompt_of(template("{{ raise_exception('id') if c.id | length != 9 }}"), *history)
     assert (
-        "Hm: call00000 f [('n', 1), ('t', 'cu')];call00001 g" in nine and "call00001: from gcall00000: from f" in nine
+        "Hm: call00000 f [('n', 1), ('t', 'cu')];call00001 g" in nine and "call00000: from fcall00001: from g" in nine
     )
     kimi = prompt_of(template(marks="<|tool_calls_section_begin|>"), *history)
     assert "functions.f:0 f" in kimi and "functions.g:1: from g" in kimi
@@ -342,3 +342,15 @@ def test_what_other_apis_keep_beside_the_content_is_not_lost():
     for name, value in (("function_call", {"name": "f", "arguments": "{}"}), ("images", ["cat.png"])):
         with pytest.raises(InvalidRequestError, match=f"message 1.*{name}"):
             engine.tokenize(InferRequest([*HI, turn | {name: value}, *HI]))
+
+
+def test_results_are_rendered_in_the_order_of_their_calls():
+    def prompt(call_ids, result_ids):
+        calls = [{"id": each, "function": {"name": "f", "arguments": {}}} for each in call_ids]
+        results = [{"role": "tool", "tool_call_id": each, "content": each} for each in result_ids]
+        request = InferRequest([*HI, {"role": "assistant", "tool_calls": calls}, *results])
+        return "".join(engine_for(None, f"<tool_call>{CHAT}").preparer.encoder.encode(request).text.split("tool: ")[1:])
+
+    assert prompt("abc", "cab").startswith("a\nb\nc\n")
+    assert prompt("aba", "aba").startswith("a\nb\na\n")
+    assert prompt("ab", "xa").startswith("x\na\n")

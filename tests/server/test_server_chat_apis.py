@@ -6,7 +6,7 @@ import pytest
 from checks import one, wait_until
 from scripted import ScriptedEngine
 
-from framework import DeltaMessage, EngineError
+from framework import DeltaMessage, EngineError, InferRequest, load_engine
 from framework.bodies import body_fields
 from framework_server.parts import PartStream
 
@@ -230,3 +230,27 @@ def test_errors_have_each_apis_shape(serve, fits_openai):
         assert (name, json.loads(data[6:])["error"]["message"]) == ("event: error", "the logits were NaN")
         if path == RESPONSES:
             fits_openai("ResponseStreamEvent", json.loads(data[6:]))
+
+
+def test_an_assistants_parts_refusals_and_prefills_reach_the_next_turn(serve):
+    engine = ScriptedEngine("ok", chat_template=TEMPLATE)
+    server, parts = serve(engine), [{"type": "text", "text": "One."}, {"type": "text", "text": "Two."}]
+
+    def said(path, **body):
+        server.post(path, **body)
+        return [message["content"] for message in engine.generations[-1].request.source.messages[1:-1]]
+
+    for path, name in ((CHAT, "messages"), (RESPONSES, "input"), (MESSAGES, "messages")):
+        assert said(path, **{name: [*HI, {"role": "assistant", "content": parts}, *HI]}) == ["One.\nTwo."]
+    for refusal in ({"refusal": "No."}, {"content": [{"type": "refusal", "refusal": "No."}]}):
+        assert said(CHAT, messages=[*HI, {"role": "assistant", **refusal}, *HI]) == ["No."]
+    first = server.post(RESPONSES, input=[*HI, {"role": "assistant", "content": "So, "}], continue_final_message=True)
+    assert said(RESPONSES, input="And?", previous_response_id=first["id"]) == ["So, ok"]
+
+
+@pytest.mark.parametrize(("backend", "options"), [("anthropic", {}), ("openai", {"api": "responses"})])
+def test_our_backends_lose_no_flag_on_the_new_apis(serve, backend, options):
+    server = serve(ScriptedEngine('<think>Hm</think><tool_call>{"name": "other"}</tool_call>', chat_template=TEMPLATE))
+    with load_engine("script", backend, base_url=f"{server.url}/v1", api_key="none", **options) as engine:
+        response = one(engine, InferRequest(HI, tools=TOOLS[CHAT]), max_tokens=99, split_reasoning=False)
+    assert response.choices[0].message.malformed_tool_call and response.inexact == ["split_reasoning"]

@@ -12,7 +12,7 @@ _FINISHES: Mapping[str, FinishReason] = {
     **dict.fromkeys(("end_turn", "stop_sequence"), "stop"),
     **dict.fromkeys(("max_tokens", "model_context_window_exceeded"), "length"),
     "tool_use": "tool_calls",
-    "refusal": "content_filter",
+    **dict.fromkeys(("refusal", "schema_enforcement_failed"), "content_filter"),
 }
 _PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")  # none includes another
 
@@ -52,6 +52,8 @@ class EventReader:
                 delta.inexact = inexact_in(event)
                 if explanation := (ending.get("stop_details") or {}).get("explanation"):
                     delta.fields = {"refusal": explanation}
+                if event.get("malformed_tool_call"):  # this project's server says so
+                    delta.fields = {**delta.fields, "malformed_tool_call": True}
                 return delta
             case "message":
                 raise ValueError("a stream was asked for")

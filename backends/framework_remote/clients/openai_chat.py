@@ -181,8 +181,6 @@ class OpenAIChatClient(TextAPIClient):
                 raise TransientError(
                     "the server matched a stop inside the thinking; from now on stops are applied here"
                 )
-            if config.split_reasoning is False and "reasoning_content" in delta.fields:
-                delta.inexact = {**delta.inexact, "split_reasoning": "the server splits the thinking off"}
             yield delta
 
     def learn(self, refusal: str, child: ChildRequest, body: Mapping[str, Any]) -> None:

@@ -184,6 +184,7 @@ def _ending(response: Mapping[str, Any]) -> OutputDelta:
             for item in output
             if item["type"] == "reasoning" and (item.get("encrypted_content") or item.get("content"))
         ],
+        "malformed_tool_call": response.get("malformed_tool_call"),  # this project's server says so
         "phase": next((item["phase"] for item in reversed(output) if item.get("phase")), None),
     }
     return OutputDelta(

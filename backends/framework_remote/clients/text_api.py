@@ -97,6 +97,8 @@ class TextAPIClient(ServerClient):
                 async with contextlib.aclosing(replies), contextlib.aclosing(self.parse(replies, child)) as deltas:
                     async for delta in deltas:
                         has_begun = True
+                        if child.request.config.split_reasoning is False and "reasoning_content" in delta.fields:
+                            delta.inexact = {**delta.inexact, "split_reasoning": "the server splits the thinking off"}
                         yield delta
                 return
             except InvalidRequestError as error:

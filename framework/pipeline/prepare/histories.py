@@ -39,6 +39,7 @@ class Histories:
         if tools and layout and layout.needs_tool_prompt and not self._lists_tools:
             messages = _with_tool_prompt(messages, tools, layout)
         has_calls = any(map(_calls_of, messages))
+        messages = _in_order_of_calls(messages) if has_calls else messages
         if has_calls and layout and not self._shows_calls():
             messages = [_with_written_calls(each, layout) for each in messages]
         elif has_calls and layout and layout.call_id:
@@ -92,6 +93,19 @@ def _arguments_of(call: Message) -> Mapping[str, Any]:
         with contextlib.suppress(ValueError, TypeError):
             arguments = from_json(arguments, allow_partial="trailing-strings")
     return arguments if isinstance(arguments, Mapping) else {}
+
+
+def _in_order_of_calls(messages: Sequence[Message]) -> list[Message]:
+    """Results come in as their tools finish. Most templates write no ids, so the model pairs them by their order."""
+    ordered: list[Message] = []
+    for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        calls = _calls_of(ordered[-1]) if is_result and ordered else []
+        places = {str(call["id"]): at for at, call in enumerate(calls) if call.get("id")}
+        if calls and len(places) == len(calls) and all(str(each.get("tool_call_id")) in places for each in run):
+            run = [run[at] for _, at in sorted((places[str(each["tool_call_id"])], at) for at, each in enumerate(run))]
+        ordered += run
+    return ordered
 
 
 def _regular(messages: Sequence[Message], id_form: str) -> list[Message]:

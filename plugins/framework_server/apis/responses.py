@@ -16,6 +16,7 @@ from framework_server.store import new_key
 _ID_PREFIXES = {"thinking": "rs", "text": "msg", "call": "fc"}
 _EVENT_NAMES = {"thinking": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_TEXTS = ("content", "reasoning_content")  # of a message, which a reply to a prefill goes on with
 # A response repeats these as the request gave them.
 _REPEATED: dict[str, Any] = {
     **dict.fromkeys(("instructions", "previous_response_id", "max_output_tokens", "reasoning", "prompt_cache_key")),
@@ -135,7 +136,12 @@ class ResponsesHandler(SingleChoiceHandler):
         }
         if self._stores:
             said = messages_from_items([Fields(item) for item in body["output"]], self._context.policy)
-            body["store"] = self._context.store.put(self._key, body, self._conversation + said)
+            earlier = self._conversation
+            if self.calls[0].request.continue_final_message and earlier and earlier[-1]["role"] == "assistant":
+                *earlier, prefill = earlier
+                rest = {name: prefill.get(name, "") + text for name, text in said[0].items() if name in _TEXTS}
+                said[0] = prefill | said[0] | rest
+            body["store"] = self._context.store.put(self._key, body, earlier + said)
         return body
 
     def _final_events(self) -> Iterable[Any]:
