@@ -8,6 +8,7 @@ import tiny
 import torch
 import transformers
 from checks import bits, is_idle, one, token_ids
+from pooling_models import framing_tokenizer, save_embedder
 from safetensors.torch import load_file, save_file
 from seeing import asking, assert_like_transformers, drawn, oracle_inputs
 from vision_families import SETTINGS, save_family
@@ -146,3 +147,14 @@ def test_a_checkpoint_whose_tower_was_stripped_takes_text(tmp_path):
         assert one(engine, "Hello", **GREEDY).choices[0].token_ids
         with pytest.raises(UnsupportedError, match="no vision tower"):
             one(engine, REQUESTS[2], **GREEDY)
+
+
+def test_an_image_text_model_embeds_text(saved, tmp_path):
+    model = saved("qwen3_vl")[1]
+    with load_engine(
+        save_embedder(tmp_path, model, {"pooling_mode_lasttoken": True}, normalize=False), "native"
+    ) as engine:
+        (actual,) = engine.embed(["good"])
+    with torch.no_grad():
+        expected = model.model(torch.tensor([framing_tokenizer()("good").input_ids])).last_hidden_state[0, -1]
+    torch.testing.assert_close(torch.tensor(actual), expected, atol=1e-3, rtol=0)

@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 
-from framework import UnsupportedError
 from framework.backend import Pooler
 from framework_native.models.architecture import Architecture
 from framework_native.models.blocks.ends import LmHead
@@ -13,12 +12,11 @@ from framework_native.models.blocks.pooling_heads import ClassifierHead, Pooling
 def with_pooling_head(architecture: Architecture, pooler: Pooler | None) -> Architecture:
     if pooler is None:
         return architecture
-    if architecture.takes_images:
-        raise UnsupportedError("it embeds and classifies only with text models")
     head, names = architecture.head, architecture.names
     assert isinstance(head, LmHead)
     unused = "|".join(filter(None, [names.unused, re.escape(f"{head.module}.")]))  # fine-tuning may have left it in
-    return replace(architecture, head=_head(pooler, head.norm), names=replace(names, unused=unused))
+    # Pooling takes no images, so an image-text model runs as its text decoder.
+    return replace(architecture, head=_head(pooler, head.norm), names=replace(names, unused=unused), takes_images=False)
 
 
 def _head(pooler: Pooler, norm: str) -> PoolingHead | ClassifierHead:
