@@ -108,6 +108,7 @@ def qwen3_5(settings: Settings, max_model_len: int | None) -> Architecture:
     """Dense or not, as its text config says. The other outer settings are its vision side's."""
     decoder = describe_settings(Settings(settings.take("text_config"), "text_config."), max_model_len)
     settings.expect("quantization_config", None)
+    assert isinstance(decoder.head, LmHead)
     tied = settings.take("tie_word_embeddings", False) or decoder.head.tied
     settings.take_rest()
     return replace(decoder, head=replace(decoder.head, tied=tied), takes_images=True)
