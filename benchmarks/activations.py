@@ -20,7 +20,7 @@ TOLERANCE = 1e-3  # of a row's largest value, or of 1 where that is less
 
 
 def with_native(engine: InferEngine, prompts: list[list[int]], layer: int) -> list[Any]:
-    config = RequestConfig(max_tokens=0, activations=Activations(layers=layer))
+    config = RequestConfig(max_tokens=0, activations=Activations(layers=(layer,)))
     responses = engine.infer([InferRequest(prompt_token_ids=each) for each in prompts], config, use_tqdm=False)
     return [response.activations[layer] for response in responses]
 

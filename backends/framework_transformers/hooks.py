@@ -74,7 +74,7 @@ def _hook(thread: int, layer: int, writers: Sequence[Writer], ends: Sequence[int
         start = end - len(rows)  # negative over the padding
         for edit, layers, positions in hooks.edits:
             if layer in layers and (places := [at - start for at in positions.within(start, end)]):
-                own = edit._make(None if each is None else torch.tensor(each, device=rows.device) for each in edit)
+                own = type(edit)(*(None if each is None else torch.tensor(each, device=rows.device) for each in edit))
                 rows[places] = own.apply(rows[places].float()).to(rows.dtype)
         log, read = writer.generation.activations, hooks.read_positions.within(start, end)
         if log and read and layer in hooks.read_layers:

@@ -78,8 +78,10 @@ def _pooling_class(checkpoint: Checkpoint, config: Any, pooler: Pooler) -> tuple
     if config.model_type in ("t5", "mt5", "umt5"):  # saved without a decoder
         return transformers.AutoModelForTextEncoding, {}
     kind = None if "AutoModel" in own_code else transformers.MODEL_MAPPING.get(type(config), None)
+    # BERT's own pooler goes unused, so a checkpoint need not have it.
+    is_saved = checkpoint.safetensors and any("pooler." in name for name in checkpoint.safetensors.files)
     has_pooler = isinstance(kind, type) and "add_pooling_layer" in inspect.signature(kind).parameters
-    return transformers.AutoModel, {"add_pooling_layer": False} if has_pooler else {}
+    return transformers.AutoModel, {"add_pooling_layer": False} if has_pooler and not is_saved else {}
 
 
 def check_given_model(model: Any, options: LocalOptions, mode: PoolingMode | None) -> Pooler | None:

@@ -377,7 +377,7 @@ class InferEngine(BaseInferEngine, PoolingMethods, ms_swift.EngineNames):
     @functools.cached_property
     def _pooling_preparer(self) -> PoolingPreparer | None:
         preparer = self._token_preparer()
-        return preparer.text.pooler and PoolingPreparer(preparer, preparer.text.pooler)
+        return PoolingPreparer(preparer, preparer.text.pooler) if preparer.text.pooler else None
 
     def _launch_valid(self, requests: Sequence[PreparedRequest | InferError]) -> list[InferHandle | InferError]:
         handles = iter(self._launch([each for each in requests if not isinstance(each, InferError)]))

@@ -76,7 +76,7 @@ class PoolingMethods(ABC):
     def _stacked(self, results: list[Any], options: dict[str, Any]) -> Any:
         import numpy as np
 
-        rows = [each if isinstance(each, InferError) else each.values for each in results]
+        rows: list[Any] = [each if isinstance(each, InferError) else each.values for each in results]
         if options.get("return_exceptions") or self.info.task == "token_classify" or (rows and rows[0].ndim > 1):
             return rows
         width = options.get("dimensions") or self.info.embedding_size or len(self.info.labels or ())

@@ -23,7 +23,8 @@ def _is_unfinished(generation: Generation) -> bool:
 
 
 def _is_scoring(generation: Generation) -> bool:
-    return generation.is_scoring
+    """Nor have pooled rows and activations a version for each token."""
+    return generation.is_scoring or bool(generation.request.pooling or generation.activations)
 
 
 class SteppingEngine(InferEngine):

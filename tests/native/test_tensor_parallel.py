@@ -50,6 +50,9 @@ def test_three_ranks_give_the_bits_of_one(tmp_path, family, settings, dtype):
         ) as engine:
             assert len(rank_processes()) == (ranks if ranks > 1 else 0)
             results.append(list(map(bits, engine.infer(REQUESTS, CONFIG))))
+            steering = {"vector": [1.0] * engine.info.hidden_size, "layers": 0, "mode": "project_out"}
+            hooked = one(engine, REQUESTS[2], **CONFIG, steering=steering, activations={"layers": -1})
+            results[-1].append(hooked.activations[-1].tobytes())
     assert results[0] == results[1]
     assert not rank_processes() and not torch.distributed.is_initialized()
 

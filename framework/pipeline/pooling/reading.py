@@ -41,7 +41,7 @@ def read_pooler(origin: Checkpoint | Any, mode: PoolingMode | None = None) -> Po
     if head and mode:
         raise InvalidRequestError(f"pooling applies to embedding models, and this one is a {head}")
 
-    config = files.config() if files else origin.config
+    config: Any = files.config() if files else origin.config
     pooler = _classifier(head, config) if head else Pooler(task="embed", modes=(mode or "mean",))
     if not head:
         pooler = replace(pooler, size=config.get_text_config().hidden_size)

@@ -45,7 +45,7 @@ def _score(request: PoolingRequest, logits: Floats) -> Floats:
 
 def _embedding(request: PoolingRequest, rows: Floats) -> Floats:
     pooler, config = request.pooler, request.config
-    vector = np.concatenate([_pool(request, rows, mode) for mode in pooler.modes], dtype=np.float64)
+    vector: Floats = np.concatenate([_pool(request, rows, mode) for mode in pooler.modes], dtype=np.float64)
     for weight, bias, activation in pooler.dense:
         vector = _ACTIVATIONS[activation]((weight * vector).sum(1) + (0 if bias is None else bias))
     vector = vector[: config.dimensions or pooler.dimensions]
