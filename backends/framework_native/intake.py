@@ -42,12 +42,13 @@ class Intake:
             sequence.extra_keys.append((0, sequence.adapter.encode()))
         if request.pooling is not None:  # it wants rows as logits are wanted, the last position's included
             sequence.generates, sequence.wanted_from = True, request.pooling.first
-        if request.embeds_digest:
+        if request.source.prompt_embeds is not None:
             sequence.embedded = [Embedded(0, request.source.prompt_embeds.copy())]
             sequence.extra_keys.append((0, request.embeds_digest))
         if request.hooks is not None:
             sequence.extra_keys += request.hooks.cache_keys()
-            sequence.reads_cache = not request.hooks.read_positions.within(0, len(request.prompt_token_ids))
+            if read := request.hooks.read_positions.within(0, len(request.prompt_token_ids)):
+                sequence.uncached_from = read[0]
         if request.images:
             self.unseen[sequence] = None
         return sequence

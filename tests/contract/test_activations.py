@@ -166,7 +166,7 @@ def test_the_prefix_cache_is_keyed_by_steering_from_where_it_acts(folder):
         one(engine, ids(PROMPT), max_tokens=0)
         assert [cached(engine), cached(engine), cached(engine, scale=2)] == [0, 32, 0]
         assert [cached(engine, positions=each) for each in ("output", [20], [20], [21])] == [32, 16, 32, 16]
-        assert [cached(engine, activations={"layers": 0, "positions": each}) for each in (-1, 17, "all")] == [0, 0, 0]
+        assert [cached(engine, activations={"layers": 0, "positions": each}) for each in (-1, 17, "all")] == [32, 16, 0]
         one(
             engine,
             ids(PROMPT[:20]),

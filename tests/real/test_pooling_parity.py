@@ -42,7 +42,13 @@ def test_smollm2_with_a_classifiers_head_matches_transformers_with_the_same_bits
 def test_smollm2s_activations_and_steered_logprobs_match_forward_hooks():
     model, seen = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32"), []
     vector = torch.randn(model.config.hidden_size, generator=torch.Generator().manual_seed(0))
-    config = {"max_tokens": 4, "ignore_eos": True, "temperature": 0, "logprobs": True, "activations": Activations(layers=15)}
+    config = {
+        "max_tokens": 4,
+        "ignore_eos": True,
+        "temperature": 0,
+        "logprobs": True,
+        "activations": Activations(layers=15),
+    }
     with load_engine(SMOL, "native", dtype="float32") as engine:
         (response,) = engine.infer(
             [InferRequest(prompt=TEXTS[0])], config | {"steering": Steering(vector=vector, layers=8)}
@@ -52,7 +58,10 @@ def test_smollm2s_activations_and_steered_logprobs_match_forward_hooks():
     (choice,) = response.choices
     logprobs = model(torch.tensor([response.prompt_token_ids + choice.token_ids[:-1]])).logits[0, -4:].log_softmax(-1)
     expected = logprobs[range(4), choice.token_ids].numpy()
-    gaps = abs(choice.activations[15] - seen[0]).max(1), abs([each.logprob for each in choice.logprobs.content] - expected)
+    gaps = (
+        abs(choice.activations[15] - seen[0]).max(1),
+        abs([each.logprob for each in choice.logprobs.content] - expected),
+    )
     print("largest differences, by position and by token:", *gaps)
     assert [each.logprob for each in choice.logprobs.content] == pytest.approx(expected, abs=1e-3)
     # The first token's stream reaches tens of thousands, where float32 itself has steps above 0.001.

@@ -93,8 +93,8 @@ class CacheManager:
 
     def _look_up(self, sequence: _Sequence) -> tuple[int, int]:
         """In blocks: the longest prefix that every group has, and the longest that any has."""
-        # Logits are not cached, so a position that wants them runs; and so does the last, to make a chunk.
-        if not (limit := min(sequence.wanted_from, sequence.confirmed - 1) // self._block_size):
+        # Logits and activations are not cached, so a position that wants them runs, as does the last, to make a chunk.
+        if not (limit := min(sequence.wanted_from, sequence.uncached_from, sequence.confirmed - 1) // self._block_size):
             return 0, 0
         sequence.block_hash(limit - 1, self._block_size)
         hits = [group.longest_hit(sequence.hashes, limit) for group in self._groups]

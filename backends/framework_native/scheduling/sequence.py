@@ -1,6 +1,7 @@
 """A run of tokens, and how much of it is in the cache."""
 
 import hashlib
+import sys
 from array import array
 from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,7 @@ class TokenSequence(Generic[Owner]):
     computed: int = 0
     cached_tokens: int | None = None  # what the prefix cache gave it when it first ran
     reads_cache: bool = True
+    uncached_from: int = sys.maxsize  # no prefix hit may pass this position, whose activations are wanted
     has_borrowed: bool = False  # whether it ever took blocks that another had computed
     adapter: str | None = None
     embedded: Sequence[Embedded] = ()

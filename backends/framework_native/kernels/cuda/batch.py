@@ -228,7 +228,7 @@ def pack(
                 is_filled = np.arange(widths[own].max()) < widths[own, None]
                 section.reshape(count, -1)[: len(is_filled), : is_filled.shape[1]][is_filled] = part
 
-    places = _places(plan) if is_mixed else owners
+    places = row_places(plan) if is_mixed else owners
     shared.selected[: len(plan.logit_rows)] = places[plan.logit_rows]
     for given, _ in plan.embedded_rows():
         shared.tokens[places[given]] = 0
@@ -245,7 +245,7 @@ def pack_embedded(plan: StepPlan) -> tuple[Ints, Ints] | None:
     """The batch's rows that are given as vectors, and those vectors' bits."""
     if not (given := plan.embedded_rows()):
         return None
-    rows = _places(plan)[[row for own, _ in given for row in own]]
+    rows = row_places(plan)[[row for own, _ in given for row in own]]
     return rows, np.concatenate([vectors for _, vectors in given], dtype=np.float32).view(np.int32)
 
 
@@ -260,7 +260,7 @@ def _joined(lists: Sequence[Any]) -> Ints:
     return np.fromiter(itertools.chain.from_iterable(lists), np.int32)
 
 
-def _places(plan: StepPlan) -> Ints:
+def row_places(plan: StepPlan) -> Ints:
     """Where each of the plan's rows is in the batch."""
     counts = np.array([len(chunk.tokens) for chunk in plan.chunks])
     return np.argsort(np.argsort((counts > 1).repeat(counts), kind="stable")).astype(np.int32)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework_native.kernels.cuda.batch import _places
+from framework_native.kernels.cuda.batch import row_places
 from framework_native.kernels.cuda.gpu import Gpu
 from framework_native.kernels.cuda.operations import Stream
 from framework_native.kernels.hooks import LayerHook
@@ -18,7 +18,7 @@ class CudaHooks:
     def __init__(self, gpu: Gpu, plan: StepPlan, planned: Mapping[int, LayerHook]) -> None:
         self._gpu = gpu
         self._planned = planned
-        self._places = _places(plan)
+        self._places = row_places(plan)
         self.downloads: dict[int, Callable[[], Any]] = {}  # by layer
 
     def run(self, layer: int, stream: Stream) -> Stream:
