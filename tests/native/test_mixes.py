@@ -7,9 +7,10 @@ import re
 import pytest
 import tiny
 from ahead import running_ahead
-from checks import bits, is_idle
+from checks import bits, is_idle, one
 from schemas import DIGIT, record
-from seeing import drawn, save_seeing_model
+from seeing import asking, drawn, save_seeing_model
+from vision_families import SETTINGS, save_family
 
 from framework import InferRequest, InvalidRequestError, UnsupportedError, load_engine
 
@@ -170,3 +171,21 @@ def test_a_mix_of_features_gives_each_request_its_own_bits(stage, way):
     runs = [check_mix(stage, seed, way) for seed in range(3)]
     assert any(stats.preemptions for stats in runs)
     assert any(stats.accepted_tokens for stats in runs) == (way != "ahead")
+
+
+def test_steering_an_images_last_token_reaches_no_other_request_through_its_earlier_blocks(tmp_path, monkeypatch):
+    # The first layer is steered, the second spreads that over the image, and the third caches it.
+    text, tower = SETTINGS["gemma3"]
+    layers = {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "full_attention"]}
+    monkeypatch.setitem(SETTINGS, "gemma3", (text | layers, tower))
+    model, _ = save_family(tmp_path, "gemma3")
+    request = InferRequest(asking("Is ", IMAGES[0], " red?")[0], images=IMAGES[:1])
+    plain, in_order = {"temperature": 0, "max_tokens": 3, "logprobs": True}, []
+    with load_engine(tmp_path, "native", block_size=4, threads=1) as engine:
+        prompt = one(engine, request, **plain).prompt_token_ids
+        last = max(position for position, token in enumerate(prompt) if token == model.config.image_token_id)
+        steered = plain | {"steering": [{"vector": tiny.random_vectors(1)[0] * 9, "layers": [0], "positions": [last]}]}
+        for configs in ([plain, steered], [steered, plain]):
+            engine.flush_cache()
+            in_order.append([bits(one(engine, request, **config)) for config in configs])
+    assert in_order[0] == in_order[1][::-1] != in_order[1]

@@ -27,8 +27,10 @@ class ImageRows(NamedTuple):
 
     def give_to(self, sequence: TokenSequence[Any]) -> None:
         sequence.embedded, sequence.bidirectional, sequence.rope_offsets = self
-        if self.bidirectional:  # a block's keys then depend on where its run ends, which later blocks may decide
-            sequence.extra_keys += [(first, b"%d rows" % len(vectors)) for first, vectors in self.embedded]
+        # A run's first block then depends on all of the run: on where it ends, and on any steering of its later rows.
+        for first, vectors in self.embedded if self.bidirectional else ():
+            later = [b"%d:%b" % key for key in sequence.extra_keys if first < key[0] < first + len(vectors)]
+            sequence.extra_keys += [(first, key) for key in (b"%d rows" % len(vectors), *later)]
 
 
 def place(images: Sequence[tuple[Sequence[int], Features]], image_span: int) -> ImageRows:
