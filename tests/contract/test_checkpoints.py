@@ -71,6 +71,9 @@ def test_two_models_in_one_folder_are_refused(copy, backend):
     (copy / "model.safetensors").write_bytes(old)
     with pytest.raises(LoadError, match=r"index\.json and model\.safetensors are two models"):
         load_engine(copy, backend)
+    (copy / "model.safetensors.index.json").unlink()
+    with pytest.raises(LoadError, match=r"model\.safetensors and model-00001.* are two models"):
+        load_engine(copy, backend)
 
 
 def test_copies_and_leftovers_of_one_model_are_harmless(copy, backend):

@@ -354,3 +354,8 @@ def test_results_are_rendered_in_the_order_of_their_calls():
     assert prompt("abc", "cab").startswith("a\nb\nc\n")
     assert prompt("aba", "aba").startswith("a\nb\na\n")
     assert prompt("ab", "xa").startswith("x\na\n")
+
+
+def test_an_argument_left_open_does_not_swallow_the_next():
+    text = BY_NAME["qwen-xml"].write([("f", {"a": "x", "b": "y"})]).replace("\n</parameter>", "", 1)
+    assert engine_for("qwen-xml").says(text, ask()).message.malformed_tool_call

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from framework.contract.errors import LoadError
 from framework.pipeline.loading.failures import explain_failures
@@ -44,6 +44,8 @@ def find_safetensors(model: ModelFiles, named: str | None) -> StoredWeights | No
             _require_same(model, chosen, _read(model, _SINGLE))
     elif single:
         chosen = _read(model, _SINGLE)
+        for shard in sorted(model.folder.glob("model-*-of-*.safetensors")) if model.folder else ():
+            _require_same(model, chosen, _read(model, shard.name))  # a save that ended before it wrote its index
     else:
         return None
     # On the hub, safetensors beside PyTorch's files are their conversion, and comparing would download both.
@@ -93,10 +95,11 @@ def _read(model: ModelFiles, name: str) -> StoredWeights:
 
 
 def _keys(model: ModelFiles, file: Path) -> list[str]:
-    from safetensors import safe_open
+    import safetensors
 
+    open_file: Any = safetensors.safe_open
     with explain_failures(f"{file.name} of {model.name}"):
-        return list(safe_open(file, "numpy").keys() if file.suffix == ".safetensors" else _mapped(file))
+        return list(open_file(file, "numpy").keys() if file.suffix == ".safetensors" else _mapped(file))
 
 
 def _mapped(file: Path) -> "dict[str, torch.Tensor]":

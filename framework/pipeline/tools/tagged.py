@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -35,9 +36,19 @@ def _read_text(scanner: Scanner, syntax: Tagged, sink: Sink) -> Reading[None]:
     if syntax.open.endswith("\n"):
         yield from scanner.match("\n")
     follower = f"{loosely(syntax.open.partition('{key}')[0])}|{loosely(syntax.end)}"
-    while found := (yield from scanner.stream(any_of(syntax.close, syntax.close.strip()), sink)):
+    parts: list[str] = []
+
+    def keep(text: str) -> None:
+        parts.append(text)
+        sink(text)
+
+    while found := (yield from scanner.stream(any_of(syntax.close, syntax.close.strip()), keep)):
         if (yield from scanner.peek(follower)) or scanner.ends_within(follower):
+            # A line that opens an argument which only this tag closes: the model left the first one open.
+            if re.search(f"\n{re.escape(syntax.open.partition('{key}')[0])}", "".join(parts)):
+                raise MalformedError
             return
+        parts.clear()
         sink(found[0])  # the text only mentions the closing tag
     raise MalformedError
 
