@@ -18,9 +18,10 @@ PICTURED = {
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "granite"])
 def test_vectors_and_hidden_states_equal_transformers_in_a_mixed_batch(family, kernels):
-    model, texts = tiny.random_model(family), [IDS[:7], PICTURED, IDS]
+    settings = {"embedding_multiplier": 3.0} if family == "granite" else {}
+    model, texts = tiny.random_model(family, **settings), [IDS[:7], PICTURED, IDS]
     with driver(model, kernels=kernels) as native:
         together = native.run(*texts)
         if kernels == "auto":

@@ -51,7 +51,7 @@ def with_granite_multipliers(decoder: Architecture, settings: Settings) -> Archi
     scale = float(settings.take("residual_multiplier"))
     return replace(
         decoder,
-        embedding_scale=float(settings.take("embedding_multiplier")),
+        embedding=replace(decoder.embedding, multiplier=float(settings.take("embedding_multiplier"))),
         blocks=tuple(replace(each, out_scale=scale) for each in decoder.blocks),
         head=replace(decoder.head, scale=1 / settings.take("logits_scaling")),
     )

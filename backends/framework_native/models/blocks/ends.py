@@ -13,6 +13,7 @@ from framework_native.models.loader import Loader
 class Embedding:
     module: str = "embed_tokens"
     positions: str | None = None  # a table of learned ones
+    multiplier: float = 1.0  # unlike the model's `embedding_scale`, it also applies to rows that are given as vectors
 
     def load(self, loader: Loader) -> Callable[[Operations], Rows]:
         model, shard, scale = loader.model, loader.shard, loader.model.embedding_scale
@@ -24,13 +25,16 @@ class Embedding:
             else:
                 positions = loader.matrix([table])
 
-        def embed(operations: Operations) -> Rows:
+        def look_up(operations: Operations) -> Rows:
             if shard.ranks == 1:
                 return operations.embed(tokens, positions, None, scale)
             # Exact: one rank has the token, one has the position, and the rest add zeros.
             return operations.all_reduce(operations.embed(tokens, positions, first_token, scale))
 
-        return embed
+        if self.multiplier == 1:
+            return look_up
+        multiplier = loader.constant(self.multiplier)
+        return lambda operations: operations.scale(look_up(operations), multiplier)
 
 
 class LoadedHead(NamedTuple):
