@@ -228,3 +228,22 @@ def test_a_missing_extra_is_named_before_any_work(tmp_path, monkeypatch):
         with pytest.raises(UnsupportedError, match=rf"pip install '\.\[{extra}\]'"):
             run(source, tmp_path / name)
     assert list(tmp_path.iterdir()) == [path] and run(ROWS, tmp_path / "out.csv.gz").rows == 70
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".jsonl", ".csv"])
+@pytest.mark.parametrize("index", [[2, 0, 1], ["x", "y", "007"], range(4, 10, 2)], ids=["shuffled", "texts", "range"])
+def test_answers_line_up_with_a_frame_that_has_its_own_index(tmp_path, index, suffix):
+    frame = pandas.DataFrame({"q": ["a", "b", "c"]}, index=index)
+    frame.to_parquet(tmp_path / "in.parquet")
+    for orient in ("columns", "index", "split"):
+        frame.to_json(tmp_path / f"{orient}.json", orient=orient)
+    for number, source in enumerate([frame, pyarrow.Table.from_pandas(frame), *sorted(tmp_path.iterdir())]):
+        run(source, output := tmp_path / f"{number}{suffix}")
+        assert frame.assign(response=read_output(output).response).response.str[0].tolist() == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".jsonl"])
+def test_ids_that_parquet_holds_as_a_range_are_kept(tmp_path, suffix):
+    pandas.DataFrame({"q": ["a"] * 70}, index=pandas.RangeIndex(1, 71, name="id")).to_parquet(tmp_path / "in.parquet")
+    run(tmp_path / "in.parquet", output := tmp_path / f"out{suffix}")
+    assert read_output(output).id.tolist() == list(range(1, 71))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.apps.jobs.extras import import_extra
+from framework.apps.jobs.pandas_index import with_range_index
 from framework.apps.jobs.row import Row
 from framework.contract.errors import InvalidRequestError, one_line
 
@@ -24,14 +25,15 @@ def is_arrow(stream: io.BufferedReader, suffix: str) -> bool:
     return suffix in (".arrow", ".feather", ".ipc") or stream.peek(8).startswith((_ARROW_FILE, _ARROW_STREAM))
 
 
-def file_batches(stream: io.BufferedReader, path: Path) -> Iterator[Any]:
+def file_batches(stream: io.BufferedReader, path: Path, *, with_index: bool = True) -> Iterator[Any]:
     kind = "Parquet" if is_parquet(stream, path.suffix.lower()) else "Arrow"
     pyarrow = import_extra("pyarrow", f"reading {kind}")
     try:
         if kind == "Parquet":
             parquet = import_extra("pyarrow.parquet", "reading Parquet")
             file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            yield from file.iter_batches(BATCH_ROWS, use_threads=False)
+            batches = file.iter_batches(BATCH_ROWS, use_threads=False)
+            yield from with_range_index(batches, file.metadata.num_rows) if with_index else batches
             return
         options = pyarrow.ipc.IpcReadOptions(use_threads=False)
         if stream.peek(8).startswith(_ARROW_FILE):

@@ -10,6 +10,7 @@ from framework.apps.jobs.compression import open_decompressed, plain_suffix
 from framework.apps.jobs.destination import DELIMITERS, PARQUET, log_path
 from framework.apps.jobs.extras import import_extra
 from framework.apps.jobs.output import ROW_NUMBER, parsed_line
+from framework.apps.jobs.pandas_index import with_index_restored
 from framework.apps.jobs.record import JobRecord, read_record, record_path
 from framework.apps.jobs.writers import original_text
 from framework.contract.errors import InvalidRequestError, one_line
@@ -22,7 +23,7 @@ def read_output(path: str | os.PathLike[str]) -> Any:
     try:
         record = read_record(record_path(output))
         prefix = str(record.settings.get("output_prefix", "")) if record else ""
-        frame = _read(pandas, output, record, prefix)
+        frame = with_index_restored(_read(pandas, output, record, prefix))
     except InvalidRequestError:
         raise
     except (OSError, ValueError) as error:

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from framework.apps.jobs.arrow_rows import BATCH_ROWS, batch_rows, sliced
 from framework.apps.jobs.extras import import_extra
+from framework.apps.jobs.pandas_index import index_column, is_default_index, with_range_index
 from framework.apps.jobs.reading import FileSource
 from framework.apps.jobs.row import MAX_DEPTH, Row, as_json, listed
 from framework.apps.jobs.table_format import Quoting
@@ -92,7 +93,10 @@ def _is(value: object, module: str, name: str) -> bool:
 
 
 def _arrow_source(table: Any) -> TableSource:
-    return TableSource(lambda: batch_rows(sliced(table), "the input"), lambda: sliced(table))
+    def batches() -> Iterator[Any]:
+        return with_range_index(sliced(table), table.num_rows)
+
+    return TableSource(lambda: batch_rows(batches(), "the input"), batches)
 
 
 def _saved_dataset(path: Path) -> Any:
@@ -117,6 +121,8 @@ def _dataset_source(dataset: Any, path: Path | None = None) -> TableSource:
 
 def _pandas_source(frame: Any) -> TableSource:
     """Rows do not pass through Arrow, which would give each dict in a column the keys of all the others."""
+    if not is_default_index(frame.index):
+        frame = frame.rename_axis([index_column(at) if x is None else x for at, x in enumerate(frame.index.names)])
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = (frame.reset_index(named) if named else frame).reset_index(drop=True).copy()
     frame.columns = names = [str(name) for name in frame.columns]

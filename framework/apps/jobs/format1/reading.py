@@ -17,7 +17,8 @@ def read_rows(source: Source, wanted: Collection[str], *, whole: bool = False) -
     suffix = source.path.suffix.lower()
     with source.reporting_errors(), source.path.open("rb") as stream:
         if is_parquet(stream, suffix):
-            values = (value for batch in file_batches(stream, source.path) for value in batch.to_pylist())
+            batches = file_batches(stream, source.path, with_index=False)
+            values = (value for batch in batches for value in batch.to_pylist())
             yield from (Row(number, value) for number, value in enumerate(values, start=1))
             return
         with as_text(stream, source.name) as text:
