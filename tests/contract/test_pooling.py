@@ -210,3 +210,11 @@ def test_a_cross_encoder_ranks_pairs_that_are_cut_as_its_tokenizer_cuts_them(tmp
             assert [each.score for each in ranked] == pytest.approx(sorted(scores, reverse=True)[:3], abs=1e-6)
             assert all(each == (each.index, pytest.approx(scores[each.index]), TEXTS[each.index]) for each in ranked)
         assert asyncio.run(engine.rerank_async("abc", ["x"])) == engine.rerank("abc", ["x"])
+
+
+def test_a_pair_in_a_chat_template_loses_its_longer_text_first(rater, backend):
+    frame = len(tiny.byte_tokenizer()("[Be kind.]<|turn|>user: </s><|turn|>assistant: </s>").input_ids)
+    with load(rater[1], backend, max_model_len=frame + 20) as engine:
+        long = [("x" * 90, "yes"), ("why", "y" * 90), ("x" * 90, "y" * 99), ("é" * 90, "yes"), ("a", "b")]
+        cut = [("x" * 17, "yes"), ("why", "y" * 17), ("x" * 10, "y" * 10), ("é" * 8, "yes"), ("a", "b")]
+        np.testing.assert_allclose(engine.classify(long, truncate=True), engine.classify(cut), atol=1e-5)

@@ -38,6 +38,12 @@ class _FinishedChats(ChatTemplate):
         return str(self._apply(request, messages, add_generation_prompt=False))
 
 
+def _shares(one: int, two: int, room: int) -> tuple[int, int]:
+    """The room for texts of these lengths. The longer is cut first, by the rule of the tokenizers library."""
+    shorter = min(one, two, room // 2)
+    return (shorter, room - shorter) if one <= two else (room - shorter, shorter)
+
+
 class PoolingPreparer:
     """It frames and cuts inputs itself, since a tokenizer keeps such settings as state, and threads share it."""
 
@@ -69,7 +75,7 @@ class PoolingPreparer:
         if config.task == "rerank" and not is_pair(given):
             raise InvalidRequestError("a reranker reads pairs of texts: a query and a document")
         if is_pair(given) and self._preparer.chat_template:
-            given = [{"role": role, "content": text} for role, text in zip(self._pair_roles(), given, strict=True)]
+            given = self._pair_chat(self._fitted(given, config) if config.truncate else given)
         request = InferRequest(prompt=given[0]) if is_pair(given) else to_request(given, chat=False)
         if request.images or request.prompt_embeds is not None:
             raise UnsupportedError("embedding models and classifiers read no images or prompt_embeds here")
@@ -114,6 +120,29 @@ class PoolingPreparer:
             return next((at for at in reversed(range(len(ids))) if ids[at] != self._pooler.pad_token_id), 0)
         return len(ids) - 1 if self._pooler.modes == ("lasttoken",) else min(skipped, len(ids) - 1)
 
+    def _pair_chat(self, texts: list[str]) -> list[dict[str, str]]:
+        return [{"role": role, "content": text} for role, text in zip(self._pair_roles(), texts, strict=True)]
+
+    def _fitted(self, texts: list[str], config: PoolingConfig) -> list[str]:
+        """A pair whose chat fits. Cutting the chat itself would drop the answer, and the end that the head reads."""
+        while True:
+            excess = len(self._encode_chat(InferRequest(self._pair_chat(texts)), config)) - self._text.context
+            if excess <= 0:
+                return texts
+            encoded = [self._chats.controls.encode(self._chats.controls.escape(text)) for text in texts]
+            if (room := sum(map(len, encoded)) - excess) < 2:
+                raise InvalidRequestError(f"the chat template leaves a pair no room in {self._text.context} tokens")
+            rooms = _shares(len(encoded[0]), len(encoded[1]), room)
+            texts = [self._cut_text(*each, config) for each in zip(texts, encoded, rooms, strict=True)]
+
+    def _cut_text(self, text: str, ids: list[int], room: int, config: PoolingConfig) -> str:
+        if len(ids) <= room:
+            return text
+        tokenizer = self._text.tokenizer
+        kept = tokenizer.decode(self._cut(ids, room, config), clean_up_tokenization_spaces=False)
+        length = min(len(kept), len(text) - 1)
+        return text[len(text) - length :] if tokenizer.truncation_side == "left" else text[:length]
+
     def _pair_roles(self) -> tuple[str, str]:
         """A template that was written for a reranker names its own."""
         roles, template = ("query", "document"), (self._preparer.chat_template or "").replace("'", '"')
@@ -141,13 +170,12 @@ class PoolingPreparer:
         return self._chats.controls.encode(self._checked(text, config))
 
     def _encode_pair(self, texts: list[str], config: PoolingConfig) -> tuple[list[int], list[int] | None]:
-        """Neither text can write the separator. The longer is cut first, by the rule of the tokenizers library."""
+        """Neither text can write the separator."""
         controls = self._chats.controls
         one, two = (controls.encode(controls.escape(self._checked(text, config))) for text in texts)
         room = self._text.context - sum(map(len, self._pair))
         if len(one) + len(two) > room:
-            shorter = min(len(one), len(two), room // 2)
-            rooms = (shorter, room - shorter) if len(one) <= len(two) else (room - shorter, shorter)
+            rooms = _shares(len(one), len(two), room)
             one, two = self._cut(one, rooms[0], config), self._cut(two, rooms[1], config)
         prefix, middle, suffix = self._pair
         ids = [*prefix, *one, *middle, *two, *suffix]
