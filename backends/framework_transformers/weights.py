@@ -1,6 +1,7 @@
 """Replacing a transformers model's weights in place."""
 
 import os
+import re
 from typing import Any
 
 import torch
@@ -8,6 +9,12 @@ import torch
 from framework import InvalidRequestError
 from framework.backend import Checkpoint, LazyWeight, LocalOptions, Pooler, lazy_weights, unknown_name, unwrapped
 from framework_transformers.loading import load_model
+
+# The settings that change what a model computes, and that the shapes of its tensors do not show.
+_ARITHMETIC = re.compile(
+    r"^(model_type|rope_.*|hidden_act.*|.*norm_eps.*|sliding_window|layer_types|num_attention_heads|num_experts_per_tok"
+    r"|.*_softcapping|.*_multiplier)$"
+)
 
 
 def checked_update(
@@ -21,6 +28,8 @@ def checked_update(
         options = options.model_copy(update={"revision": None, "device": "cpu", "dtype": dtype})
         checkpoint = Checkpoint(given, options)
         given = load_model(checkpoint, checkpoint.config(), options, pooler)
+    if isinstance(given, torch.nn.Module):
+        _require_same_model(unwrapped(model), unwrapped(given))
     own = {_bare(name): each for name, each in model.state_dict().items()}
     has_adapters = any(".base_layer." in name for name in own)
     updates: dict[object, tuple[torch.Tensor, LazyWeight]] = {}
@@ -41,6 +50,15 @@ def checked_update(
     if not updates:
         raise InvalidRequestError("the new weights are empty")
     return list(updates.values())
+
+
+def _require_same_model(own: Any, given: Any) -> None:
+    if not hasattr(given, "config"):
+        return
+    old, new = own.config.get_text_config().to_dict(), given.config.get_text_config().to_dict()
+    for name in filter(_ARITHMETIC.search, old):
+        if new.get(name, old[name]) != old[name]:
+            raise InvalidRequestError(f"the new weights are of another model than the engine's: they differ in {name}")
 
 
 def _bare(name: str) -> str:

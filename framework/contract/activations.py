@@ -15,6 +15,8 @@ def _plain(value: Any) -> Any:
 
 def _indices(value: Any) -> Any:
     value = _plain(value)
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
     return (value,) if isinstance(value, int) else value
 
 

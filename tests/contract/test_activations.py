@@ -191,3 +191,8 @@ def test_native_refuses_a_users_forward_hooks_but_not_those_of_transformers(mode
     model.model.layers[1].register_forward_hook(lambda *_: None)
     with pytest.raises(UnsupportedError, match=r"forward hook on model\.layers\.1"):
         load_engine(model, "native", tokenizer=tokenizer)
+
+
+def test_layers_and_positions_may_be_numpy_or_torch_integers():
+    found = Activations(layers=list(np.arange(2)), positions=[torch.tensor([0, 3]).argmax()])
+    assert found == Activations(layers=[0, 1], positions=[1])

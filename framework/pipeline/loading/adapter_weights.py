@@ -1,10 +1,11 @@
 """An adapter in memory, in the form that PEFT saves."""
 
+import math
 import re
 from typing import TYPE_CHECKING, Any
 
 from framework.contract.errors import InvalidRequestError, UnsupportedError
-from framework.pipeline.loading.named_tensors import lazy_weights, plain_name, unwrapped
+from framework.pipeline.loading.named_tensors import base_model, lazy_weights, plain_name, unwrapped
 from framework.pipeline.loading.peft_models import adapter_settings
 
 if TYPE_CHECKING:
@@ -43,10 +44,23 @@ def adapter_weights(source: Any, config: Any = None) -> "tuple[dict[str, Any], d
         chosen = {name.replace(".modules_to_save", ""): each for name, each in own}
     else:
         chosen = {plain_name(each.name): each for each in weights}
-    return settings, {
+    tensors = {
         _PREFIX + name.removeprefix("module.").removeprefix(_PREFIX): each.read().to("cpu", copy=True).contiguous()
         for name, each in chosen.items()
     }
+    if wanted is not None:
+        _apply_scales(base_model(source), wanted, bool(settings.get("use_rslora")), tensors)
+    return settings, tensors
+
+
+def _apply_scales(model: Any, adapter: str, is_rslora: bool, tensors: "dict[str, torch.Tensor]") -> None:
+    """PEFT's `set_scale` and `rescale_adapter_scale` change the layers and not the config, so B takes the factor."""
+    for path, layer in model.named_modules():
+        if (name := f"{_PREFIX}{plain_name(path)}.lora_B.weight") in tensors:
+            rank = layer.r[adapter]
+            configured = layer.lora_alpha[adapter] / (math.sqrt(rank) if is_rslora else rank)
+            if layer.scaling[adapter] != configured:
+                tensors[name] = tensors[name].float() * (layer.scaling[adapter] / configured)
 
 
 def _active_adapter(model: Any) -> tuple[str, Any]:
