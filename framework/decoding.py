@@ -44,6 +44,7 @@ class Writer:
     def __init__(self, generation: Generation, indices: Sequence[int], jump_forward: bool = True) -> None:
         request, config = generation.request, generation.request.config
         self.generation = generation
+        generation.scoring_has_begun = False
         self.indices = indices
         self.rules = SamplingRules.of(request)
         self.max_length = self.rules.prompt_length + request.max_tokens
@@ -51,8 +52,12 @@ class Writer:
         # Whether it must see each token before the next step is planned.
         self.is_steered = self.generates and bool(request.guidance or request.continuations or config.logits_processors)
         self._prompt_rules = None
-        if config.prompt_logprobs is not None and 0 in indices:
-            self._prompt_rules = SamplingRules(logprobs_mode="raw", top_logprobs=config.prompt_logprobs)
+        if (config.prompt_logprobs is not None or config.return_routed_experts) and 0 in indices:
+            self._prompt_rules = SamplingRules(
+                logprobs_mode=None if config.prompt_logprobs is None else "raw",
+                top_logprobs=config.prompt_logprobs or 0,
+                routed_experts=config.return_routed_experts,
+            )
         self._scores: list[Token] = []
         # Processors and activations see every position, and processed logprobs and sampling masks need every mask.
         needs_masks = self.rules.logprobs_mode == "processed" or config.return_sampling_mask
@@ -64,11 +69,12 @@ class Writer:
     @property
     def first_wanted(self) -> int:
         """The first position of the prompt whose logits it wants. It wants all the later ones too."""
-        start = self.generation.request.config.prompt_logprobs_start
+        start = 0 if self.rules.routed_experts else self.generation.request.config.prompt_logprobs_start
         return self.rules.prompt_length - 1 if self._prompt_rules is None else max(start - 1, 0)
 
     def draws(self, row: int, tokens: Sequence[int], position: int) -> list[Draw]:
         """For a position's logits: one that goes to `note`, or at the last position one for each choice."""
+        self.generation.scoring_has_begun = True
         if position + 1 < len(tokens):
             rules = self._prompt_rules if position + 1 < self.rules.prompt_length else None
             return [Draw(rules or self.rules, row, 0, (), (), given=tokens[position + 1])]
@@ -103,7 +109,7 @@ class Writer:
     def take(self, index: int, token: Token | None) -> bool:
         """Takes a choice's drawn token, and says whether it goes on. If so, a steered one has a `sequel` to come."""
         if self._prompt_rules is not None:
-            self.generation.score_prompt(self._scores)
+            self._report_prompt()
             self._prompt_rules = None
         if token is None:
             self.generation.fail(no_token_error())
@@ -118,7 +124,7 @@ class Writer:
     def finish_reading(self) -> None:
         """Ends a request that does not generate, in place of `take`, so its last position needs no logits."""
         if self._prompt_rules is not None:
-            self.generation.score_prompt(self._scores)
+            self._report_prompt()
         for index in self.indices:
             self.generation.finish(index, "length")
 
@@ -129,13 +135,21 @@ class Writer:
     def sequel(self) -> Sequel | None:
         """Once it is ready. None where the choice has ended meanwhile."""
         tokens = self._move if isinstance(self._move, list) else self._move.result()
-        if self.rules.logprobs_mode or self.rules.hidden_states:
+        if self.rules.logprobs_mode or self.rules.routed_experts or self.rules.hidden_states:
             return None if self.generation.done else Sequel(tokens, len(tokens))
         known = tokens[1:]
         if self._jumps and self._guide is not None and self._guide.is_complete and len(eos := self._eos_ids()) == 1:
             known += eos
         goes_on = all(self.generation.emit(self.indices[0], Token(token)) for token in known)
         return Sequel(tokens, 1) if goes_on and not self.generation.done else None
+
+    def _report_prompt(self) -> None:
+        config, scores = self.generation.request.config, self._scores
+        if config.return_routed_experts:
+            self.generation.prompt_experts = [token.experts for token in scores]
+            scores = scores[max(config.prompt_logprobs_start - 1, 0) :]
+        if config.prompt_logprobs is not None:
+            self.generation.score_prompt(scores)
 
     def _eos_ids(self) -> Sequence[int]:
         guidance = self.generation.request.guidance

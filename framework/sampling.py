@@ -39,6 +39,7 @@ class SamplingRules:
     top_logprobs: int = 0
     hidden_states: bool = False  # whether the runner adds each row's state to its token
     sampling_mask: bool = False  # whether a drawn token has the ids that it was drawn from
+    routed_experts: bool = False  # whether the runner adds each row's experts to its token
     # Where a sampler may keep these rules in its own form, from one step to the next.
     packed: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
@@ -56,6 +57,7 @@ class SamplingRules:
             logprobs_mode=config.logprobs_mode if config.logprobs else None,
             hidden_states=config.return_hidden_states,
             sampling_mask=config.return_sampling_mask,
+            routed_experts=config.return_routed_experts,
             **config.model_dump(include=copied | {"min_tokens", "top_logprobs"}),
         )
 

@@ -8,7 +8,14 @@ from framework_native.family import Family
 __all__ = ["Family"]
 
 CAPABILITIES = Capabilities.steered(
-    "images", "adapter", "return_hidden_states", "return_sampling_mask", "activations", "steering", "prompt_embeds"
+    "images",
+    "adapter",
+    "return_hidden_states",
+    "return_sampling_mask",
+    "return_routed_experts",
+    "activations",
+    "steering",
+    "prompt_embeds",
 )
 
 

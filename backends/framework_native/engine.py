@@ -3,6 +3,7 @@
 import logging
 import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -32,6 +33,7 @@ from framework_native.kernels.runner import Runner
 from framework_native.loading import load_rank
 from framework_native.models.adapter import read_adapter
 from framework_native.models.blocks.ends import LmHead
+from framework_native.models.blocks.experts import Experts
 from framework_native.models.blocks.per_layer import PerLayerEmbeddings
 from framework_native.models.sources import model_name, new_weights, open_model
 from framework_native.options import NativeOptions
@@ -114,7 +116,7 @@ class NativeEngine(SteppingEngine):
             intake = Intake(self._adapters, encoder, options.enable_jump_forward)
             stepper = _stepper(blueprint, loaded, runner, intake, proposer)
             self._stepper: NativeStepper = weakref.proxy(stepper)  # the engine's thread owns it, and frees it
-            super().__init__(stepper, info, _capabilities(options.tensor_parallel_size), text, options)
+            super().__init__(stepper, info, _capabilities(blueprint), text, options)
         except BaseException:
             runner.close()
             if draft is not None:
@@ -160,11 +162,17 @@ def _load(blueprint: Blueprint, tokenizer: Any) -> tuple[Runner, Loaded, DraftMo
     return *(load_rank(blueprint) if blueprint.options.tensor_parallel_size == 1 else start_ranks(blueprint)), None
 
 
-def _capabilities(ranks: int) -> Capabilities:
-    if ranks == 1:
-        return CAPABILITIES
+def _capabilities(blueprint: Blueprint) -> Capabilities:
+    own = CAPABILITIES
+    if not any(isinstance(block, Experts) for block in blueprint.architecture.blocks):
+        lacking = {
+            "return_routed_experts": "return_routed_experts needs a mixture of experts, and this model has no experts"
+        }
+        own = replace(own, exact=own.exact - lacking.keys(), lacking=lacking)
+    if blueprint.options.tensor_parallel_size == 1:
+        return own
     reason = "with tensor_parallel_size, the logits are in other processes"
-    return CAPABILITIES.refused_when("logits_processors", lambda config: config.logits_processors, reason)
+    return own.refused_when("logits_processors", lambda config: config.logits_processors, reason)
 
 
 def _image_encoder(blueprint: Blueprint, config: Any, prompts: ImagePrompts) -> ImageEncoder | None:

@@ -10,7 +10,7 @@ from framework.decoding import Writer
 from framework_native.kernels.hooks import LayerHook
 from framework_native.scheduling.scheduler import ScheduledStep
 
-_OWN_HOOKS = ("transformers", "accelerate", "peft")
+_OWN_HOOKS = ("transformers", "accelerate", "peft", "torch.distributed")
 
 
 def plan_hooks(step: ScheduledStep[Writer]) -> dict[int, LayerHook]:
@@ -57,12 +57,13 @@ def refuse_forward_hooks(model: torch.nn.Module) -> None:
     """Only the weights are copied, so a hook would never run."""
     for name, module in model.named_modules():
         hooks: Sequence[Any] = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-        if any(_package_of(hook) not in _OWN_HOOKS for hook in hooks):
+        if any(not _is_own(hook) for hook in hooks):
             raise UnsupportedError(
                 f"it cannot run the forward hook on {name or 'the model'}; remove it and use the config's "
                 "activations and steering, or use the transformers backend"
             )
 
 
-def _package_of(hook: Any) -> str:
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0]
+def _is_own(hook: Any) -> bool:
+    module = getattr(getattr(hook, "func", hook), "__module__", "")
+    return any(f"{module}.".startswith(f"{package}.") for package in _OWN_HOOKS)

@@ -57,6 +57,7 @@ class NativeStepper:
         self._sequences: dict[Generation, list[Sequence]] = {}
         self._hooked: set[Generation] = set()  # those with activations or steering
         self._speculates = False  # in this step
+        self._wanting_routes: set[Generation] = set()
         self._unread: ReadTokens = list
         self._recipients: list[_Recipient | None] = []  # None where the choice had ended before its draw
         self._read_through: list[Sequence] = []  # those that generate nothing, and end once their logprobs are in
@@ -69,6 +70,8 @@ class NativeStepper:
             generation.fail(error)
             return
         self._sequences[generation] = [sequence]
+        if generation.request.config.return_routed_experts:
+            self._wanting_routes.add(generation)
         if generation.request.hooks is not None:
             self._hooked.add(generation)
         if sequence not in self.intake.unseen:
@@ -76,6 +79,7 @@ class NativeStepper:
 
     def remove(self, generation: Generation) -> None:
         self.intake.adapters.release(generation)
+        self._wanting_routes.discard(generation)
         self._hooked.discard(generation)
         for sequence in self._sequences.pop(generation, ()):
             if sequence in self.intake.unseen:
@@ -105,6 +109,7 @@ class NativeStepper:
         failure = None
         try:
             if step.sequences:
+                step.plan.logs_routes = bool(self._wanting_routes and step.read)
                 if self.speculator is not None and self._speculates:
                     self.speculator.fill(step)
                 if hooks := plan_hooks(step) if self._hooked else {}:
@@ -220,7 +225,7 @@ class NativeStepper:
         self.intake.unseen = dict.fromkeys(self.intake.unseen)
         for generation, sequences in self._sequences.items():
             if pictured := [each for each in sequences if each.embedded]:
-                embedded = encoder.start(generation).result()
+                embedded = encoder.start(generation).result().embedded
                 for sequence in pictured:
                     sequence.embedded = embedded
 

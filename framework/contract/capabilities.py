@@ -43,6 +43,7 @@ FEATURES = (
     "adapter",
     "return_hidden_states",
     "return_sampling_mask",
+    "return_routed_experts",
     "activations",
     "steering",
     "prompt_embeds",
@@ -50,7 +51,14 @@ FEATURES = (
     "best_of",
 )
 
-_OWN_FEATURES = {"images", "extra_body", "adapter", "return_hidden_states", "return_sampling_mask"}
+_OWN_FEATURES = {
+    "return_routed_experts",
+    "images",
+    "extra_body",
+    "adapter",
+    "return_hidden_states",
+    "return_sampling_mask",
+}
 _OWN_FEATURES |= {"activations", "steering", "prompt_embeds"}
 _STEERED_FEATURES = frozenset(FEATURES) - _OWN_FEATURES
 

@@ -176,6 +176,7 @@ class RequestConfig(StrictModel):
     best_of: int | None = Field(default=None, ge=1, le=MAX_CHOICES)
     return_hidden_states: bool = False
     return_sampling_mask: bool = False
+    return_routed_experts: bool = False
     activations: Activations | None = None
     steering: list[Steering] = Field(default_factory=list, max_length=MAX_STEERING, fail_fast=True)
     stream: bool = False
@@ -190,6 +191,17 @@ class RequestConfig(StrictModel):
     @classmethod
     def _one_steering_as_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, Steering | Mapping) else value
+
+    @field_validator("logit_bias", mode="wrap")
+    @classmethod
+    def _bias_in_slices(cls, value: Any, check: Callable[[Any], dict[int, float]]) -> dict[int, float]:
+        """pydantic makes an error of every bad entry, which for a huge dict takes seconds and gigabytes."""
+        if not isinstance(value, dict):
+            return check(value)
+        items, checked = iter(value.items()), dict[int, float]()
+        while entries := dict(itertools.islice(items, 1024)):
+            checked.update(check(entries))
+        return checked
 
     @field_serializer("json_schema", when_used="json")
     def _class_as_schema(self, value: Any) -> Any:

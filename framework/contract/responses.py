@@ -106,6 +106,7 @@ class _Choice(_Response):
     stop_reason: str | int | None = None
     hidden_states: list[list[float]] | None = None  # for each token, the last layer's state that predicted it
     sampling_mask: list[list[int]] | None = None  # for each token, the ids that it was drawn from
+    routed_experts: list[list[list[int]]] | None = None  # [position, layer, chosen], from the prompt's first token on
     weight_versions: list[int] | None = None  # for each token, where the weights changed while it was written
 
 

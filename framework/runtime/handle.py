@@ -44,6 +44,7 @@ def _reply_size(generation: Generation) -> int:
     config = generation.request.config
     per_token = config.logprobs * (1 + (config.top_logprobs or 0)) + config.return_hidden_states * _STATE_ENTRIES
     per_token += config.return_sampling_mask
+    per_token += config.return_routed_experts * _STATE_ENTRIES
     written = sum(map(generation.token_count, range(config.n))) if per_token else 0
     scored = 0 if config.prompt_logprobs is None else generation.prompt_tokens * (1 + config.prompt_logprobs)
     return _ENTRY_BYTES * (written * per_token + scored)

@@ -85,12 +85,13 @@ def _rows(index: int, sample: object) -> list[_Row]:
             raise InvalidRequestError(f"response {index} has no token ids, since its server tells none")
         before, unknown = [None] * len(prompt), [None] * len(output)
         logprobs = [each.logprob for each in choice.logprobs.content] if choice.logprobs else unknown
+        versions: Sequence[int | None] = [version] * len(output)
         rows.append(
             _Row(
                 prompt + output,
                 [0] * len(prompt) + [1] * len(output),
                 [*before, *logprobs],
-                [*before, *(choice.weight_versions or [version] * len(output))],
+                [*before, *(choice.weight_versions or versions)],
                 [*before, *(choice.sampling_mask or unknown)],
             )
         )

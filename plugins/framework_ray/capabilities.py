@@ -8,6 +8,7 @@ CAPABILITIES = Capabilities.steered(
     "adapter",
     "return_hidden_states",
     "return_sampling_mask",
+    "return_routed_experts",
     "activations",
     "steering",
     "prompt_embeds",

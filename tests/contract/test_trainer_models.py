@@ -110,6 +110,8 @@ def test_a_sharded_model_with_checkpointed_layers_equals_the_plain_one(own, nati
         own.update_weights(each)
         answers.append(bits(one(own, PROMPT, **GREEDY)))
     assert answers[0] == answers[2] != answers[1]
+    with load_engine(sharded, "native", tokenizer=tiny.byte_tokenizer()) as loaded:
+        assert_greedy_like(plain, one(loaded, PROMPT, **GREEDY))
     native.load_adapter("sharded", sharded)
     native.load_adapter("plain", plain)
     assert native.adapters["sharded"] == native.adapters["plain"]

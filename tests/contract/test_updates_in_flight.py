@@ -2,12 +2,11 @@
 
 import copy
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
 import torch
-from checks import bits, ids, is_idle, logprobs_of, one, wait_until
+from checks import between_steps, bits, ids, is_idle, logprobs_of, one, wait_until
 from seeing import asking, drawn, save_seeing_model
 
 from framework import EngineError, InferRequest, InvalidRequestError, RequestCancelledError, load_engine
@@ -28,24 +27,6 @@ def own(shared, model):
     shared.pause("abort")
     shared.update_weights(model)
     shared.resume()
-
-
-def between_steps(engine, steps, change):
-    """Resumes a paused engine, and makes a change after just so many steps. No request needs an option for that."""
-    loop, last, stepper = engine._loop, engine._loop.steps + steps, engine._loop._stepper
-    run, made = stepper.run, []
-    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as threads:
-
-        def run_and_ask(plan):
-            if loop.steps + 1 == last:
-                made.append(threads.submit(change))
-                wait_until(lambda: loop._held)
-            return run(plan)
-
-        patch.setattr(stepper, "run", run_and_ask)
-        engine.resume()
-        wait_until(lambda: made)
-        return made[0].result(30)
 
 
 def under_way(engine, requests, steps=4):
@@ -178,12 +159,13 @@ def test_a_pause_can_wait_or_abort(own, model):
 
 
 def test_scores_never_mix_versions(model, folder):
-    with load_engine(folder, "native", max_num_batched_tokens=4) as engine:
+    with load_engine(folder, "native", max_num_batched_tokens=4, max_num_seqs=1) as engine:
         expected = one(engine, PROMPT, prompt_logprobs=0, max_tokens=1).prompt_logprobs
         engine.pause()
-        handle = engine.submit(PROMPT, CONFIG | {"prompt_logprobs": 0})
+        handle, queued = (engine.submit(PROMPT, CONFIG | {"prompt_logprobs": 0}) for _ in range(2))
         between_steps(engine, 2, lambda: engine.update_weights(tiny.nudged(model), running="recompute"))
         response = handle.result(30)
+        assert queued.result(30).weight_version == 1  # it had not begun, so it held nothing up
     assert (response.prompt_logprobs, response.weight_version) == (expected, 0)
     assert response.choices[0].weight_versions[-1] == 1
 

@@ -3,7 +3,7 @@
 import pytest
 import tiny
 import torch
-from checks import bits, ids, is_idle, one, token_ids
+from checks import between_steps, bits, ids, is_idle, one, token_ids
 from head_sizes import with_two_head_sizes
 from runners import assert_like, driver
 
@@ -217,3 +217,21 @@ def test_two_ranks(qwen, cuda):
         ) as engine:
             results.append(list(map(bits, engine.infer(requests, config))))
     assert results[0] == results[1]
+
+
+def test_routed_experts_and_an_update_in_flight_on_a_runner_that_runs_ahead():
+    model, tokenizer = tiny.distinctive_model("qwen3_moe"), tiny.byte_tokenizer()
+    requests, config = [ids(PREFIX[:5]), ids([7])], GREEDY | {"max_tokens": 4, "return_routed_experts": True}
+    options = {"tokenizer": tokenizer, "dtype": "float32"}
+    with load_engine(model, "native", kernels="reference", **options) as reference:
+        expected = reference.infer(requests, config)
+    with load_engine(
+        model, "native", kernels="triton", max_num_seqs=2, max_model_len=32, num_blocks=8, **options
+    ) as engine:
+        engine.pause()
+        handles = [engine.submit(each, config) for each in requests]
+        between_steps(engine, 2, lambda: engine.update_weights(model, running="recompute"))
+        for handle, other in zip(handles, expected, strict=True):
+            (found,), (wanted,) = handle.result(60).choices, other.choices
+            assert (found.token_ids, found.routed_experts) == (wanted.token_ids, wanted.routed_experts)
+            assert found.weight_versions == [0, 0, 1, 1]

@@ -12,7 +12,7 @@ from checks import wait_until
 from scripted import ScriptedEngine
 from starlette.testclient import TestClient
 
-from framework import InferRequest, InvalidRequestError, decoding
+from framework import InferRequest, InvalidRequestError, RequestConfig, decoding
 from framework.backend import SMALL_TASK, run_in_lane
 from framework.pipeline.constraints import compiler
 from framework.pipeline.constraints.guide import Guide
@@ -161,6 +161,15 @@ def test_the_grammar_cache_is_bounded_by_cost_and_keeps_no_failure(native, monke
 def test_a_hopeless_conversation_is_refused_before_its_messages_are_read(serve, path, name, count, status, cause):
     unreadable = {"role": 0, "content": 0}
     assert cause in serve(ScriptedEngine()).refusal(path, status, **{name: [unreadable] * count})
+
+
+@pytest.mark.parametrize("name", ["stop", "choices", "stop_token_ids", "logit_bias"])
+def test_checking_a_huge_value_stops_near_its_first_mistake(name):
+    value = dict.fromkeys(range(9000), "a") if name == "logit_bias" else [0.5] * 9000
+    with pytest.raises(InvalidRequestError, match=f"^{name}.0: ") as raised:
+        RequestConfig(**{name: value})
+    assert raised.value.__context__.error_count() <= 1024
+    assert RequestConfig(logit_bias={str(i): 1 for i in range(3000)}).logit_bias == dict.fromkeys(range(3000), 1.0)
 
 
 def test_large_work_holds_up_no_small_request_and_is_dropped_when_its_caller_leaves():

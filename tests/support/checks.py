@@ -1,7 +1,9 @@
 """Comparisons that several test files make."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 from framework import InferRequest
@@ -52,6 +54,24 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.002)
+
+
+def between_steps(engine, steps, change):
+    """Resumes a paused engine, and makes a change after just so many steps. No request needs an option for that."""
+    loop, last, stepper = engine._loop, engine._loop.steps + steps, engine._loop._stepper
+    run, made = stepper.run, []
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as threads:
+
+        def run_and_ask(plan):
+            if loop.steps + 1 == last:
+                made.append(threads.submit(change))
+                wait_until(lambda: loop._held)
+            return run(plan)
+
+        patch.setattr(stepper, "run", run_and_ask)
+        engine.resume()
+        wait_until(lambda: made)
+        return made[0].result(30)
 
 
 def is_idle(engine):

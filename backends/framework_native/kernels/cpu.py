@@ -13,7 +13,7 @@ from framework_native.kernels import _cpu
 from framework_native.kernels.hooks import HostHooks
 from framework_native.kernels.inline import LOGIT_ROWS, InlineRunner
 from framework_native.kernels.recorder import Recorder, Value
-from framework_native.kernels.runner import Model
+from framework_native.kernels.runner import Model, Routes
 from framework_native.kernels.weights import INT8_BLOCK, LoraDelta, Weight
 from framework_native.scheduling.cache_layout import CacheLayout, GroupLayout, Paged
 from framework_native.scheduling.plan import StepPlan
@@ -128,6 +128,14 @@ class CpuRunner(InlineRunner[_cpu.Adapter]):
         (self._hooked_body if self._hooks.planned else self._body).run(
             plan.chunks, plan.logit_rows, self._adapters, plan.rope_offsets
         )
+
+    def forward_with_routes(self, plan: StepPlan) -> Routes:
+        self._runtime.logs_routes = True
+        try:
+            self.forward(plan)
+        finally:
+            self._runtime.logs_routes, routes = False, self._runtime.take_routes()
+        return routes
 
     def compute_logits(self, rows: range) -> torch.Tensor:
         self._head.run([], rows, {})

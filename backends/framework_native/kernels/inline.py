@@ -11,7 +11,7 @@ import torch
 from framework.backend import Token
 from framework.sampling import Draw
 from framework_native.kernels.hooks import HostHooks, LayerHook
-from framework_native.kernels.runner import Model, ReadTokens, with_states
+from framework_native.kernels.runner import Model, ReadTokens, Routes, with_routes, with_states
 from framework_native.kernels.weights import LoraDelta
 from framework_native.models.adapter import Adapter
 from framework_native.models.weights import Weights
@@ -37,6 +37,10 @@ class InlineRunner(ABC, Generic[Packed]):
     def forward(self, plan: StepPlan) -> None: ...
 
     @abstractmethod
+    def forward_with_routes(self, plan: StepPlan) -> Routes:
+        """The last layers have only the rows that want logits."""
+
+    @abstractmethod
     def compute_logits(self, rows: range) -> torch.Tensor:
         """For up to LOGIT_ROWS of the rows that wanted them. The tensor is valid until the next call."""
 
@@ -51,7 +55,12 @@ class InlineRunner(ABC, Generic[Packed]):
     def pack_adapter(self, deltas: Iterable[LoraDelta]) -> Packed: ...
 
     def start(self, plan: StepPlan, draws: Sequence[Draw]) -> ReadTokens:
-        self.forward(plan)
+        routes: Routes = ()
+        if plan.logs_routes:
+            kept, layers = plan.logit_rows, self.forward_with_routes(plan)
+            routes = [each if len(each) == len(kept) else [each[row] for row in kept] for each in layers]
+        else:
+            self.forward(plan)
         self._hooks.planned = {}
         tokens: list[Token | None] = []
         for first, group in itertools.groupby(draws, lambda draw: draw.row - draw.row % LOGIT_ROWS):
@@ -62,7 +71,7 @@ class InlineRunner(ABC, Generic[Packed]):
             if wanted := [draw.row for draw in own if draw.rules.hidden_states]:
                 sampled = with_states(sampled, own, self.compute_states(rows).numpy()[wanted].tolist())
             tokens += sampled
-        return lambda: tokens
+        return lambda: with_routes(tokens, draws, routes) if routes else tokens
 
     def head_rows(self, plan: StepPlan) -> Any:
         self.forward(plan)

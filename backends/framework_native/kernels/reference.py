@@ -26,7 +26,7 @@ from framework_native.kernels.operations import (
     Recurrence,
     Rope,
 )
-from framework_native.kernels.runner import Model
+from framework_native.kernels.runner import Model, Routes
 from framework_native.kernels.weights import INT8_BLOCK, LoraDelta, Weight, release_tensors
 from framework_native.parallel import collectives
 from framework_native.scheduling.cache_layout import CacheLayout, CachePlace, Paged
@@ -172,6 +172,10 @@ class ReferenceRunner(InlineRunner[_Adapter]):
         self._hooks.run(layer, rows.numpy())
         return rows
 
+    def forward_with_routes(self, plan: StepPlan) -> Routes:
+        self.forward(plan)
+        return [each.tolist() for each in self._operations.routes]
+
     def compute_logits(self, rows: range) -> Tensor:
         logits: Tensor = self._model.logits(self._operations, self._hidden[rows.start : rows.stop])
         self._logits = logits
@@ -210,6 +214,7 @@ class _Operations:
         for digest in {chunk.adapter for chunk in plan.chunks if chunk.adapter is not None}:
             uses = torch.tensor([chunk.adapter == digest for chunk in plan.chunks for _ in chunk.tokens])
             self._adapted.append((adapters[digest], uses))
+        self.routes: list[Tensor] = []  # of each mixture of experts
         self._selected = False  # from `select` on, all rows are those that want logits
         self._positions = torch.cat([chunk.first_position + torch.arange(len(chunk.tokens)) for chunk in plan.chunks])
 
@@ -332,6 +337,7 @@ class _Operations:
         weights, chosen = _route(self.linear(rows, mixture.router, norm=mixture.router_norm or norm), mixture)
         if mixture.latent is not None:
             rows, norm = self.linear(rows, mixture.latent, norm=norm), None
+        self.routes.append(chosen)
         results = rows.new_zeros(*chosen.shape, rows.shape[1])
         for expert, (mlp_in, mlp_out) in enumerate(zip(mixture.mlp_in, mixture.mlp_out, strict=True), mixture.first):
             if (uses := chosen == expert).any():

@@ -17,6 +17,7 @@ from framework_native.scheduling.cache_layout import CacheLayout
 from framework_native.scheduling.plan import StepPlan
 
 ReadTokens: TypeAlias = Callable[[], list[Token | None]]  # waits for a step, and gives a token for each draw
+Routes: TypeAlias = Sequence[Sequence[Sequence[int]]]  # for each mixture of experts and each row, the experts chosen
 
 
 class StepError(EngineError):
@@ -32,6 +33,14 @@ def with_states(
     """`states` has one for each draw that wants it."""
     given = dict(zip((index for index, draw in enumerate(draws) if draw.rules.hidden_states), states, strict=True))
     return [token and token._replace(hidden=given.get(index, ())) for index, token in enumerate(tokens)]
+
+
+def with_routes(tokens: Sequence[Token | None], draws: Sequence[Draw], routes: Routes) -> list[Token | None]:
+    """The rows of `routes` are those that want logits."""
+    return [
+        token._replace(experts=[layer[draw.row] for layer in routes]) if token and draw.rules.routed_experts else token
+        for token, draw in zip(tokens, draws, strict=True)
+    ]
 
 
 class Model(Protocol):

@@ -3,7 +3,7 @@
 import copy
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import ClassVar, NamedTuple, cast
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -47,4 +47,4 @@ def for_ranks(weights: Weights) -> Weights:
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
-    return cast(memoryview, tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data

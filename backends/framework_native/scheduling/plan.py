@@ -54,6 +54,7 @@ class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)
     logit_rows: list[int] = field(default_factory=list)
     copies: list[BlockCopy] = field(default_factory=list)  # in order, before all else
+    logs_routes: bool = False  # whether any draw wants the experts that its row took
     # What M-RoPE adds to the positions of some consecutive rows: the first row, and an int32 [rows, ROPE_AXES].
     rope_offsets: list[tuple[int, Any]] = field(default_factory=list)
 

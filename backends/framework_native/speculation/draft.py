@@ -114,6 +114,7 @@ class DraftModelProposer:
             logprobs_mode=None,
             hidden_states=False,
             sampling_mask=False,
+            routed_experts=False,
         )
         root = sequence.root
         if not self.shares_prefixes:

@@ -32,6 +32,7 @@ def chat(
         or config.prompt_logprobs is not None
         or config.return_hidden_states
         or config.return_sampling_mask
+        or config.return_routed_experts
     ):
         raise InvalidRequestError(
             "chat shows one answer and no logprobs or hidden states; use run for those and for --n"

@@ -28,8 +28,8 @@ def run(
         raise InvalidRequestError("logprobs are printed only with --json")
     if config.return_hidden_states and not as_json:
         raise InvalidRequestError("hidden states are printed only with --json")
-    if config.return_sampling_mask and not as_json:
-        raise InvalidRequestError("sampling masks are printed only with --json")
+    if (config.return_sampling_mask or config.return_routed_experts) and not as_json:
+        raise InvalidRequestError("sampling masks and routed experts are printed only with --json")
     if raw and system is not None:
         raise InvalidRequestError("--system needs the chat template, which --raw turns off")
     text = _read_stdin() if prompt is None or prompt == "-" else prompt

@@ -42,6 +42,7 @@ SAMPLING_FLAGS: dict[str, tuple[Any, str]] = {
     "best_of": (int, "Sample this many, and keep the n likeliest."),
     "return_hidden_states": (bool, "Report the last layer's state for each token."),
     "return_sampling_mask": (bool, "Report the ids that each token was drawn from."),
+    "return_routed_experts": (bool, "Report the experts that each token went through."),
 }
 METAVARS = {
     "stop": "TEXT",

@@ -29,6 +29,7 @@ class Token(NamedTuple):
     hidden: Sequence[float] = ()  # the last layer's state, after the final norm, from which the logits came
     rank: int | None = None  # of a prompt's token: 1 for the likeliest. Unset, it is its place in `top`, if it has one
     sampling_mask: Sequence[int] = ()  # the ids that it was drawn from, in ascending order
+    experts: Sequence[Sequence[int]] = ()  # for each mixture of experts, those that the token before it went through
 
 
 def logprob_entry(vocabulary: Vocabulary, token: Token, before: Sequence[int]) -> TokenLogprob:
@@ -137,7 +138,12 @@ class TokenChoice(Choice):
         # Kept only where more than the id is reported: the garbage collector would have to visit every one.
         self._tokens: list[Token] = []
         config = request.config
-        self._keeps_tokens = config.logprobs or config.return_hidden_states or config.return_sampling_mask
+        self._keeps_tokens = (
+            config.logprobs
+            or config.return_hidden_states
+            or config.return_sampling_mask
+            or config.return_routed_experts
+        )
         self._triggers: frozenset[str] | None = None  # the reader's, after the last token
         self._vocabulary = vocabulary
         self._length = len(request.continuations[index]) if request.continuations else request.max_tokens
@@ -198,6 +204,8 @@ class TokenChoice(Choice):
         fields = super().describe(start, end, ends=ends)
         if self._request.config.return_hidden_states:
             fields["hidden_states"] = [token.hidden for token in self._tokens[start:end]]
+        if self._request.config.return_routed_experts:
+            fields["routed_experts"] = [token.experts for token in self._tokens[start:end]]
         if self._request.config.return_sampling_mask:
             fields["sampling_mask"] = [token.sampling_mask for token in self._tokens[start:end]]
         return fields

@@ -41,6 +41,8 @@ class Generation:
         self.done = False
         self.error: InferError | None = None
         self._updates: list[tuple[int, list[int]]] = []  # each later weight version, and the choices' lengths then
+        self.scoring_has_begun = True  # unless its backend knows that no known token has been read yet
+        self.prompt_experts: list[Any] | None = None  # as `Token.experts`, for all but the prompt's last token
         self._vocabulary = vocabulary
         self._prompt_scores: Sequence[Token] | None = None
         self._choices = [self._new_choice(index) for index in range(request.config.n)]
@@ -145,7 +147,8 @@ class Generation:
     def is_scoring(self) -> bool:
         """Scores have no version for each token, so the weights must not change under them."""
         wants_prompt = self.request.config.prompt_logprobs is not None and self._prompt_scores is None
-        return wants_prompt or bool(self.request.continuations)
+        wants_prompt |= self.request.config.return_routed_experts and self.prompt_experts is None
+        return self.scoring_has_begun and (wants_prompt or bool(self.request.continuations))
 
     def note_update(self, weight_version: int) -> None:
         """Its tokens from now on come from these weights."""
@@ -267,6 +270,8 @@ class Generation:
 
     def _describe(self, choice: Choice, start: int, end: int, *, ends: bool) -> dict[str, Any]:
         fields = choice.describe(start, end, ends=ends)
+        if self.prompt_experts and start == 0:
+            fields["routed_experts"] = self.prompt_experts + fields["routed_experts"]
         if self._updates:
             versions = [self.weight_version] * len(fields["token_ids"])
             for version, lengths in self._updates[:]:

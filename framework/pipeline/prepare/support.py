@@ -30,6 +30,7 @@ def _options_in_use(request: InferRequest, config: RequestConfig) -> list[str]:
         "activations": config.activations is not None,
         "steering": bool(config.steering),
         "prompt_embeds": request.prompt_embeds is not None,
+        "return_routed_experts": config.return_routed_experts,
         "num_beams": config.num_beams > 1,
         "best_of": (config.best_of or 0) > config.n,
     }
@@ -70,6 +71,8 @@ class Support:
             near[name] = self._capabilities.inexact[name]
         if config.activations is not None and is_search(config):
             raise UnsupportedError("activations cannot be combined with num_beams or best_of")
+        if config.return_routed_experts and is_search(config):
+            raise UnsupportedError("return_routed_experts cannot be combined with num_beams or best_of")
         if config.return_sampling_mask:
             _check_sampling_mask(config)
         for caveat in self._capabilities.caveats:

@@ -25,6 +25,7 @@ _WHOLE_ANSWER_OPTIONS = (
     "split_reasoning",
     "return_hidden_states",
     "return_sampling_mask",
+    "return_routed_experts",
 )
 
 

@@ -131,6 +131,11 @@ void Experts::run(Runtime& runtime, Index rows) const {
     route(*this, runtime.isa, scores[row], runtime.scratch(thread), &visits[row * chosen]);
   });
 
+  if (runtime.logs_routes) {
+    auto& taken = runtime.routes.emplace_back(rows);
+    for (Index at = 0; at < rows * chosen; at++) taken[at / chosen].push_back(visits[at].expert);
+  }
+
   const Index held = mlp_in.size();
   const auto is_held = [&](const Visit& visit) { return first <= visit.expert && visit.expert < first + held; };
   std::vector<Index> starts(held + 1);

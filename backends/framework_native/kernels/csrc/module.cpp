@@ -129,6 +129,8 @@ NB_MODULE(_cpu, module) {
       .def("matrix", make_matrix, nb::rv_policy::reference_internal)
       .def("widen", widen_matrix, nb::call_guard<nb::gil_scoped_release>())
       .def("release", [](Runtime&, const Matrix& matrix) { release_matrix(matrix); })
+      .def_rw("logs_routes", &Runtime::logs_routes)
+      .def("take_routes", [](Runtime& runtime) { return std::exchange(runtime.routes, {}); })
       .def("write_weights",
            [](Runtime& runtime, const Matrix& matrix, Index first, const Tensor& tensor, Storage storage) {
              const MatrixPart part = part_of(tensor, matrix.inputs, storage);

@@ -58,6 +58,10 @@ class Runtime {
   // Room that all threads share, valid until the next call.
   float* shared_scratch(Index floats);
 
+  // While `logs_routes`, each mixture of experts appends its choices: for each of its rows, the experts, best first.
+  bool logs_routes = false;
+  std::vector<std::vector<std::vector<Index>>> routes;
+
   const Isa& isa;
   const Precision precision;
   const Storage cache_storage;

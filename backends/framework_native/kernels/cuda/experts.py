@@ -1,5 +1,8 @@
 """A mixture of experts on the GPU. The host never learns which were chosen, so a graph can replay it."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -12,7 +15,26 @@ from framework_native.kernels.operations import Activation, Mixture
 _FOLD_BLOCK = 1024
 
 
-def run_experts(matmuls: Matmuls, rows: Tensor, scores: Tensor, mixture: Mixture, activation: Activation) -> Tensor:
+class Routed(NamedTuple):
+    """The experts that one layer chose."""
+
+    owners: Tensor  # [rows, chosen], counted from `first`
+    first: int
+    is_selected: bool  # whether its rows are only those that want logits
+
+    def of_logit_rows(self, selected: Tensor) -> Tensor:
+        return (self.owners if self.is_selected else self.owners.index_select(0, selected)) + self.first
+
+
+def run_experts(
+    matmuls: Matmuls,
+    rows: Tensor,
+    scores: Tensor,
+    mixture: Mixture,
+    activation: Activation,
+    on_routed: Callable[[Tensor], object] = lambda owners: None,
+) -> Tensor:
+    """`on_routed` gets each row's experts, counted from `mixture.first`."""
     count, chosen = scores.shape[1], mixture.chosen
     visits, (held, width, inner_width) = len(rows) * chosen, mixture.mlp_out.weight.shape
     owners, factors = rows.new_empty(visits, dtype=torch.int32), scores.new_empty(visits)
@@ -34,6 +56,7 @@ def run_experts(matmuls: Matmuls, rows: Tensor, scores: Tensor, mixture: Mixture
         num_warps=1,
     )
 
+    on_routed(owners.view(-1, chosen))
     groups = Groups.of(owners, held)
     inner = matmuls.grouped(rows, mixture.mlp_in, groups, rows.new_empty(visits, inner_width), activation)
     results = (rows.new_empty if held == count else rows.new_zeros)(visits, width)

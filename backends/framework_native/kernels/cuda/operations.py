@@ -58,6 +58,7 @@ class CudaOperations:
         self._adapters = adapters if batch.layout.adapted else None
         self._groups: Groups | None = None  # of the rows, by adapter
         self._selected = False
+        self.routes: list[experts.Routed] = []  # of each mixture of experts
         self._heads: dict[tuple[int, int], Groups] = {}  # by the numbers of rows and of heads
 
     def embed(
@@ -170,7 +171,11 @@ class CudaOperations:
         scores = self._toolkit.matmuls.linear(routed, mixture.router, in_float32=True)  # 16 bits would tie experts
         if mixture.latent is not None:
             inputs = self._inputs(self.linear(inputs, mixture.latent), None)
-        return experts.run_experts(self._toolkit.matmuls, inputs, scores, mixture, activation)
+
+        def log(owners: Tensor) -> None:
+            self.routes.append(experts.Routed(owners, mixture.first, self._selected))
+
+        return experts.run_experts(self._toolkit.matmuls, inputs, scores, mixture, activation, log)
 
     def linear_per_head(self, rows: Tensor, matrices: Matrix) -> Tensor:
         (heads, outputs, inputs), count = matrices.weight.shape, len(rows)

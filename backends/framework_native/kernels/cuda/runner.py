@@ -15,12 +15,13 @@ from framework_native.kernels.cuda import sampler
 from framework_native.kernels.cuda.adapters import Adapters
 from framework_native.kernels.cuda.batch import Batch, Buckets, Layout, pack, pack_embedded, padding_only
 from framework_native.kernels.cuda.cache import Cache, paging_of
+from framework_native.kernels.cuda.experts import Routed
 from framework_native.kernels.cuda.gpu import Gpu, Result, is_out_of_memory
 from framework_native.kernels.cuda.hooks import CudaHooks
 from framework_native.kernels.cuda.operations import CudaOperations, Stream, Toolkit
 from framework_native.kernels.cuda.progress import progress
 from framework_native.kernels.hooks import AfterLayer, LayerHook
-from framework_native.kernels.runner import Model, ReadTokens, StepError, with_states
+from framework_native.kernels.runner import Model, ReadTokens, StepError, with_routes, with_states
 from framework_native.models.adapter import Adapter
 from framework_native.models.weights import Weights
 from framework_native.parallel import collectives
@@ -40,6 +41,7 @@ class _Graph(NamedTuple):
     batch: Batch
     replay: Callable[[], None]
     hidden: Stream
+    routes: Sequence[Routed]
 
 
 class CudaRunner:
@@ -62,6 +64,7 @@ class CudaRunner:
         self._cache = Cache(cache, toolkit.dtype, gpu.device)
         self._adapters = Adapters()
         self._asleep = False
+        self._routes: Sequence[Routed] = ()  # of the last forward pass
         self._uses_graphs = False
         self._graphs: dict[Layout, _Graph] = {}
         self._drawn: Tensor | None = None  # the results of the step before
@@ -82,7 +85,7 @@ class CudaRunner:
             inputs = self._gpu.upload(padding_only(layout))
             batch = Batch.within(inputs, layout)
             replay, hidden = self._gpu.capture(functools.partial(self._forward, batch))
-            self._graphs[layout] = _Graph(inputs, batch, replay, hidden)
+            self._graphs[layout] = _Graph(inputs, batch, replay, hidden, self._routes)
         return len(self._graphs)
 
     def start(self, plan: StepPlan, draws: Sequence[Draw]) -> ReadTokens:
@@ -119,7 +122,7 @@ class CudaRunner:
     def sleep(self) -> None:
         with self._gpu.active():
             self._gpu.wait()
-            self._asleep, self._drawn = True, None
+            self._asleep, self._drawn, self._routes = True, None, ()
             self._graphs.clear()  # they hold the cache's address
             self._gpu.forget_graphs()
             vars(self).pop("_cache", None)
@@ -194,7 +197,7 @@ class CudaRunner:
             hidden = self._forward(batch, hooks.run if hooks else None)
             self._activations = hooks.downloads if hooks else {}
         else:
-            batch, hidden = graph.batch, graph.hidden
+            batch, hidden, self._routes = graph.batch, graph.hidden, graph.routes
             self._gpu.upload(packed, into=graph.inputs)
             sampler.fill_placeholders(batch.tokens, self._drawn)
             graph.replay()
@@ -224,9 +227,12 @@ class CudaRunner:
             collectives.broadcast(self._drawn)
         read = self._gpu.download(self._drawn)
         read_masks = self._gpu.download(torch.cat(masks)) if masks else None
+        taken = [each.of_logit_rows(batch.selected) for each in self._routes] if plan.logs_routes else []
+        read_routes = self._gpu.download(torch.stack(taken)) if taken else None
 
         def read_tokens() -> list[Token | None]:
             tokens = sampler.read_tokens(read())
+            tokens = tokens if read_routes is None else with_routes(tokens, draws, read_routes().tolist())
             return tokens if read_masks is None else sampler.with_masks(tokens, draws, read_masks())
 
         if not (wanted := [draw.row for draw in draws if draw.rules.hidden_states]):
@@ -240,4 +246,5 @@ class CudaRunner:
     def _forward(self, batch: Batch, after_layer: AfterLayer | None = None) -> Stream:
         operations = CudaOperations(self._toolkit, self._cache, batch, self._adapters)
         hidden: Stream = self._model.forward(operations, after_layer)
+        self._routes = operations.routes
         return hidden

@@ -113,7 +113,7 @@ def _ranks(gpu: Gpu, logits: Tensor, draws: Sequence[Draw], spare: Tensor) -> Te
 def read_tokens(results: Ints) -> list[Token | None]:
     if results.shape[1] == 2:  # the usual step, for which `Token(...)` would take twice as long
         new, pairs = tuple.__new__, zip(results[:, 0].tolist(), results.view(np.float32)[:, 1].tolist(), strict=True)
-        return [new(Token, (token, logprob, (), (), None, ())) if token >= 0 else None for token, logprob in pairs]
+        return [new(Token, (token, logprob, (), (), None, (), ())) if token >= 0 else None for token, logprob in pairs]
     width = results.shape[1] // 2 * 2
     ranks = results[:, width].tolist() if width < results.shape[1] else [0] * len(results)
     columns = results[:, :width:2].tolist(), results.view(np.float32)[:, 1::2].tolist(), ranks
