@@ -1,5 +1,6 @@
 """M-RoPE, DeepStack and bidirectional images."""
 
+import contextlib
 import functools
 import json
 
@@ -84,6 +85,19 @@ def test_same_bits_in_a_batch_in_odd_chunks_warm_preempted_and_with_speculation(
     with load_engine(saved(name)[0], "native", block_size=4, num_blocks=blocks, speculative="ngram") as engine:
         assert [bits(one(engine, REQUESTS[2], **config)) for config in (LONG, FORKED)] == roomy
         assert engine.stats().guessed_tokens and engine.stats().preemptions and is_idle(engine)
+
+
+def test_a_layers_activations_come_before_deepstack_as_a_forward_hook_sees_them(saved):
+    (folder, model, processor), seen = saved("qwen3_vl"), []
+    with load_engine(folder, "native") as engine:
+        response = one(engine, REQUESTS[2], activations={"layers": [0, 1], "positions": "prompt"}, **GREEDY)
+    assert_like_transformers(model, inputs := oracle_inputs(processor, *QUESTIONS[2]), response)
+    with torch.no_grad(), contextlib.ExitStack() as hooks:
+        for layer in model.model.language_model.layers:
+            hooks.enter_context(layer.register_forward_hook(lambda *call: seen.append(call[-1][0].clone())))
+        model(**inputs)
+    for layer in (0, 1):
+        torch.testing.assert_close(torch.tensor(response.activations[layer]), seen[layer], atol=1e-3, rtol=0)
 
 
 def test_a_prefix_hit_may_end_inside_a_bidirectional_image(saved, alone):

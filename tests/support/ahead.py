@@ -1,11 +1,12 @@
 """Makes the CPU's runner run ahead, as a GPU's does: it gets each step before the last one's tokens are read."""
 
 import contextlib
+import dataclasses
 
 import pytest
 
 from framework_native import engine as native_engine
-from framework_native.scheduling.plan import StepPlan, placeholder
+from framework_native.scheduling.plan import placeholder
 
 
 class Ahead:
@@ -23,7 +24,7 @@ class Ahead:
     def start(self, plan, draws):
         chunks = [chunk._replace(tokens=self.filled(chunk.tokens)) for chunk in plan.chunks]
         draws = [draw._replace(history=self.filled(draw.history)) for draw in draws]
-        read = self.runner.start(StepPlan(chunks, plan.logit_rows, plan.copies), draws)
+        read = self.runner.start(dataclasses.replace(plan, chunks=chunks), draws)
         self.drawn = read()
         return read
 

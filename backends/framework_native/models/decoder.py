@@ -41,7 +41,7 @@ class Decoder:
         weights.refuse_unread()
         cached = [index for index, block in enumerate(architecture.blocks) if block.cache(shard) is not None]
         self._last_cached = max(cached, default=0)
-        last_blocks = {block.layer: index for index, block in enumerate(architecture.blocks)}
+        last_blocks = {block.layer: index for index, block in enumerate(architecture.blocks) if not block.follows_layer}
         self._layer_ends = {index: layer for layer, index in last_blocks.items()}
 
     def forward(self, operations: Operations, after_layer: AfterLayer | None = None) -> Rows:

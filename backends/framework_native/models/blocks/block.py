@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
 from framework_native.kernels.operations import Operations, Rope, Rows
 from framework_native.kernels.weights import Matrix, Norm
@@ -54,6 +54,7 @@ class Block(ABC):
     out_norm: str | None = None
     out_scale: float = 1.0  # multiplies what it adds
     parallel: bool = False  # it reads the stream as the block before it did
+    follows_layer: ClassVar[bool] = False  # it acts on its layer's output, so after activations are read or steered
 
     def cache(self, shard: Shard) -> CacheSpec | None:
         """What it keeps of a sequence on this rank."""

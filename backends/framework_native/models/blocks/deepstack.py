@@ -12,6 +12,7 @@ class DeepStack(Block):
     """Adds one more level of an image's features to the image's rows."""
 
     norm: str | None = None
+    follows_layer = True
 
     def most_ranks(self) -> tuple[int, str]:
         return sys.maxsize, "ranks"  # each does all of it
