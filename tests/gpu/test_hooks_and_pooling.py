@@ -4,6 +4,7 @@ import numpy as np
 import pooling_models
 import pytest
 import tiny
+import torch
 from checks import ids
 
 from framework import load_engine
@@ -43,3 +44,11 @@ def test_pooling(model, cuda, task):
 
     for found, expected in on_both(model, work, **options):
         np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def test_a_reward_head_of_two_layers_in_16_bits(tmp_path, cuda):
+    model = pooling_models.classifier("qwen2", labels={0: "reward"})
+    model.score = torch.nn.Sequential(torch.nn.Linear(48, 48), torch.nn.ReLU(), torch.nn.Linear(48, 1))
+    tiny.edit_config(tiny.save(tmp_path, model.half()), architectures=["Qwen2ForRewardModel"])
+    for found, expected in on_both(tmp_path, lambda engine: engine.classify([ids([5, 6])]), enforce_eager=True):
+        np.testing.assert_allclose(found, expected, atol=0.02)

@@ -114,7 +114,7 @@ class CudaOperations:
         applied = activation if matrix.gated or activation != "none" else None
         if self._adapters is None:
             # 16 bits would round logits to steps of 1/8, and tie the best tokens.
-            return _onto(residual, matmuls.linear(inputs, matrix, applied, in_float32=self._for_logits))
+            return _onto(residual, matmuls.linear(inputs, matrix, applied, in_float32=self._for_logits and not applied))
         if self._groups is None:
             owners = self._batch.adapters
             owners = owners.index_select(0, self._batch.selected) if self._selected else owners
