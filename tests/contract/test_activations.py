@@ -8,7 +8,7 @@ import tiny
 import torch
 from checks import one
 
-from framework import Activations, InferRequest, InvalidRequestError, Steering, UnsupportedError, load_engine
+from framework import Activations, InferRequest, InvalidRequestError, Steering, UnsupportedError, load_engine, run_batch
 
 PROMPT, SHORT = tiny.random_ids(37), tiny.random_ids(9, seed=1)
 VECTOR, DIRECTION = tiny.random_vectors(2)
@@ -196,3 +196,13 @@ def test_native_refuses_a_users_forward_hooks_but_not_those_of_transformers(mode
 def test_layers_and_positions_may_be_numpy_or_torch_integers():
     found = Activations(layers=list(np.arange(2)), positions=[torch.tensor([0, 3]).argmax()])
     assert found == Activations(layers=[0, 1], positions=[1])
+
+
+def test_a_job_writes_the_activations_that_it_was_asked_for(engine, tmp_path):
+    config = {"max_tokens": 0, "activations": {"layers": [-1], "positions": [-1]}}
+    run_batch(engine, [{"prompt_token_ids": SHORT}], output := tmp_path / "out.jsonl", config, use_tqdm=False)
+    (choice,) = json.loads(output.read_text())["choices"]
+    assert choice["activation_positions"] == [8]
+    np.testing.assert_allclose(
+        choice["activations"]["-1"], one(engine, ids(SHORT), **config).activations[-1], atol=1e-5
+    )

@@ -206,9 +206,12 @@ def _columns(response: ChatCompletionResponse, config: RequestConfig) -> dict[st
             columns["parsed"] = json.loads(first.message.content or "")
     in_message = first.message.model_dump(exclude={"role", "content"}).values()
     details = getattr(first, "details", None)  # a controller's
-    in_choice = (first.logprobs, first.hidden_states, first.sampling_mask, first.routed_experts, details)
-    if len(response.choices) > 1 or any(in_choice) or any(in_message) or config.return_details:
+    in_choice = (first.logprobs, first.hidden_states, first.sampling_mask, first.routed_experts, first.activations)
+    if len(response.choices) > 1 or any(in_choice) or any(in_message) or details or config.return_details:
         columns["choices"] = [choice.model_dump(exclude_none=True) for choice in response.choices]
+        for choice in columns["choices"]:
+            if "activations" in choice:
+                choice["activations"] = {str(layer): rows.tolist() for layer, rows in choice["activations"].items()}
     if response.prompt_logprobs is not None:
         columns["prompt_logprobs"] = [entry and entry.model_dump(mode="json") for entry in response.prompt_logprobs]
     if response.inexact:
