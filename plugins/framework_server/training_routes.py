@@ -15,7 +15,7 @@ from framework.backend import one_line, unknown_name
 from framework.bodies import Fields
 from framework_server import weight_files
 from framework_server.failures import HttpError
-from framework_server.receiving import parse_body, read_body
+from framework_server.receiving import body_parts, parse_body, read_body
 from framework_server.service import Service
 from framework_server.wire import json_response
 
@@ -55,6 +55,14 @@ async def _json_fields(request: Request) -> Fields:
     return parse_body(await read_body(request, None, _LARGEST_BODY))
 
 
+async def _refuse_fields(request: Request) -> None:
+    """Passing over a `mode` in the body would abort the requests that the caller meant to keep."""
+    body = b""
+    async for part in body_parts(request):
+        if (body := body + part.strip()) not in (b"", b"{", b"{}"):
+            raise InvalidRequestError("this route takes its settings in the query, and no body")
+
+
 def _add_pause(app: FastAPI, service: Service) -> None:
     @app.post("/pause")
     async def pause(request: Request) -> Response:
@@ -62,6 +70,7 @@ def _add_pause(app: FastAPI, service: Service) -> None:
         query = _query(
             request, mode=("abort", "wait", "keep"), wait_for_inflight_requests=_BOOLEANS, clear_cache=_BOOLEANS
         )
+        await _refuse_fields(request)
         waits = query.get("wait_for_inflight_requests") == "true"
         await _on_thread(service.engine.pause, "wait" if waits else query.get("mode", "abort"))
         return json_response({"status": "paused"})
@@ -80,6 +89,7 @@ def _add_sleep(app: FastAPI, service: Service) -> None:
     @app.post("/sleep")
     async def sleep(request: Request) -> Response:
         level = _query(request, level=("1", "2"), mode=("wait",)).get("level", "1")
+        await _refuse_fields(request)
         await _on_thread(service.engine.sleep, int(level))
         return Response()
 

@@ -59,7 +59,7 @@ def checkpoint_files(path: str, allowed: Sequence[Path]) -> list[Path]:
         try:
             names = sorted(set(json.loads(_inside(found / _INDEX, allowed).read_bytes())["weight_map"].values()))
             return [_inside(found / name, allowed) for name in names]
-        except (KeyError, TypeError, AttributeError, json.JSONDecodeError, UnicodeDecodeError):
+        except (KeyError, TypeError, AttributeError, json.JSONDecodeError, UnicodeDecodeError, RecursionError, OSError):
             raise InvalidRequestError(f"{_INDEX} is damaged") from None
     return [_inside(found / names[0], allowed)]
 

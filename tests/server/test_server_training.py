@@ -258,3 +258,18 @@ def test_sampling_masks_count_towards_a_replys_size(serve, native):
     )
     assert "top_k" in served.refusal("/v1/completions", top_p=0.5, **body)
     assert served.post("/v1/completions", top_k=3, **body)["choices"][0]["sampling_mask"]
+
+
+def test_settings_in_a_body_are_refused_and_not_passed_over(trainable):
+    assert "in the query" in trainable.refusal("/pause", mode="keep")
+    assert "in the query" in trainable.refusal("/sleep", level=2)
+    assert not trainable.engine.is_paused and not trainable.engine.is_sleeping
+
+
+def test_an_index_that_cannot_be_read_is_the_clients_fault(trainable):
+    (trainable.folder / "hollow/model.safetensors.index.json").mkdir(parents=True)
+    (trainable.folder / "nested").mkdir()
+    (trainable.folder / "nested/model.safetensors.index.json").write_text("[" * 100_000)
+    for path in ("hollow", "nested"):
+        reply = trainable.http.post("/update_weights", json={"path": path})
+        assert reply.status_code == 400 and "damaged" in reply.text
