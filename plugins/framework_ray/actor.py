@@ -142,8 +142,8 @@ class ReplicaActor:
         try:
             async for chunk in chunks:
                 self._tell(number, chunk)
-            response = await handle
-            return response
+            whole: ChatCompletionResponse = await handle
+            return whole
         finally:
             handle.cancel()
 
