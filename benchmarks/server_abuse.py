@@ -186,9 +186,11 @@ def run_abusers(server: Server, seconds: float) -> None:
     server.http.post(_COMPLETIONS, json=_ONE_TOKEN | {"regex": "a+"}).raise_for_status()  # warms it
     print("| Beside | One token: median, s | Worst, s | Memory gained, MB |\n|---|---|---|---|")
     too_slow = []
-    for name, abuse in {"nobody": lambda _: contextlib.nullcontext(lambda: False), **_abusers()}.items():
+    abusers = _abusers()
+    abusers["nobody"] = lambda _: contextlib.nullcontext(lambda: False)
+    for name in dict.fromkeys(["nobody", *abusers]):
         before = server.process.memory_info().rss
-        with abuse(server) as goes_on:
+        with abusers[name](server) as goes_on:
             waits, peak = _time_neighbour(server, seconds, goes_on)
         print(
             f"| {name} | {waits[len(waits) // 2]:.2f} | {waits[-1]:.2f} | {max(peak - before, 0) >> 20} |", flush=True

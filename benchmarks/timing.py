@@ -92,7 +92,7 @@ def run_command(
     parser: argparse.ArgumentParser, run: Callable[[argparse.Namespace], object], *expected: type[Exception]
 ) -> None:
     """Reports a failure in one line."""
-    failures = (BenchmarkError, InferError, *expected)
+    failures: tuple[type[Exception], ...] = (BenchmarkError, InferError, *expected)
     try:
         run(parser.parse_args())
     except failures as error:

@@ -1,6 +1,5 @@
 """Any engine as an InferEngine, so that what is built on engines need not ask which kind it has."""
 
-import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -58,7 +57,11 @@ class BareEngine(InferEngine):
         **kwargs: Any,
     ) -> list[Any]:
         given: dict[str, Any] = {"use_tqdm": use_tqdm, "metrics": metrics}
-        infer = functools.partial(self.wrapped.infer, **{k: v for k, v in given.items() if v is not None}, **kwargs)
+        keywords = {name: value for name, value in given.items() if value is not None} | kwargs
+
+        def infer(requests: Any, config: Any) -> list[Any]:
+            return self.wrapped.infer(requests, config, **keywords)
+
         if not return_exceptions:
             return infer(infer_requests, request_config)
         results: list[Any] = []

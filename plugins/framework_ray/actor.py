@@ -12,7 +12,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ray
 
@@ -142,8 +142,7 @@ class ReplicaActor:
         try:
             async for chunk in chunks:
                 self._tell(number, chunk)
-            whole: ChatCompletionResponse = await handle
-            return whole
+            return cast("ChatCompletionResponse", await handle)
         finally:
             handle.cancel()
 
