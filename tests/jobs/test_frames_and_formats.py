@@ -235,6 +235,7 @@ def test_a_missing_extra_is_named_before_any_work(tmp_path, monkeypatch):
 def test_answers_line_up_with_a_frame_that_has_its_own_index(tmp_path, index, suffix):
     frame = pandas.DataFrame({"q": ["a", "b", "c"]}, index=index)
     frame.to_parquet(tmp_path / "in.parquet")
+    feather.write_feather(frame, tmp_path / "in.feather")
     for orient in ("columns", "index", "split"):
         frame.to_json(tmp_path / f"{orient}.json", orient=orient)
     for number, source in enumerate([frame, pyarrow.Table.from_pandas(frame), *sorted(tmp_path.iterdir())]):
@@ -247,3 +248,9 @@ def test_ids_that_parquet_holds_as_a_range_are_kept(tmp_path, suffix):
     pandas.DataFrame({"q": ["a"] * 70}, index=pandas.RangeIndex(1, 71, name="id")).to_parquet(tmp_path / "in.parquet")
     run(tmp_path / "in.parquet", output := tmp_path / f"out{suffix}")
     assert read_output(output).id.tolist() == list(range(1, 71))
+
+
+def test_a_leftover_index_column_stays_a_column(tmp_path):
+    frame = pandas.DataFrame({"q": ["a", "b"], "__index_level_0__": [1, 0]})
+    run(frame, output := tmp_path / "out.parquet")
+    assert read_output(output)[frame.columns].equals(frame)

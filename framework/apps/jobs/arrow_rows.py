@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.apps.jobs.extras import import_extra
-from framework.apps.jobs.pandas_index import with_range_index
+from framework.apps.jobs.pandas_index import with_stored_index
 from framework.apps.jobs.row import Row
 from framework.contract.errors import InvalidRequestError, one_line
 
@@ -33,12 +33,15 @@ def file_batches(stream: io.BufferedReader, path: Path, *, with_index: bool = Tr
             parquet = import_extra("pyarrow.parquet", "reading Parquet")
             file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             batches = file.iter_batches(BATCH_ROWS, use_threads=False)
-            yield from with_range_index(batches, file.metadata.num_rows) if with_index else batches
+            yield from with_stored_index(batches, file.metadata.num_rows) if with_index else batches
             return
         options = pyarrow.ipc.IpcReadOptions(use_threads=False)
         if stream.peek(8).startswith(_ARROW_FILE):
             file = pyarrow.ipc.open_file(stream, options=options)
-            stored = map(file.get_batch, range(file.num_record_batches))
+            stored: Iterator[Any] = map(file.get_batch, range(file.num_record_batches))
+            if b"pandas" in (file.schema.metadata or {}):
+                rows = sum(file.get_batch(index).num_rows for index in range(file.num_record_batches))
+                stored = with_stored_index(stored, rows)
         else:
             stored = pyarrow.ipc.open_stream(stream, options=options)
         for batch in stored:

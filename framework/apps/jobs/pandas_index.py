@@ -1,4 +1,4 @@
-"""A pandas index says which row is which, so it travels as a column, under the name that pandas gives it in Arrow."""
+"""A pandas index says which row is which, so it travels as a column."""
 
 import json
 import re
@@ -7,11 +7,13 @@ from typing import Any
 
 from framework.apps.jobs.extras import import_extra
 
-_UNNAMED = re.compile(r"__index_level_[0-9]+__")
+# Not pandas' own name for it, which many data sets have as a leftover column that is no longer their index.
+_UNNAMED = re.compile(r"__index_[0-9]+__")
+_STORED = re.compile(r"__index_level_([0-9]+)__")
 
 
 def index_column(level: int = 0) -> str:
-    return f"__index_level_{level}__"
+    return f"__index_{level}__"
 
 
 def is_default_index(labels: Iterable[Any]) -> bool:
@@ -23,7 +25,7 @@ def with_index_restored(frame: Any) -> Any:
     return frame.set_index(names).rename_axis([None] * len(names)) if names else frame
 
 
-def with_range_index(batches: Iterable[Any], rows: int) -> Iterator[Any]:
+def with_stored_index(batches: Iterable[Any], rows: int) -> Iterator[Any]:
     """pandas stores evenly spaced labels, such as ids from 1, only in the schema's metadata."""
     start = 0
     for batch in batches:
@@ -38,5 +40,12 @@ def with_range_index(batches: Iterable[Any], rows: int) -> Iterator[Any]:
                     values = pyarrow.array(labels[start : start + batch.num_rows], pyarrow.int64())
                     changed = {b"pandas": json.dumps(described | {"index_columns": []})}
                     batch = batch.append_column(column, values).replace_schema_metadata(metadata | changed)
+            case {"index_columns": [*stored]}:
+                names = {name: _STORED.sub(r"__index_\1__", name) for name in stored if isinstance(name, str)}
+                text = metadata[b"pandas"].decode()
+                for old, new in names.items():
+                    text = text.replace(f'"{old}"', f'"{new}"')
+                batch = batch.rename_columns([names.get(name, name) for name in batch.schema.names])
+                batch = batch.replace_schema_metadata(metadata | {b"pandas": text})
         start += batch.num_rows
         yield batch

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from framework.apps.jobs.arrow_rows import BATCH_ROWS, batch_rows, sliced
 from framework.apps.jobs.extras import import_extra
-from framework.apps.jobs.pandas_index import index_column, is_default_index, with_range_index
+from framework.apps.jobs.pandas_index import index_column, is_default_index, with_stored_index
 from framework.apps.jobs.reading import FileSource
 from framework.apps.jobs.row import MAX_DEPTH, Row, as_json, listed
 from framework.apps.jobs.table_format import Quoting
@@ -94,7 +94,7 @@ def _is(value: object, module: str, name: str) -> bool:
 
 def _arrow_source(table: Any) -> TableSource:
     def batches() -> Iterator[Any]:
-        return with_range_index(sliced(table), table.num_rows)
+        return with_stored_index(sliced(table), table.num_rows)
 
     return TableSource(lambda: batch_rows(batches(), "the input"), batches)
 
