@@ -53,12 +53,18 @@ def checked_update(
 
 
 def _require_same_model(own: Any, given: Any) -> None:
+    if (scales := _lora_scales(own)) and _lora_scales(given) not in ({}, scales):
+        raise InvalidRequestError("the new weights are of another model than the engine's: their LoRA scales differ")
     if not hasattr(given, "config"):
         return
     old, new = own.config.get_text_config().to_dict(), given.config.get_text_config().to_dict()
     for name in filter(_ARITHMETIC.search, old):
         if new.get(name, old[name]) != old[name]:
             raise InvalidRequestError(f"the new weights are of another model than the engine's: they differ in {name}")
+
+
+def _lora_scales(model: Any) -> dict[str, Any]:
+    return {_bare(name): layer.scaling for name, layer in model.named_modules() if hasattr(layer, "lora_A")}
 
 
 def _bare(name: str) -> str:

@@ -24,3 +24,10 @@ def test_an_adapter_keeps_the_scale_that_its_layers_have(model, folder, tmp_path
 def test_weights_of_a_model_with_other_settings_are_refused(folder, backend, settings):
     with load_engine(folder, backend) as engine, pytest.raises(InvalidRequestError, match="another model"):
         engine.update_weights(tiny.random_model(**settings))
+
+
+def test_a_peft_model_that_runs_unmerged_refuses_another_scale(model, tmp_path):
+    with load_engine(tiny.random_adapter(tmp_path, model), "transformers", tokenizer=tiny.byte_tokenizer()) as engine:
+        assert engine.update_weights(tiny.random_adapter(tmp_path, model, seed=1)) == 1
+        with pytest.raises(InvalidRequestError, match="LoRA scales differ"):
+            engine.update_weights(tiny.random_adapter(tmp_path, model, lora_alpha=60))
