@@ -1,6 +1,7 @@
 import faulthandler
 import gc
 import signal
+from unittest import mock
 
 import gpu_environment  # noqa: F401 (before torch and Triton are imported)
 import pytest
@@ -9,6 +10,7 @@ import transformers
 from hypothesis import settings
 
 from framework import load_engine
+from framework_remote.endpoint import Endpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -34,6 +36,18 @@ def never_hang():
     faulthandler.dump_traceback_later(900, exit=True)
     yield
     faulthandler.cancel_dump_traceback_later()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def only_loopback():
+    make = Endpoint.__init__
+
+    def on_loopback(self, url, options):
+        assert url.startswith("http://127.0.0.1:"), "a test must not reach a backend's default address"
+        make(self, url, options)
+
+    with mock.patch.object(Endpoint, "__init__", on_loopback):
+        yield
 
 
 @pytest.fixture(scope="session")

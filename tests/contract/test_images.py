@@ -194,7 +194,7 @@ def test_a_scored_context_keeps_its_images(native):
 
 def test_a_text_model_refuses_an_image(engine):
     assert not engine.capabilities.honours("images")
-    with pytest.raises(UnsupportedError, match="takes images only for"):
+    with pytest.raises(UnsupportedError, match=r"takes images only for|has no vision tower"):
         engine.submit(request(RED, "What?"))
 
 

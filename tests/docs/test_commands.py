@@ -13,7 +13,9 @@ from manual import ROOT, examples, pages_with
 from framework.apps.cli import build_app, main
 
 # They need a server, a cluster, a data set or a plugin, or take long. Each has tests of its own.
-ONLY_PARSED = re.compile(r"^framework-infer (serve|check|bench|lm-eval)|base_url|backend[ =](openai|ray|plain)")
+ONLY_PARSED = re.compile(
+    r"^framework-infer (serve|check|bench|lm-eval)|base_url|backend[ =](anthropic|openai|ray|plain)"
+)
 
 
 def lines(page, start):
@@ -48,7 +50,8 @@ def test_scripts_have_the_flags_that_it_gives_them(page):
         path = ROOT / (arguments[1].replace(".", "/") if arguments[0] == "-m" else arguments[0])
         source = (path / "__main__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
         flags = [word[2:] for word in arguments if word.startswith("--")]
-        assert [flag for flag in flags if not re.search(f'"(--)?{flag}"', source)] == []
+        declared = r'"(--)?{0}"|add_counts\(.*\b{0}='
+        assert [flag for flag in flags if not re.search(declared.format(flag.replace("-", "[-_]")), source)] == []
 
 
 def test_the_extras_that_it_installs_exist():

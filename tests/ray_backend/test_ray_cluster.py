@@ -297,7 +297,7 @@ def test_a_cancel_reaches_the_replica_and_frees_its_place(toy, tmp_path, monkeyp
 def test_a_backend_with_only_the_two_methods_can_be_replicated(toy):
     engine = toy(inner_backend="echo")
     assert [chunk.text for chunk in engine.submit("Hi", {"seed": 4})] == ["Hi|4"]
-    with pytest.raises(UnsupportedError, match="no flush_cache"):
+    with pytest.raises(UnsupportedError, match="cannot flush its cache"):
         engine.flush_cache()
 
 

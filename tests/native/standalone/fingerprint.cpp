@@ -128,7 +128,8 @@ Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, co
   Attention attention = {attended, scaled, &latents, 0, kQueryHeads, 0, 0.1f};
   attention.sinks = weights.vector(kQueryHeads), attention.latent = kLatent;
   program.attend(attention);
-  hidden = linear(per_head(attended, 9, false), weights.matrix(kHidden, kQueryHeads * 9), {}, {}, hidden);
+  const Rows values = per_head(attended, 9, false);  // apart, since compilers evaluate arguments in different orders
+  hidden = linear(values, weights.matrix(kHidden, kQueryHeads * 9), {}, {}, hidden);
 
   const Rows convolved = rows(kChannels);
   program.short_conv({convolved, linear(hidden, weights.matrix(3 * kChannels, kHidden), norm, {}, {}), &states, 0,
