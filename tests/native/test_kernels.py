@@ -40,7 +40,9 @@ def runner_for(kernels, table, compute, specs=None, block_size=1, blocks=1):
     """Runs `compute(operations, rows)` on the rows of `table` that each token names."""
     embedding = matrix_of(kernels, [table])
     model = SimpleNamespace(
-        forward=lambda operations: operations.select(compute(operations, operations.embed(embedding, None))),
+        forward=lambda operations, after_layer=None: operations.select(
+            compute(operations, operations.embed(embedding, None))
+        ),
         logits=lambda operations, hidden: hidden,
     )
     cache = CacheLayout.of([specs or [Paged(1, 2)]], block_size, kernels.dtype.itemsize).with_blocks(blocks)

@@ -252,8 +252,9 @@ def test_anthropics_limits_and_ways_of_thinking(claude, connect):
 
 
 def test_anthropics_other_endings(claude, connect):
-    engine, claude.stop_reason = connect(backend="anthropic", base_url=claude.url), "refusal"
-    assert one(engine, "Hi").choices[0].finish_reason == "content_filter"
-    for claude.stop_reason in ("pause_turn", "schema_enforcement_failed"):
-        with pytest.raises(EngineError, match=claude.stop_reason):
-            engine.submit("Hi").result()
+    engine = connect(backend="anthropic", base_url=claude.url)
+    for claude.stop_reason in ("refusal", "schema_enforcement_failed"):
+        assert one(engine, "Hi").choices[0].finish_reason == "content_filter"
+    claude.stop_reason = "pause_turn"
+    with pytest.raises(EngineError, match="pause_turn"):
+        engine.submit("Hi").result()

@@ -102,8 +102,8 @@ def test_text_from_any_sampler_can_be_rated_by_likelihood(native):
     with ScaffoldingLlm(BestOfN(n=1, sampler=fixed), native) as llm:
         response = llm.generate("Hi")
     (score,) = native.score([([{"role": "user", "content": "Hi"}], "good night")])
-    assert response.outputs[0].details["scores"] == pytest.approx([math.exp(score.logprob / 2)])
-    assert response.usage.total_tokens == len(response.prompt_token_ids) + 2
+    assert response.outputs[0].details["scores"] == pytest.approx([math.exp(score.logprob / len(score.tokens))])
+    assert response.usage.total_tokens == len(response.prompt_token_ids) + len(score.tokens)
 
 
 @pytest.fixture(scope="module")
