@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from framework import Capabilities, EngineInfo, InvalidRequestError
+from framework import Capabilities, EngineInfo, InvalidRequestError, UnsupportedError
 from framework.backend import (
     ImagePrompts,
     ModelText,
@@ -111,6 +111,7 @@ class NativeEngine(SteppingEngine):
             info = _info(blueprint, loaded, checkpoint.revision if checkpoint else None, context)
             info = info.model_copy(update=pooler.info() if pooler else {"task": "generate"})
             self._architecture, self._options = architecture, blueprint.options
+            self._quantised = source.weights.quantised
             proposer = None if pooler else choose_proposer(blueprint, loaded, draft)
             self._adapters = Adapters()
             intake = Intake(self._adapters, encoder, options.enable_jump_forward)
@@ -129,12 +130,15 @@ class NativeEngine(SteppingEngine):
             self._adapters.digest(request.source.adapter)
 
     def update_weights(self, weights: Any, *, running: RunningRequests = "finish") -> int:
+        self._refuse_if_quantised("update_weights")
         checked = new_weights(weights, self._architecture, self._options)
         vision = checked.vision_tensors() if self._architecture.takes_images else {}
         return self.replace_weights(lambda: self._stepper.update_weights(checked, vision), running)
 
     def sleep(self, level: SleepLevel = 1) -> None:
         check_change(level=level)
+        if level == 2:
+            self._refuse_if_quantised("sleep(level=2), which needs update_weights afterwards,")
         self.set_asleep(True, lambda: self._stepper.sleep(level), lambda: self._stepper.scheduler.cache.pool.empty())
 
     def wake(self) -> None:
@@ -154,6 +158,13 @@ class NativeEngine(SteppingEngine):
 
     def unload_adapter(self, name: str) -> None:
         self.between_steps(lambda: self._adapters.digest(name), lambda _: self._adapters.unname(name))
+
+    def _refuse_if_quantised(self, call: str) -> None:
+        if self._quantised:
+            raise UnsupportedError(
+                f"{call} cannot be used with a quantised checkpoint ({self.info.quantization}), whose weights stay "
+                "packed; use load_adapter for what was trained on top, or load a float checkpoint"
+            )
 
 
 def _load(blueprint: Blueprint, tokenizer: Any) -> tuple[Runner, Loaded, DraftModel | None]:
@@ -211,7 +222,8 @@ def _stepper(
 
 def _info(blueprint: Blueprint, loaded: Loaded, revision: str | None, context: int) -> EngineInfo:
     more: dict[str, Any] = {"tensor_parallel_size": blueprint.options.tensor_parallel_size, **loaded.details}
-    more |= {"quantization": blueprint.options.quantization, "hidden_size": blueprint.architecture.hidden_size}
+    quantization = blueprint.weights.quantization or blueprint.options.quantization
+    more |= {"quantization": quantization, "hidden_size": blueprint.architecture.hidden_size}
     return EngineInfo(
         backend="native",
         version=version("framework-infer"),

@@ -14,7 +14,7 @@ from framework_native.kernels.hooks import HostHooks
 from framework_native.kernels.inline import LOGIT_ROWS, InlineRunner
 from framework_native.kernels.recorder import Recorder, Value
 from framework_native.kernels.runner import Model, Routes
-from framework_native.kernels.weights import INT8_BLOCK, LoraDelta, Weight
+from framework_native.kernels.weights import INT8_BLOCK, LoraDelta, Part, Weight
 from framework_native.scheduling.cache_layout import CacheLayout, GroupLayout, Paged
 from framework_native.scheduling.plan import StepPlan
 
@@ -55,9 +55,10 @@ class CpuKernels:
     def _packed_from(self, dtype: torch.dtype) -> torch.dtype:
         return dtype if self._int8 or self.dtype == torch.float32 else self.dtype
 
-    def matrix(self, parts: Sequence[Weight], bias: torch.Tensor | None = None, gated: bool = False) -> _cpu.Matrix:
-        dtype = self._packed_from(functools.reduce(torch.promote_types, (_DTYPES[part.format] for part in parts)))
-        arrays = [_bits(part.data, dtype) for part in parts]
+    def matrix(self, parts: Sequence[Part], bias: torch.Tensor | None = None, gated: bool = False) -> _cpu.Matrix:
+        values = [part.values() for part in parts]
+        dtype = self._packed_from(functools.reduce(torch.promote_types, (each.dtype for each in values)))
+        arrays = [_bits(each, dtype) for each in values]
         return self._runtime.matrix(arrays, _storage(dtype), gated, _floats(bias))
 
     def stack(self, matrices: Sequence[_cpu.Matrix]) -> Sequence[_cpu.Matrix]:

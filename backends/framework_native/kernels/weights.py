@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import torch
 
 from framework import LoadError
+from framework_native.kernels.quantised import QuantisedWeight
 
 Matrix: TypeAlias = Any
 Stack: TypeAlias = Any
@@ -50,6 +51,9 @@ class Weight:
         return self.data
 
 
+Part: TypeAlias = Weight | QuantisedWeight  # some of a matrix's outputs; one matrix's parts may differ in format
+
+
 class LoraDelta(NamedTuple):
     """What an adapter adds to a matmul, before any activation: rows @ down.T @ up.T. Both are float32."""
 
@@ -81,7 +85,7 @@ def release_tensors(tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
 class Kernels(Protocol):
     """Puts a model's weights into the kernels' layout."""
 
-    def matrix(self, parts: Sequence[Weight], bias: torch.Tensor | None = None, gated: bool = False) -> Matrix:
+    def matrix(self, parts: Sequence[Part], bias: torch.Tensor | None = None, gated: bool = False) -> Matrix:
         """Copies the parts, whose outputs follow one another. A gated matrix has two: the gate, then up."""
 
     def stack(self, matrices: Sequence[Matrix]) -> Stack:

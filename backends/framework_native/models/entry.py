@@ -1,13 +1,18 @@
 """One tensor of a checkpoint or a state dict, before it is read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from safetensors import safe_open
 
 from framework import UnsupportedError
+from framework_native.kernels.quantised import QuantisedWeight
+
+# Reads one tensor, and pickles, since ranks read for themselves. For a quantised stack it takes an expert's number.
+Reader: TypeAlias = Callable[..., torch.Tensor | QuantisedWeight]
 
 
 class LowRank(NamedTuple):
@@ -17,12 +22,19 @@ class LowRank(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    source: Path | torch.Tensor
+    source: Path | torch.Tensor | Reader
     key: str
-    dtype: torch.dtype | str  # a name, where it cannot be read
-    shape: tuple[int, ...]
+    dtype: torch.dtype | str  # a name, where it cannot be read; float32 if it is quantised
+    shape: tuple[int, ...]  # of its values
     part: tuple[int | slice, ...] = ()  # one expert's share, where the source holds all the experts
     delta: LowRank | None = None  # of an adapter that is stored with the model
+    stored_bits: float | None = None  # if it is quantised: for each weight, with its share of the scales
+    transposed: bool = False  # `shape` ends in [inputs, outputs], whereas a QuantisedWeight is always the other way
+
+    @property
+    def quantised(self) -> bool:
+        """Whether it reaches the kernels so."""
+        return self.stored_bits is not None and self.delta is None
 
     def readable_dtype(self) -> torch.dtype:
         if isinstance(self.dtype, str):
@@ -30,15 +42,25 @@ class Entry:
         return self.dtype
 
     def read(self) -> torch.Tensor:
+        """Its values, as floating-point numbers."""
+        if isinstance(tensor := self._stored(), QuantisedWeight):
+            tensor = tensor.values().T if self.transposed else tensor.values()
+        return tensor if self.delta is None else _merged(tensor, self.delta)
+
+    def read_matrix(self) -> torch.Tensor | QuantisedWeight:
+        return self._stored() if self.quantised else self.read()
+
+    def _stored(self) -> torch.Tensor | QuantisedWeight:
         if isinstance(self.source, torch.Tensor):
             return self.source[self.part].to(self.dtype if isinstance(self.dtype, torch.dtype) else None)
-        # Mapped anew for each tensor: pages of one long-lived mapping would count as memory until the load ended.
-        with safe_open(self.source, "pt") as tensors:
-            tensor: torch.Tensor = tensors.get_tensor(self.key)
-        return tensor[self.part] if self.delta is None else _merged(tensor, self.delta)
+        if isinstance(self.source, Path):
+            return read_saved(self.source, self.key)[self.part]
+        if isinstance(stored := self.source(*self.part[:1] if self.stored_bits else ()), torch.Tensor):
+            return stored[self.part]
+        return stored.rows(cast(slice, self.part[-1])) if self.part else stored
 
     def shares_memory(self, other: "Entry") -> bool:
-        if isinstance(self.source, Path) or isinstance(other.source, Path):
+        if not (isinstance(self.source, torch.Tensor) and isinstance(other.source, torch.Tensor)):
             return False
         one, two = ((t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in (self.source, other.source))
         return one == two and self.part == other.part
@@ -48,6 +70,13 @@ class Entry:
             return True
         own = self.read()
         return torch.equal(own, other.read().to(own.device))
+
+
+def read_saved(file: Path, key: str) -> torch.Tensor:
+    # Mapped anew for each tensor: pages of one long-lived mapping would count as memory until the load ended.
+    with safe_open(file, "pt") as tensors:
+        tensor: torch.Tensor = tensors.get_tensor(key)
+    return tensor
 
 
 def _merged(weight: torch.Tensor, delta: LowRank) -> torch.Tensor:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from framework_native.kernels.weights import Weight
+from framework_native.kernels.quantised import QuantisedWeight
+from framework_native.kernels.weights import Part, Weight
 
 
 @dataclass(frozen=True)
@@ -40,5 +41,11 @@ class Linear:
     def own_inputs(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor[:, self.inputs.start : self.inputs.stop]
 
-    def own_weight(self, saved: torch.Tensor) -> Weight:
+    def own_weight(self, saved: torch.Tensor | QuantisedWeight) -> Part:
+        if isinstance(saved, QuantisedWeight):
+            if self.reversed:  # its groups would run across the sums, so it is widened
+                values = saved.rows(slice(self.inputs.start, self.inputs.stop)).values()
+                return Weight.of(self.own_outputs(values.T))
+            assert len(self.inputs) == saved.inputs, "ranks split a quantised model by outputs alone"
+            return saved.rows(slice(self.outputs.start, self.outputs.stop))
         return Weight.of(saved.T if self.transposed else saved).part(self.outputs, self.inputs)

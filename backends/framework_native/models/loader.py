@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
+from framework_native.kernels.quantised import QuantisedWeight
 from framework_native.kernels.weights import Kernels, Matrix, Norm, Vector
 from framework_native.models.config import ModelConfig
 from framework_native.models.entry import Entry
@@ -21,7 +22,7 @@ class Tensors(Protocol):
 
     unread: dict[str, Entry]
 
-    def take(self, name: str, *shape: int) -> torch.Tensor: ...
+    def take(self, name: str, *shape: int) -> Entry: ...
 
 
 @dataclass(frozen=True)
@@ -65,14 +66,14 @@ class Loader:
 
     def matrix(self, parts: Sequence[Linear], gated: bool = False) -> Matrix:
         """The parts' outputs follow one another. A gated matrix has two parts: the gate, then up."""
-        return self._matrix(parts, gated, functools.cache(self._take))  # parts share modules
+        return self._matrix(parts, gated, functools.cache(self._take_matrix))  # parts share modules
 
     def matrices(self, *parts: Sequence[Linear]) -> list[Matrix]:
         """Several that each hold some of one module."""
-        take = functools.cache(self._take)
+        take = functools.cache(self._take_matrix)
         return [self._matrix(each, False, take) for each in parts]
 
-    def _matrix(self, parts: Sequence[Linear], gated: bool, take: Callable[..., torch.Tensor]) -> Matrix:
+    def _matrix(self, parts: Sequence[Linear], gated: bool, take: Callable[..., Any]) -> Matrix:
         kernels, slots = self.kernels, self.slots.by_name
         weights, biases = [], []
         for part in parts:
@@ -132,9 +133,16 @@ class Loader:
 
     def skip(self, name: str, *shape: int) -> None:
         """Checks a tensor that only other ranks hold."""
-        self._take(name, *shape)
+        if not (entry := self._entry(name, shape)).quantised:
+            entry.read()  # ranks ask for tensors in memory in one order
 
     def _take(self, name: str, *shape: int) -> torch.Tensor:
+        return self._entry(name, shape).read()
+
+    def _take_matrix(self, name: str, *shape: int) -> torch.Tensor | QuantisedWeight:
+        return self._entry(name, shape).read_matrix()
+
+    def _entry(self, name: str, shape: tuple[int, ...]) -> Entry:
         self.slots.by_name[name] = Slot(shape)
         return self.weights.take(name, *shape)
 

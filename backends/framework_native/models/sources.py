@@ -68,6 +68,8 @@ def new_weights(given: Any, architecture: Architecture, options: NativeOptions) 
         options = options.model_copy(update={"pooling": "mean"})
     with explain_failures(model_name(given)):
         source = open_model(given, options.model_copy(update={"revision": None}))
+    if source.weights.quantised:
+        raise UnsupportedError(f"update_weights takes float weights, and {source.name} is quantised; load it anew")
     if what := architecture.difference(source.architecture):
         raise InvalidRequestError(f"{source.name} is another model than the engine's: they differ in {what}")
     return source.weights

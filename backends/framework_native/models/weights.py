@@ -20,42 +20,54 @@ _SAVED_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloa
 
 
 class Weights:
-    def __init__(self, model: str, entries: Iterable[Entry], architecture: Architecture) -> None:
+    def __init__(
+        self, model: str, entries: Iterable[Entry], architecture: Architecture, quantization: str | None = None
+    ) -> None:
         self._model = model
+        self.quantization = quantization  # the checkpoint's format, for `info`
         self._vision: list[Entry] = []
         self.unread: dict[str, Entry] = {}
         names, stacked = architecture.names, architecture.stacked_tensors()
+        transposed = {f"{name}.weight" for name, each in architecture.adaptable_modules().items() if each.transposed}
         for entry in entries:
             if (name := names.own_name(entry.key)) is None:
                 self._vision.append(entry)
             elif not names.skips(name):
+                if entry.stored_bits and name in transposed and not entry.transposed:
+                    entry = replace(entry, shape=entry.shape[::-1], transposed=True)
                 for own, part in _unstacked(entry, stacked[name]) if name in stacked else [(name, entry)]:
                     if (other := self.unread.setdefault(own, part)) is not part:
                         raise InvalidRequestError(f"the weights hold {own} twice: in {other.key} and in {entry.key}")
         tied = [self.unread[name] for name in architecture.tied_tensors() if name in self.unread]
         repeated = tied[1] if len(tied) == 2 and tied[0].shares_memory(tied[1]) else None
         self._matrices = [
-            (math.prod(entry.shape), entry.dtype)
+            (math.prod(entry.shape), entry.dtype, entry.stored_bits if entry.quantised else None)
             for entry in self.unread.values()
             if len(entry.shape) == 2 and isinstance(entry.dtype, torch.dtype) and entry is not repeated
         ]
-        self.matrix_dtypes = {dtype for _, dtype in self._matrices}
+        self.matrix_dtypes = {dtype for _, dtype, _ in self._matrices}  # that hold them exactly
+        self.unquantised_dtypes = {dtype for _, dtype, bits in self._matrices if bits is None}
+        self.quantised = any(bits for _, _, bits in self._matrices)
 
-    def size(self, bytes_per_weight: Callable[[torch.dtype], float]) -> int:
-        return sum(int(count * bytes_per_weight(dtype)) for count, dtype in self._matrices)
+    def size(self, bytes_per_weight: Callable[[torch.dtype], float], packed: bool = True) -> int:
+        """In memory. If `packed`, quantised matrices take what they do in the checkpoint."""
+        return sum(
+            int(count * (bits / 8 if bits and packed else bytes_per_weight(dtype)))
+            for count, dtype, bits in self._matrices
+        )
 
     def vision_tensors(self) -> dict[str, torch.Tensor]:
         """Those of a vision tower and its connector, by their keys as given. The decoder leaves them unread."""
         return {entry.key: entry.read() for entry in self._vision}
 
-    def take(self, name: str, *shape: int) -> torch.Tensor:
+    def take(self, name: str, *shape: int) -> Entry:
         entry = self.unread.pop(name, None)
         if entry is None:
             raise LoadError(f"cannot load {self._model}: its weights lack {name}")
         entry.readable_dtype()
         if entry.shape != shape:
             raise LoadError(f"cannot load {self._model}: {name} is {entry.shape}, but config.json makes it {shape}")
-        return entry.read()
+        return entry
 
     def refuse_unread(self) -> None:
         for name in self.unread:

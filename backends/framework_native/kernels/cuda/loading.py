@@ -58,7 +58,8 @@ class _TooLittleMemoryError(Exception):
 def _load(blueprint: Blueprint, rank: int, gpu: Gpu) -> tuple[CudaRunner, Loaded]:
     options, dtype = blueprint.options, _dtype(blueprint)
     ranks = options.tensor_parallel_size
-    shard = Shard(rank, ranks, splits_sums=ranks > 1 and not options.batch_invariant)
+    # A quantised matrix's groups need not end where a rank's inputs would.
+    shard = Shard(rank, ranks, splits_sums=ranks > 1 and not (options.batch_invariant or blueprint.weights.quantised))
     cache, weight_bytes = blueprint.cache_layout(shard, dtype), blueprint.weights.size(lambda _: dtype.itemsize)
     sequences = min(options.max_num_seqs, blueprint.max_tokens)
     paged = [group.spec for group in cache.groups if isinstance(group.spec, Paged)]
