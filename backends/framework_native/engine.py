@@ -35,6 +35,7 @@ from framework_native.models.adapter import read_adapter
 from framework_native.models.blocks.ends import LmHead
 from framework_native.models.blocks.experts import Experts
 from framework_native.models.blocks.per_layer import PerLayerEmbeddings
+from framework_native.models.formats.choice import without_quantisation
 from framework_native.models.sources import model_name, new_weights, open_model
 from framework_native.options import NativeOptions
 from framework_native.parallel.ranks import start_ranks
@@ -70,9 +71,9 @@ class NativeEngine(SteppingEngine):
             if source.module is not None:
                 refuse_forward_hooks(model if isinstance(model, torch.nn.Module) else source.module)
             architecture.check_ranks(options.tensor_parallel_size)
-            config = (
-                (checkpoint.config() if checkpoint else source.module.config) if architecture.takes_images else None
-            )
+            config = None
+            if architecture.takes_images:
+                config = without_quantisation(checkpoint.config()) if checkpoint else source.module.config
             companions = load_companions(checkpoint or source.module, options, config)
             pooler, context = source.pooler, context_length(options, architecture.context)
             if pooler is not None and has_draft_model(options):
@@ -224,6 +225,8 @@ def _info(blueprint: Blueprint, loaded: Loaded, revision: str | None, context: i
     more: dict[str, Any] = {"tensor_parallel_size": blueprint.options.tensor_parallel_size, **loaded.details}
     quantization = blueprint.weights.quantization or blueprint.options.quantization
     more |= {"quantization": quantization, "hidden_size": blueprint.architecture.hidden_size}
+    if blueprint.weights.quantization or blueprint.weights.not_rounded:
+        more["not_rounded"] = list(blueprint.weights.not_rounded)
     return EngineInfo(
         backend="native",
         version=version("framework-infer"),

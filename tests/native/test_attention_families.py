@@ -123,7 +123,7 @@ def test_what_published_checkpoints_carry(tmp_path, name, settings, tensors):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}),
+        ("gpt_oss", {"quantization_config": {"quant_method": "hqq"}}),
         ("gpt_oss", {"swiglu_limit": 5.0}),
         ("olmoe", {"clip_qkv": 8.0}),
         ("deepseek_v3", {"scoring_func": "softmax"}),

@@ -8,6 +8,7 @@ from framework import UnsupportedError
 from framework.backend import Checkpoint, LocalOptions, registered
 from framework_native.family import Family
 from framework_native.models.architecture import Architecture
+from framework_native.models.formats.choice import read_format, without_quantisation
 from framework_native.models.settings import Settings
 
 logger = logging.getLogger("framework.native")
@@ -18,7 +19,8 @@ def describe(checkpoint: Checkpoint, options: LocalOptions) -> Architecture:
     _family(checkpoint.raw_config.get("model_type"))  # before transformers is asked, which may not know the type
     if options.trust_remote_code and any("AutoModel" in name for name in checkpoint.raw_config.get("auto_map", {})):
         raise UnsupportedError("it cannot run a model's own code")
-    return describe_config(checkpoint.config(), options)
+    read_format(checkpoint.raw_config)  # refuses an unknown one before any weights are downloaded
+    return describe_config(without_quantisation(checkpoint.config()), options)
 
 
 def describe_config(config: Any, options: LocalOptions) -> Architecture:

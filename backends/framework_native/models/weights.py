@@ -13,6 +13,7 @@ from framework.backend import Checkpoint
 from framework_native.models.adapter import Adapter
 from framework_native.models.architecture import Architecture
 from framework_native.models.entry import Entry, LowRank
+from framework_native.models.formats.choice import read_format, with_quantised
 from framework_native.models.linear import Linear
 from framework_native.models.names import Stacked, TensorNames
 
@@ -20,6 +21,8 @@ _SAVED_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloa
 
 
 class Weights:
+    not_rounded: tuple[str, ...] = ()  # what the checkpoint asks to have rounded besides its weights
+
     def __init__(
         self, model: str, entries: Iterable[Entry], architecture: Architecture, quantization: str | None = None
     ) -> None:
@@ -70,7 +73,9 @@ class Weights:
         return entry
 
     def refuse_unread(self) -> None:
-        for name in self.unread:
+        for name, entry in self.unread.items():
+            if self.quantization and name.endswith(".bias") and not entry.read().any():
+                continue  # AutoGPTQ gives every module a bias
             raise UnsupportedError(f"it has no use for the checkpoint's tensor {name}")
 
 
@@ -82,15 +87,21 @@ class WeightFiles(Weights):
             raise LoadError(f"cannot load {checkpoint.name}: model.safetensors is missing")
         files = dict.fromkeys(stored.files.values())
         entries = [entry for file in files for entry in _saved_entries(file) if stored.files[entry.key] == file]
+        if stored_as := read_format(checkpoint.raw_config):
+            entries = with_quantised(entries, stored_as)
         if adapter:
             linears = architecture.adaptable_modules()
             entries = [_adapted(entry, adapter, architecture.names, linears) for entry in entries]
-        super().__init__(checkpoint.name, entries, architecture)
+        name = stored_as.name if stored_as and any(entry.stored_bits for entry in entries) else None
+        super().__init__(checkpoint.name, entries, architecture, name)
+        self.not_rounded = stored_as.not_rounded if stored_as else ()
 
 
 def _unstacked(entry: Entry, stacked: Stacked) -> list[tuple[str, Entry]]:
     if entry.shape != stacked.shape:
         raise InvalidRequestError(f"{entry.key} is {entry.shape}, but the model's is {stacked.shape}")
+    if entry.stored_bits and entry.transposed != (len(next(iter(stacked.parts.values()))) == 3):
+        raise UnsupportedError(f"{entry.key} is quantised along its outputs, and it reads groups of inputs")
     shapes = torch.empty(stacked.shape, device="meta")
     return [(name, replace(entry, shape=tuple(shapes[part].shape), part=part)) for name, part in stacked.parts.items()]
 

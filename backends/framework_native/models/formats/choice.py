@@ -1,0 +1,52 @@
+"""Finds a checkpoint's format from its config, and reads its tensors by that."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from framework import UnsupportedError
+from framework_native.models.entry import Entry
+from framework_native.models.formats.bitsandbytes import bitsandbytes
+from framework_native.models.formats.compressed_tensors import compressed_tensors
+from framework_native.models.formats.fp8 import fp8
+from framework_native.models.formats.gptq import auto_round, awq, gptq
+from framework_native.models.formats.mxfp4 import mxfp4
+from framework_native.models.formats.saved import Format, Saved
+from framework_native.models.settings import Settings
+
+_METHODS: dict[str, Callable[[Settings], Format]] = {
+    "auto-round": auto_round,
+    "awq": awq,
+    "bitsandbytes": bitsandbytes,
+    "compressed-tensors": compressed_tensors,
+    "fbgemm_fp8": fp8,
+    "fp8": fp8,
+    "gptq": gptq,
+    "mxfp4": mxfp4,
+}
+
+
+def read_format(config: Mapping[str, Any]) -> Format | None:
+    values = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    if not values:
+        return None
+    settings = Settings(values, "quantization_config.")
+    is_bitsandbytes = values.get("load_in_4bit") or values.get("load_in_8bit")  # which once named no method
+    method = settings.take("quant_method", "bitsandbytes") if is_bitsandbytes else settings.take("quant_method")
+    if method not in _METHODS:
+        known = ", ".join(_METHODS)
+        raise UnsupportedError(f"it reads {known}, and this model's quantization_config.quant_method is {method!r:.60}")
+    return _METHODS[method](settings)
+
+
+def without_quantisation(config: Any) -> Any:
+    """Takes it out of a transformers config, for a model whose tensors are read by `read_format`."""
+    for each in (config, getattr(config, "text_config", config)):
+        vars(each).pop("quantization_config", None)
+    return config
+
+
+def with_quantised(entries: Iterable[Entry], stored_as: Format) -> list[Entry]:
+    """One entry takes the place of each quantised matrix's tensors. Only headers and settings are read."""
+    saved = Saved(entries)
+    quantised = list(stored_as.entries(saved))
+    return [*saved.left.values(), *quantised]
