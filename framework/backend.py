@@ -16,9 +16,11 @@ from framework.pipeline.loading.adapter_weights import adapter_weights
 from framework.pipeline.loading.checkpoint import Checkpoint, context_length
 from framework.pipeline.loading.companions import load_companions
 from framework.pipeline.loading.failures import explain_failures
+from framework.pipeline.loading.gguf.tensor import GgufTensor, GgufWeights
 from framework.pipeline.loading.lazy_weight import LazyWeight
 from framework.pipeline.loading.machine import available_cores, available_memory, require_memory, torch_dtype
 from framework.pipeline.loading.named_tensors import base_model, lazy_weights, named_tensors, unwrapped
+from framework.pipeline.loading.opening import open_checkpoint
 from framework.pipeline.loading.pretrained import load_pretrained
 from framework.pipeline.loading.tokenizers import given_tokenizer
 from framework.pipeline.output.answers import parse_answer
@@ -56,6 +58,8 @@ __all__ = [
     "EngineOptions",
     "FinishReason",
     "Generation",
+    "GgufTensor",
+    "GgufWeights",
     "ImagePrompts",
     "LazyWeight",
     "LocalOptions",
@@ -105,6 +109,7 @@ __all__ = [
     "missing_extra",
     "named_tensors",
     "one_line",
+    "open_checkpoint",
     "parse_answer",
     "read_pooler",
     "registered",

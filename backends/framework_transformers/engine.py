@@ -23,6 +23,7 @@ from framework.backend import (
     context_length,
     explain_failures,
     load_companions,
+    open_checkpoint,
     read_pooler,
 )
 from framework_transformers import CAPABILITIES
@@ -56,7 +57,7 @@ class TransformersEngine(SteppingEngine):
     def __init__(self, model: Any, /, **given: Any) -> None:
         options = TransformersOptions(**given)
         if isinstance(model, str | os.PathLike):
-            origin = Checkpoint(model, options)
+            origin = open_checkpoint(model, options)
             name, revision, config = origin.name, origin.revision, origin.config()
             pooler = read_pooler(origin, options.pooling)
         elif options.device_map is not None:

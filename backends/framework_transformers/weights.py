@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from framework import InvalidRequestError
-from framework.backend import Checkpoint, LazyWeight, LocalOptions, Pooler, lazy_weights, unknown_name, unwrapped
+from framework.backend import LazyWeight, LocalOptions, Pooler, lazy_weights, open_checkpoint, unknown_name, unwrapped
 from framework_transformers.loading import load_model
 
 # The settings that change what a model computes, and that the shapes of its tensors do not show.
@@ -26,7 +26,7 @@ def checked_update(
     if isinstance(given, str | os.PathLike):
         dtype = str(model.dtype).removeprefix("torch.")
         options = options.model_copy(update={"revision": None, "device": "cpu", "dtype": dtype})
-        checkpoint = Checkpoint(given, options)
+        checkpoint = open_checkpoint(given, options)
         given = load_model(checkpoint, checkpoint.config(), options, pooler)
     if isinstance(given, torch.nn.Module):
         _require_same_model(unwrapped(model), unwrapped(given))

@@ -12,8 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from framework.contract.errors import LoadError
 from framework.contract.options import EngineOptions
 from framework.contract.reports import EngineInfo
+from framework.pipeline.loading.gguf.location import local_gguf
 from framework.pipeline.loading.named_tensors import unwrapped
 from framework.pipeline.prepare import defaults
 from framework.pipeline.prepare.preparer import Preparer
@@ -149,11 +151,13 @@ def _option(value: object) -> str:
 
 def _model_files(name: str) -> list[Path]:
     try:
+        if splits := local_gguf(name):
+            return [each.absolute() for each in splits]
         path = Path(name).expanduser().absolute()
         if path.is_file() or not name:
             return [path] if name else []
         return sorted(each for each in path.iterdir() if _MODEL_FILES.fullmatch(each.name) and each.is_file())
-    except (OSError, RuntimeError, ValueError):
+    except (LoadError, OSError, RuntimeError, ValueError):
         return []
 
 

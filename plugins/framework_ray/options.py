@@ -49,9 +49,11 @@ class RayOptions(StrictModel):
 
 
 def absolute(source: Any) -> Any:
-    """A replica has another working directory. What is not a folder here stays as it is."""
+    """A replica has another working directory. What is not a folder, `folder:Q4_K_M` or a file here stays as it is."""
     try:
-        return str(folder.absolute()) if source and (folder := Path(source).expanduser()).is_dir() else source
+        path = Path(source).expanduser()
+        folder, has_tag, _ = str(path).rpartition(":")
+        return str(path.absolute()) if source and (path.exists() or (has_tag and Path(folder).is_dir())) else source
     except (TypeError, ValueError, OSError):
         return source
 

@@ -29,6 +29,7 @@ PUBLIC = {
     "framework.backend": """
         SteppingEngine Stepper AsyncEngine Worker LoopThread EngineOptions LocalOptions NEUTRAL_VALUES
         ModelText Vocabulary PreparedRequest Generation Token TokenLogprob TopLogprob FinishReason with_image_parts
+        open_checkpoint GgufTensor GgufWeights
         Checkpoint load_pretrained context_length given_tokenizer available_cores available_memory require_memory
         engine_error explain_failures one_line unknown_name ToolFormat WrittenCall
         Pooler PoolingConfig PoolingInput PoolingMode read_pooler finish_pooling

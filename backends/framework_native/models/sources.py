@@ -7,11 +7,20 @@ from typing import Any
 import torch
 
 from framework import InvalidRequestError, UnsupportedError
-from framework.backend import Checkpoint, Pooler, base_model, explain_failures, lazy_weights, read_pooler
+from framework.backend import (
+    Checkpoint,
+    Pooler,
+    base_model,
+    explain_failures,
+    lazy_weights,
+    open_checkpoint,
+    read_pooler,
+)
 from framework_native.models.adapter import read_adapter
 from framework_native.models.architecture import Architecture
 from framework_native.models.blocks.pooling_heads import PoolingHead
 from framework_native.models.families import describe, describe_config
+from framework_native.models.formats.gguf import gguf_weights
 from framework_native.models.in_memory import weights_in_memory
 from framework_native.models.pooling import with_pooling_head
 from framework_native.models.weights import WeightFiles, Weights
@@ -37,13 +46,16 @@ def model_name(model: Any) -> str:
 
 def open_model(model: Any, options: NativeOptions) -> Source:
     if isinstance(model, str | os.PathLike):
-        checkpoint = Checkpoint(model, options)
+        checkpoint = open_checkpoint(model, options)
         architecture = describe(checkpoint, options)
         if (pooler := read_pooler(checkpoint, options.pooling)) is None:
             checkpoint.require_language_model()
         architecture = with_pooling_head(architecture, pooler)
         adapter = read_adapter(checkpoint.adapter, architecture) if checkpoint.adapter else None
-        weights = WeightFiles(checkpoint, architecture, adapter)
+        if checkpoint.gguf:
+            weights = gguf_weights(checkpoint.name, checkpoint.gguf, architecture)
+        else:
+            weights = WeightFiles(checkpoint, architecture, adapter)
         return Source(checkpoint.name, architecture, weights, checkpoint, pooler=pooler)
 
     module, name = base_model(model), model_name(model)

@@ -10,6 +10,7 @@ from framework.contract.errors import InvalidRequestError, LoadError, Unsupporte
 from framework.contract.options import LocalOptions
 from framework.pipeline.loading.failures import explain_failures
 from framework.pipeline.loading.files import ModelFiles
+from framework.pipeline.loading.gguf.tensor import GgufWeights
 from framework.pipeline.loading.rope_config import with_one_rope
 from framework.pipeline.loading.stored_weights import StoredWeights, find_safetensors, require_one_adapter
 from framework.pipeline.loading.tokenizers import given_tokenizer, load_tokenizer
@@ -20,6 +21,8 @@ _FORMER_DEFAULTS = {"do_sample": False, "top_k": 50, "max_length": 20}
 
 
 class Checkpoint(ModelFiles):
+    gguf: GgufWeights | None = None  # if `open_checkpoint` found a GGUF file
+
     def __init__(self, model: str | os.PathLike[str], options: LocalOptions) -> None:
         super().__init__(model, options.revision, "config.json")
         self._options = options

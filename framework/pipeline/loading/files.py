@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the hub."""
 
+import contextlib
 import json
 import os
 import re
@@ -9,7 +10,7 @@ from typing import Any
 from framework.contract.errors import InvalidRequestError, LoadError, one_line
 from framework.pipeline.loading.failures import causes, explain_failures, is_disk_full
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 class ModelFiles:
@@ -67,7 +68,9 @@ class ModelFiles:
                 ) from error
 
     def _find_on_hub(self, anchor: str, may_be_id: bool) -> str:
-        if not may_be_id or not _HUB_ID.fullmatch(self.name):
+        if self.name.lower().endswith(".gguf"):
+            raise LoadError(f"cannot load {self.name!r}: a folder or a hub id is needed here, and not a GGUF file")
+        if not may_be_id or not HUB_ID.fullmatch(self.name):
             raise LoadError(f"cannot load {self.name!r}: it is neither a folder nor a hub id such as owner/name")
         from huggingface_hub import hf_hub_download
 
@@ -77,12 +80,40 @@ class ModelFiles:
             except Exception as error:
                 if is_disk_full(error) or isinstance(error, PermissionError):
                     raise
-                at = f" at revision {self.revision}" if self.revision else ""
-                if _status(error) in (401, 403, 404):
-                    reason = f"the hub has no such model{at}, or it needs a login (hf auth login)"
-                else:
-                    reason = f"the hub cannot be reached ({_root_cause(error)})"
-                raise LoadError(f"cannot load {self.name!r}: it is not a folder, and {reason}") from error
+                if is_missing_file(error):
+                    raise LoadError(f"cannot load {self.name}: {anchor} is missing") from error
+                raise _not_on_hub(self.name, self.revision, error) from error
+
+
+def list_hub_files(repository: str, revision: str | None) -> list[str]:
+    """Where the hub gives no answer at all, those in the cache."""
+    from huggingface_hub import list_repo_files, scan_cache_dir
+
+    try:
+        return list(list_repo_files(repository, revision=revision))
+    except Exception as error:
+        if _status(error) is None:
+            with contextlib.suppress(Exception):
+                commits = next(each.revisions for each in scan_cache_dir().repos if each.repo_id == repository)
+                commit = next(each for each in commits if (revision or "main") in (each.commit_hash, *each.refs))
+                return [file.file_path.relative_to(commit.snapshot_path).as_posix() for file in commit.files]
+        raise _not_on_hub(repository, revision, error) from error
+
+
+def is_missing_file(error: BaseException) -> bool:
+    """Whether the hub said that a repository which it has lacks a file."""
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    return any(isinstance(cause, RemoteEntryNotFoundError) for cause in causes(error))
+
+
+def _not_on_hub(name: str, revision: str | None, error: BaseException) -> LoadError:
+    at = f" at revision {revision}" if revision else ""
+    if _status(error) in (401, 403, 404):
+        reason = f"the hub has no such model{at}, or it needs a login (hf auth login)"
+    else:
+        reason = f"the hub cannot be reached ({_root_cause(error)})"
+    return LoadError(f"cannot load {name!r}: it is not a folder, and {reason}")
 
 
 def _status(error: BaseException) -> int | None:

@@ -16,15 +16,23 @@ _WEIGHT = re.compile(r".*(\.weight|_?proj\.bias|\.weight_scale\w*)")
 def load_pretrained(checkpoint: Checkpoint, auto_class: Any, **settings: Any) -> Any:
     """`auto_class.from_pretrained(**settings)`, but of the model that the checkpoint's files describe."""
     with explain_failures(checkpoint.name):
-        source, stored, adapter = checkpoint.source, checkpoint.safetensors, checkpoint.adapter
+        stored, adapter = checkpoint.safetensors, checkpoint.adapter
         stored = stored or (find_pickled(checkpoint) if adapter else None)
         if adapter and not importlib.util.find_spec("peft"):
             raise UnsupportedError(f"{checkpoint.name} has an adapter, and applying it here needs pip install peft")
         config = checkpoint.config()
-        if stored and (adapter or stored.stray):
+        if checkpoint.gguf:  # transformers' own reader drops settings, such as RoPE's scaling
+            from framework.pipeline.loading.gguf.state_dict import widened_state_dict
+
+            state = widened_state_dict(checkpoint.name, checkpoint.gguf, config, settings.get("dtype", config.dtype))
+            auto_class = _model_class(auto_class, config, False)
+            source = {"pretrained_model_name_or_path": None, "state_dict": state}
+        elif stored and (adapter or stored.stray):
             # Given files, transformers would read the stray tensor, or fetch another base for the adapter.
-            auto_class = _model_class(auto_class, config, checkpoint)
+            auto_class = _model_class(auto_class, config, checkpoint.source["trust_remote_code"])
             source = {"pretrained_model_name_or_path": None, "state_dict": dict(stored.tensors())}
+        else:
+            source = checkpoint.source
         model, report = auto_class.from_pretrained(**source, **settings, config=config, output_loading_info=True)
         if report["missing_keys"]:  # transformers has filled them with random numbers
             lacking = min(report["missing_keys"])
@@ -38,12 +46,12 @@ def load_pretrained(checkpoint: Checkpoint, auto_class: Any, **settings: Any) ->
         return model.eval()
 
 
-def _model_class(auto_class: Any, config: Any, checkpoint: Checkpoint) -> Any:
+def _model_class(auto_class: Any, config: Any, trust_remote_code: bool) -> Any:
     """An auto class takes no state dict."""
     import torch
 
     with torch.device("meta"):
-        return type(auto_class.from_config(config, trust_remote_code=checkpoint.source["trust_remote_code"]))
+        return type(auto_class.from_config(config, trust_remote_code=trust_remote_code))
 
 
 def _unused_in_layers(model: Any, unexpected: Iterable[str]) -> list[str]:
