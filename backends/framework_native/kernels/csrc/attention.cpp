@@ -104,7 +104,7 @@ class CacheReader {
 
   void attend() {
     runtime.reserve_scratch(item_tokens * group * 2 * partial_stride + query_floats() + score_floats() +
-                            (op.latent ? runtime.isa.tile_rows * row_stride(query_dim) : 0));
+                            (op.latent ? runtime.isa.tile_rows * row_stride(query_dim) : kSpan / 2 * padded_head_dim));
     run(work.shared, [&](const Item& item, const float* totals) {
       for_each_row(item, [&](Index row, Index token, Index head) {
         std::copy_n(totals + row * partial_stride, partial_stride, carried_for(token, head));
@@ -223,15 +223,14 @@ class CacheReader {
 
   void gather_queries(const Item& item, const Scratch& scratch) const {
     const Index rows = item.tokens * group;
+    const CacheHead entries = cache.head(op.layer, item.head);
     for_each_row(item, [&](Index row, Index token, Index head) {
       const float* query = op.queries[token] + head * query_dim;
       if (op.latent) {
         for (Index d = 0; d < query_dim; d++) scratch.queries[d * round_up(rows, kLineWords) + row] = query[d];
         return;
       }
-      for (Index d = 0; d < head_dim; d += kLineWords) {  // a row's padding leaves room for a whole last line
-        std::memcpy(scratch.queries + d * rows + row * kLineWords, query + d, kLineWords * sizeof(float));
-      }
+      runtime.isa.stage_query(entries, query, rows, scratch.queries + row * kLineWords);
     });
   }
 

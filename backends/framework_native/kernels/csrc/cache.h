@@ -57,10 +57,16 @@ struct KvCache : CacheGroup {
         head_dim(head_dim),
         window(window),
         storage(runtime.cache_storage),
+        paired(runtime.precision == Precision::bf16_dot && head_dim % 2 == 0),
         head_bytes(2 * block_size * head_dim * (storage == Storage::f32 ? 4 : 2)) {}
 
   CacheHead head(Index layer, Index head) const {
-    return {memory.block(0) + (layer * heads + head) * head_bytes, memory.unit_bytes, block_size, head_dim, storage};
+    return {memory.block(0) + (layer * heads + head) * head_bytes,
+            memory.unit_bytes,
+            block_size,
+            head_dim,
+            storage,
+            paired};
   }
 
   // Only the blocks that a chunk can see need exist.
@@ -77,6 +83,7 @@ struct KvCache : CacheGroup {
   const Index block_size, heads, head_dim;
   const Index window;  // 0: none
   const Storage storage;
+  const bool paired;
   const Index head_bytes;
 };
 

@@ -108,6 +108,7 @@ struct CacheHead {
   char* data;
   Index unit_bytes, block_size, head_dim;
   Storage storage;
+  bool paired;  // for bf16 dot products: keys are [head_dim / 2][block_size][2]
 };
 
 // The attention of consecutive tokens over one span. A row is one query head of one token; each gets a partial
@@ -117,7 +118,7 @@ struct SpanTask {
   const int32_t* blocks;
   Index span, first_position, tokens, group, window;
   float scale, softcap;  // 0: no cap
-  const float* queries;  // [padded_head_dim / kLineWords][tokens * group][kLineWords]
+  const float* queries;  // lines of kLineWords words, [line][tokens * group], as stage_query leaves them
   float* scores;         // scratch, [tile_rows][kScoreStride]
   float* partials;
   Index padded_head_dim, partial_stride;
@@ -125,7 +126,7 @@ struct SpanTask {
   // With latents, how much of each is the value. Queries are then [dimension][rows, padded to kLineWords], and
   // `scores` has room for every row.
   Index latent;
-  float* widened;        // scratch for tile_rows latents
+  float* widened;        // scratch for tile_rows latents, or for a span of values in bf16
   Index seen_until = 0;  // every token sees up to this position, even past its own
 };
 
@@ -172,6 +173,8 @@ struct Isa {
   void (*cap)(const float* from, Index count, float limit, float* to);
   void (*store_key_value)(const CacheHead& cache, Index block, Index offset, const float* key, const float* value);
   void (*store_latent)(const CacheHead& cache, Index block, Index offset, const float* latent);
+  // One of `rows` queries, whose first line goes to `to`.
+  void (*stage_query)(const CacheHead& cache, const float* query, Index rows, float* to);
   void (*attend_span)(const SpanTask& task);
   // Folds partial results into the totals of the spans before them. A total starts with a zero sum of weights.
   void (*merge_span)(float* totals, const float* partials, Index rows, Index padded_head_dim, Index stride);

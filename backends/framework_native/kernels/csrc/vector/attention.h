@@ -4,7 +4,10 @@
 #pragma once
 
 #include "rows.h"
-#include "tile.h"
+#include "span.h"
+#if defined(__AVX512BF16__)
+#include "dot_attention.h"
+#endif
 
 namespace infer {
 namespace {
@@ -40,70 +43,12 @@ void store_latent(const CacheHead& cache, Index block, Index offset, const float
 }
 
 void store_key_value(const CacheHead& cache, Index block, Index offset, const float* key, const float* value) {
+#if defined(__AVX512BF16__)
+  if (cache.paired) return store_paired(cache, block, offset, key, value);
+#endif
   if (cache.storage == Storage::f32) return store_entries<float>(cache, block, offset, key, value);
   store_entries<uint16_t>(cache, block, offset, key, value);
 }
-
-// Positions, counted from the span's start.
-struct Range {
-  Index first, last;
-};
-
-INLINE Range visible_to_token(const SpanTask& task, Index token) {
-  const Index end = task.first_position + token + 1 - task.span * kSpan;
-  const Index last = most(end, task.seen_until - task.span * kSpan);
-  return {task.window ? least(most(end - task.window, 0), kSpan) : 0, least(most(last, 0), kSpan)};
-}
-
-// Where the keys and values that a task can see lie.
-template <class Entry>
-struct SpanEntries {
-  // Up to a vector of neighbouring keys in one block.
-  struct Run {
-    const Entry* keys;
-    Index at;
-  };
-  static constexpr Index kSpareRuns = 3;  // repeats of the last run, to fill a tile
-
-  Run runs[kSpan + kSpareRuns];
-  Index run_count = 0, key_stride;
-  const Entry* values[kSpan];
-
-  explicit SpanEntries(const SpanTask& task) : key_stride(task.cache.block_size) {
-    const Index head_dim = task.cache.head_dim, block_size = task.cache.block_size;
-    const Index last = visible_to_token(task, task.tokens - 1).last;
-    for (Index at = visible_to_token(task, 0).first; at < last;) {
-      const uint32_t position = task.span * kSpan + at;
-      const Index offset = position % uint32_t(block_size), count = least(block_size - offset, last - at);
-      const Index block = task.blocks[position / uint32_t(block_size)];
-      const Entry* keys = (const Entry*)(task.cache.data + block * task.cache.unit_bytes);
-      for (Index i = 0; i < count; i += kLanes) runs[run_count++] = {keys + offset + i, at + i};
-      const Index stride = task.latent ? 2 * head_dim : head_dim;
-      const Entry* first_value = keys + (task.latent ? 0 : block_size * head_dim) + offset * stride;
-      for (Index i = 0; i < count; i++) values[at + i] = first_value + i * stride;
-      at += count;
-    }
-    for (Index spare = 0; spare < kSpareRuns; spare++) runs[run_count + spare] = runs[run_count - 1];
-  }
-};
-
-// Asks for the blocks of later spans, at the pace that this one's are used.
-class Lookahead {
- public:
-  Lookahead(const SpanTask& task, Index entry_bytes)
-      : heads(task.ahead), end(task.ahead_end), size(2 * task.cache.block_size * task.cache.head_dim * entry_bytes) {}
-
-  template <Index Bytes>
-  INLINE void fetch() {
-    if (heads == end) return;
-    UNROLL for (Index line = 0; line < Bytes; line += kCacheLine) __builtin_prefetch(*heads + at + line);
-    if ((at += Bytes) >= size) heads++, at = 0;
-  }
-
- private:
-  const char *const *heads, *const *end;
-  Index size, at = 0;
-};
 
 template <class Entry>
 class Span {
@@ -135,12 +80,8 @@ class Span {
   }
 
  private:
-  // Few rows mean a decode step. Wide tiles then keep the multipliers from waiting on each other.
   template <int Rows>
-  static constexpr int kVecs = Rows <= kTileRows / 2 ? 4 : 2;
-  static constexpr Index kSteps = 4;  // between two looks ahead
-  template <int Rows>
-  static constexpr Index kStepsBytes = kSteps * kVecs<Rows> * kLanes * sizeof(Entry);
+  static constexpr Index kStepsBytes = kSteps* kVecs<Rows>* kLanes * sizeof(Entry);
 
   const SpanTask& task;
   const SpanEntries<Entry> entries;
@@ -282,7 +223,19 @@ class Span {
   }
 };
 
+void stage_query(const CacheHead& cache, const float* query, Index rows, float* to) {
+#if defined(__AVX512BF16__)
+  if (cache.paired) return stage_paired(query, cache.head_dim, rows, to);
+#endif
+  for (Index d = 0; d < cache.head_dim; d += kLineWords) {  // a row's padding leaves room for a whole last line
+    __builtin_memcpy(to + d * rows, query + d, kLineWords * sizeof(float));
+  }
+}
+
 void attend_span(const SpanTask& task) {
+#if defined(__AVX512BF16__)
+  if (task.cache.paired && !task.latent) return attend_with_dots(task);
+#endif
   if (task.cache.storage == Storage::f32) return Span<float>(task).attend();
   Span<uint16_t>(task).attend();
 }

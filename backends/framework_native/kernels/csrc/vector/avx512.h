@@ -1,5 +1,12 @@
 // AVX-512's part of the vector vocabulary; vec.h has the rest.
+#pragma GCC diagnostic push
+#if !defined(__clang__)
+// GCC 12 warns of its own header, thousands of times.
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 namespace infer {
 namespace {
@@ -22,6 +29,7 @@ inline Vec load_bf16(const uint16_t* from) {
   return (Vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)from)), 16);
 }
 inline Vec bf16_dot(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+inline Vec pack_bf16(Vec first, Vec second) { return (Vec)_mm512_cvtne2ps_pbh(second, first); }
 inline uint32_t lanes_at_least(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
 
 // Bytes, within each 16 of them.

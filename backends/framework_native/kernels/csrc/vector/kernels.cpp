@@ -25,6 +25,7 @@ const Isa ISA_NAME = {
     cap,
     store_key_value,
     store_latent,
+    stage_query,
     attend_span,
     merge_span,
     convolve,

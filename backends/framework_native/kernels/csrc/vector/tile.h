@@ -39,6 +39,12 @@ struct Tile {
     step(inputs, stride, column, [](Vec a, Vec b, Vec c) INLINE_LAMBDA { return fma(a, b, c); });
   }
 
+  // Each word of the inputs and columns is two bf16 values.
+  template <class Column>
+  INLINE void dot_step(const float* inputs, Index stride, Column column) {
+    step(inputs, stride, column, [](auto a, auto b, auto c) INLINE_LAMBDA { return bf16_dot(a, b, c); });
+  }
+
   template <class Visit>
   INLINE void each(Visit visit) {
     UNROLL for (int row = 0; row < Rows; row++) { UNROLL for (int v = 0; v < Vecs; v++) visit(row, v, sums[row][v]); }
