@@ -7,6 +7,7 @@ import importlib
 import json
 import pkgutil
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -17,12 +18,14 @@ import triton
 from compile_variants import launch_variants
 from triton.backends.compiler import GPUTarget
 
+from benchmarks.gpu.quantised_forms import random_weight
 from framework.sampling import SamplingRules
 from framework_native.blueprint import Blueprint
 from framework_native.describing import SelfAttention
 from framework_native.kernels import cuda as cuda_kernels
-from framework_native.kernels.cuda import choice, loading, tuning
+from framework_native.kernels.cuda import choice, loading, restoring, tuning
 from framework_native.kernels.cuda.matmul_choice import MatmulShape
+from framework_native.kernels.cuda.packed import Format, Packed
 from framework_native.kernels.operations import Rope
 from framework_native.models.adapter import Adapter
 from framework_native.models.entry import LowRank
@@ -55,6 +58,9 @@ CASES = [
     ("gpt2", GPT2, {"dtype": "float32"}, {}),
 ]
 EPILOGUES = [{"gated": True, "activation": "silu"}, {}, {"in_float32": True}]
+# The plain tile first. Widths of 2,880 are gpt-oss's, and fill no whole number of tiles.
+PACKED = [("q6_k", (256, 512)), ("q5_k", (256, 512)), ("fp8 blocks", (256, 512)), ("mxfp4", (4, 256, 2880))]
+PACKED += [("nf4", (256, 512)), ("gptq", (4, 256, 512)), ("q4_k", (256, 512))]
 compiled, latest = {}, []
 
 
@@ -77,7 +83,7 @@ def compile_only(function, *arguments, grid, warmup, run=triton.JITFunction.run,
         "shared": kernel.metadata.shared,
         "tensor cores": "mma" in kernel.asm["ptx"],
     }
-    latest[:] = [compiled[kernel.hash]]
+    latest[:] = [kernel]
 
 
 def step(runner, singles, spans, rules):
@@ -119,7 +125,22 @@ def compile_candidates():
         for weight in ((256, 512), (4, 256, 512)):
             shape = MatmulShape(weight, **EPILOGUES[(number + len(weight)) % (5 - len(weight))])
             tuning.launch(tile, shape, tuning.revealing_operands(shape, torch.bfloat16, torch.device("cpu")))
-            sizes.append((latest.pop().pop("shared"), tile.shared_bytes))
+            sizes.append((compiled[latest.pop().hash].pop("shared"), tile.shared_bytes))
+    return sizes
+
+
+def compile_packed():
+    """Returns the same, and the bytes of registers that each spills. The tiles take the formats in turn."""
+    sizes, cpu = [], torch.device("cpu")
+    for number, (form, weight) in enumerate(PACKED):
+        sample = random_weight(form, 1, weight[-1])
+        shape = MatmulShape(weight, format=Format.of(sample), **EPILOGUES[number % (5 - len(weight))])
+        tile = (shape.plain_tile, *tuning.PACKED_TILES)[number]
+        tuning.launch(tile, shape, tuning.revealing_operands(shape, torch.bfloat16, cpu))
+        (cubin := FOLDER / "kernel.cubin").write_bytes((kernel := latest.pop()).asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+        sizes.append((compiled[kernel.hash].pop("shared"), tile.shared_bytes, int(re.search(r"STACK:(\d+)", usage)[1])))
+    restoring.look_up(Packed.of(sample, torch.bfloat16, cpu), torch.zeros(1, dtype=torch.int32))
     return sizes
 
 
@@ -142,6 +163,6 @@ with simulated_gpu.installed(interpret=False) as cuda:
     cuda.capability = divmod(CAPABILITY, 10)
     late = [run_case(*case) for case in CASES]
     launch_variants()
-    candidates = compile_candidates()
+    candidates, packed = compile_candidates(), compile_packed()
 report = {"compiled": list(compiled.values()), "defined": defined_kernels(), "late": late, "candidates": candidates}
-print(json.dumps(report))
+print(json.dumps(report | {"packed": packed}))

@@ -40,6 +40,7 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_and_no_step_compiles_one_agai
             "_fwd_kernel_splitK",
         }
         assert report["candidates"] and all(taken <= allowed for taken, allowed in report["candidates"])
+        assert report["packed"] and all(taken <= allowed and not spilt for taken, allowed, spilt in report["packed"])
         # For graphs of 1 and 3 rows xformers compiles once.
         assert sum(kernel["name"] == "_fwd_kernel_splitK" for kernel in kernels) == 1
         assert report["late"] and not any(report["late"])

@@ -229,7 +229,7 @@ class _Operations:
         ids, given = self._tokens.clone(), self._plan.embedded_rows()
         for own, _ in given:
             ids[own.start : own.stop] = stand_in or 0
-        rows = collectives.look_up(tokens.weight, ids, first_token) * scale
+        rows = collectives.look_up(tokens.weight.__getitem__, len(tokens.weight), ids, first_token) * scale
         for own, vectors in given if stand_in is None else ():
             rows[own.start : own.stop] = 0 if first_token else torch.tensor(vectors[:, : rows.shape[1]])
         return rows if positions is None else rows + positions.weight[self._positions]

@@ -1,6 +1,6 @@
 """What ranks exchange. They use torch's default process group, which exists only in the ranks' own processes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, distributed
@@ -32,9 +32,9 @@ def broadcast(tensor: Tensor) -> None:
     distributed.broadcast(tensor, src=0)
 
 
-def look_up(table: Tensor, ids: Tensor, first_id: int | None) -> Tensor:
+def look_up(rows_at: Callable[[Tensor], Tensor], size: int, ids: Tensor, first_id: int | None) -> Tensor:
     """Rows of an embedding. With `first_id` the table is a shard, and gives zeros for the ids of other ranks."""
     if first_id is None:
-        return table.index_select(0, ids)
-    own = (ids - first_id).clamp(0, len(table) - 1)
-    return torch.where((own + first_id == ids)[:, None], table.index_select(0, own), 0)
+        return rows_at(ids)
+    own = (ids - first_id).clamp(0, size - 1)
+    return torch.where((own + first_id == ids)[:, None], rows_at(own), 0)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton.language as tl
+from torch.utils._pytree import tree_leaves
 from triton.language.semantic import TritonSemantic
 from triton.runtime import driver, interpreter
 
@@ -96,7 +97,7 @@ def install(patch, cuda):
     def run(self, *arguments, **keywords):
         patched_modules.clear()
         cuda.counts[self.fn.__name__] += 1
-        extents[:] = [_extent(each) for each in (*arguments, *keywords.values()) if isinstance(each, torch.Tensor)]
+        extents[:] = [_extent(each) for each in tree_leaves((arguments, keywords)) if isinstance(each, torch.Tensor)]
         with np.errstate(all="ignore"):
             launch(self, *arguments, **keywords)
 

@@ -24,7 +24,7 @@ def _run(operator, arguments, keywords):
     new = [tensor for tensor in _tensors(result) if tensor.untyped_storage().data_ptr() not in given]
     if "empty" in operator.__name__:
         for tensor in new:
-            tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30)
+            tensor.fill_(torch.nan if tensor.is_floating_point() else min(2**30, torch.iinfo(tensor.dtype).max))
     return result, new
 
 

@@ -1,5 +1,6 @@
 """The adapters on a GPU. Each has a slot in tensors that all share, so that one launch serves a mixed batch."""
 
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -57,13 +58,13 @@ class Adapters:
     def add_head_deltas(self, outputs: Tensor, inputs: Tensor, matrices: Matrix, slots: Tensor) -> None:
         """`outputs` and `inputs` have a row for each head of each token, and `slots` one for each token."""
         if matrices in self._stacks:
-            heads = len(matrices.weight)
+            heads = matrices.weight.shape[0]
             owners = slots[:, None] * heads + torch.arange(heads, dtype=slots.dtype, device=slots.device)
             self.add_delta(outputs, inputs, matrices, Groups.of(owners.flatten(), self.capacity * heads))
 
     def _with_room(self, matrix: Matrix, capacity: int, ranks: int) -> _Stack:
         *heads, outputs, inputs = matrix.weight.shape
-        empty = matrix.weight.new_empty
+        empty = functools.partial(torch.empty, dtype=matrix.weight.dtype, device=matrix.weight.device)
         stack = self._stacks.get(matrix) or _Stack(empty(0, *heads, 0, inputs), empty(0, *heads, outputs, 0))
         more_slots = capacity - len(stack.down)
         more_ranks = max(0, ranks + -ranks % _RANK_ALIGNMENT - stack.down.shape[-2])

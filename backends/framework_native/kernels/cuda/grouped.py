@@ -11,6 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from framework_native.kernels.cuda.matmul import Tile, tile_activated, tile_sums
+from framework_native.kernels.cuda.packed import Packed
+from framework_native.kernels.cuda.restoring import kernel_arguments
 from framework_native.kernels.operations import Activation
 
 PLAIN_GROUPED_TILE = Tile(16, 64, 128, 4, 3)
@@ -19,18 +21,22 @@ PLAIN_GROUPED_TILE = Tile(16, 64, 128, 4, 3)
 class Groups(NamedTuple):
     order: Tensor  # the rows, group by group
     starts: Tensor  # where each group starts in `order`, then where the last one ends
+    owners: Tensor  # of each row
 
     @classmethod
     def of(cls, owners: Tensor, count: int) -> "Groups":
         """Rows whose owner is not from 0 up to `count` are in no group."""
         ascending, order = owners.sort(stable=True)
         bounds = torch.arange(count + 1, dtype=owners.dtype, device=owners.device)
-        return cls(order, torch.searchsorted(ascending, bounds, out_int32=True))
+        return cls(order, torch.searchsorted(ascending, bounds, out_int32=True), owners)
+
+    def part(self, first: int, count: int) -> "Groups":
+        return Groups(self.order, self.starts[first : first + count + 1], self.owners - first)
 
 
 def grouped_matmul(
     rows: Tensor,
-    weights: Tensor,
+    weights: Tensor | Packed,
     groups: Groups,
     result: Tensor,
     tile: Tile = PLAIN_GROUPED_TILE,
@@ -47,14 +53,18 @@ def grouped_matmul(
     as many rows as `rows`, each of these is the input of n consecutive ones.
     """
     count, outputs, inputs = weights.shape
+    if isinstance(weights, Packed) and weights.order is not None:
+        orders = weights.order.index_select(0, groups.owners.clamp(0, count - 1)).view(len(rows), -1)
+        rows = rows.gather(1, orders.long()).view(-1, inputs)
     row_tiles = min(len(result), len(result) // tile.rows + count)  # each group may end in one that is part filled
     _grouped_matmul.run(
         rows,
-        weights,
+        *kernel_arguments(weights),
         bias,
         factors,
         result,
-        *groups,
+        groups.order,
+        groups.starts,
         result.shape[1],
         inputs,
         ADD=add,
@@ -74,6 +84,7 @@ def grouped_matmul(
 def _grouped_matmul(
     rows: tl.tensor,
     weights: tl.tensor,
+    packing: tl.tuple,
     bias: tl.tensor,
     factors: tl.tensor,
     result: tl.tensor,
@@ -107,10 +118,22 @@ def _grouped_matmul(
     own_rows = tl.load(order + places, mask=present, other=0)
 
     sources, column_tile = rows + own_rows // COPIES * inputs, tl.program_id(1)
-    weight = weights + group.to(tl.int64) * (2 * width if GATED else width) * inputs
-    if bias is not None:
-        bias += group * (2 * width if GATED else width)
-    sums = tile_sums(sources, present, weight, bias, column_tile, width, inputs, GATED, TILE_OUTPUTS, TILE_INPUTS, EVEN)
+    first = group.to(tl.int64) * (2 * width if GATED else width)
+    sums = tile_sums(
+        sources,
+        present,
+        weights,
+        packing,
+        bias,
+        first,
+        column_tile,
+        width,
+        inputs,
+        GATED,
+        TILE_OUTPUTS,
+        TILE_INPUTS,
+        EVEN,
+    )
     values, columns = tile_activated(sums, column_tile, result.dtype.element_ty, ACTIVATION, GATED)
     targets, inside = result + own_rows * width + columns, present & (columns < width)
     if factors is not None:

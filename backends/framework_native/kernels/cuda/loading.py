@@ -115,10 +115,12 @@ def _load(blueprint: Blueprint, rank: int, gpu: Gpu) -> tuple[CudaRunner, Loaded
 
 
 def _dtype(blueprint: Blueprint) -> torch.dtype:
-    """`auto` keeps the weights exact."""
+    """`auto` keeps float weights exact. Quantised ones it restores to 16 bits, as tensor cores want."""
     if blueprint.options.dtype != "auto":
         dtype: torch.dtype = getattr(torch, blueprint.options.dtype)
         return dtype
+    if blueprint.weights.quantised:
+        return torch.float16 if blueprint.weights.unquantised_dtypes == {torch.float16} else torch.bfloat16
     stored = blueprint.weights.matrix_dtypes
     return next(iter(stored)) if len(stored) == 1 else torch.float32
 

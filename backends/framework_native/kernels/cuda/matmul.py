@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from framework_native.kernels.cuda.restoring import kernel_arguments, restored
 from framework_native.kernels.cuda.rowwise import activated, gated_factor
-from framework_native.kernels.cuda.weights import Matrix
+from framework_native.kernels.cuda.weights import Joined, Matrix
 from framework_native.kernels.operations import Activation
 
 _BAND = tl.constexpr(8)  # tiles of rows that run together, and so find the weights in the L2 cache
@@ -47,10 +48,13 @@ def matmul(
     compile_only: bool = False,
 ) -> Tensor:
     """Fills `result`. With an activation, it has the bits that `rowwise.activate` would give afterwards."""
-    outputs, inputs = matrix.weight.shape
+    weight, (outputs, inputs) = matrix.weight, matrix.weight.shape
+    assert not isinstance(weight, Joined)
+    if not isinstance(weight, Tensor) and weight.order is not None:
+        rows = rows.index_select(1, weight.order)
     _matmul.run(
         rows,
-        matrix.weight,
+        *kernel_arguments(weight),
         matrix.bias,
         result,
         len(rows),
@@ -69,6 +73,7 @@ def matmul(
 def _matmul(
     rows: tl.tensor,
     weight: tl.tensor,
+    packing: tl.tuple,
     bias: tl.tensor,
     result: tl.tensor,
     count: tl.tensor,
@@ -88,7 +93,9 @@ def _matmul(
     present, column_tile = own_rows < count, within // height
 
     sources = rows + own_rows * inputs
-    sums = tile_sums(sources, present, weight, bias, column_tile, width, inputs, GATED, TILE_OUTPUTS, TILE_INPUTS, EVEN)
+    sums = tile_sums(
+        sources, present, weight, packing, bias, 0, column_tile, width, inputs, GATED, TILE_OUTPUTS, TILE_INPUTS, EVEN
+    )
     values, columns = tile_activated(sums, column_tile, result.dtype.element_ty, ACTIVATION, GATED)
     tl.store(result + own_rows * width + columns, values, mask=present & (columns < width))
 
@@ -98,7 +105,9 @@ def tile_sums(
     rows: tl.tensor,
     present: tl.tensor,
     weight: tl.tensor,
+    packing: tl.tuple,
     bias: tl.tensor,
+    first_output: tl.tensor,
     column_tile: tl.tensor,
     width: tl.tensor,
     inputs: tl.tensor,
@@ -108,25 +117,26 @@ def tile_sums(
     EVEN: tl.constexpr,
 ) -> tl.tensor:
     """`rows` points to the start of each. With a gate, the columns alternate between the gate and what it scales."""
-    own = column_tile * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
+    own = column_tile * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     exists, steps = own < (2 * width if GATED else width), tl.arange(0, TILE_INPUTS)
     if GATED:
         own = own // 2 + own % 2 * width
-    left, right = rows + steps[None, :], weight + own.to(tl.int64) * inputs + steps[:, None]
+    own = first_output + own.to(tl.int64)
     sums = tl.full([rows.shape[0], TILE_OUTPUTS], 0, tl.float32)
     for first in range(0, inputs, TILE_INPUTS):
-        left_inside, right_inside = present, exists
+        left_inside, right_inside = present, exists[None, :]
         if not EVEN:
             left_inside = left_inside & (first + steps < inputs)[None, :]
             right_inside = right_inside & (first + steps < inputs)[:, None]
-        sums = tl.dot(
-            tl.load(left + first, mask=left_inside, other=0.0),
-            tl.load(right + first, mask=right_inside, other=0.0),
-            sums,
-            input_precision="ieee",
-        )
+        left = tl.load(rows + steps[None, :] + first, mask=left_inside, other=0.0)
+        if packing is None:
+            right = tl.load(weight + own[None, :] * inputs + steps[:, None] + first, mask=right_inside, other=0.0)
+        else:
+            values = restored(weight, packing, own[:, None], exists[:, None], first, inputs, TILE_INPUTS, EVEN)
+            right = tl.trans(values.to(left.dtype))
+        sums = tl.dot(left, right, sums, input_precision="ieee")
     if bias is not None:
-        sums += tl.load(bias + own, mask=exists, other=0.0).to(tl.float32)
+        sums += tl.load(bias + own, mask=exists, other=0.0).to(tl.float32)[None, :]
     return sums
 
 

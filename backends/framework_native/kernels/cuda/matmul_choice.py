@@ -10,7 +10,8 @@ from torch.nn import functional
 from framework_native.kernels.cuda import rowwise
 from framework_native.kernels.cuda.grouped import PLAIN_GROUPED_TILE, Groups, grouped_matmul
 from framework_native.kernels.cuda.matmul import PLAIN_TILE, Tile, matmul
-from framework_native.kernels.cuda.weights import Matrix
+from framework_native.kernels.cuda.packed import Format
+from framework_native.kernels.cuda.weights import Joined, Matrix
 from framework_native.kernels.operations import Activation
 
 Kernel: TypeAlias = Tile | Literal["cublas"]
@@ -27,11 +28,12 @@ class MatmulShape(NamedTuple):
     in_float32: bool = False  # the result, whatever the inputs are
     copies: int = 1  # how many experts each input row goes to
     scaled: bool = False  # each row of the result, by its expert's weight
+    format: Format | None = None  # of quantised weights
 
     def __str__(self) -> str:
         notes = {"bias": self.bias, "gated": self.gated, "float32": self.in_float32, "scaled": self.scaled}
         words = [*(word for word, holds in notes.items() if holds), *filter(None, [self.activation])]
-        return " ".join(["x".join(map(str, self.weight)), *words])
+        return " ".join(["x".join(map(str, self.weight)), *([str(self.format)] if self.format else []), *words])
 
     @property
     def is_grouped(self) -> bool:
@@ -54,6 +56,7 @@ class MatmulUse(NamedTuple):
 def run_dense(kernel: Kernel, shape: MatmulShape, rows: Tensor, matrix: Matrix, compile_only: bool = False) -> Tensor:
     if isinstance(kernel, Tile):
         return matmul(rows, matrix, shape.new_result(rows), kernel, shape.activation, compile_only)
+    assert isinstance(matrix.weight, Tensor)
     result = functional.linear(rows, matrix.weight, matrix.bias)
     return result if shape.activation is None else rowwise.activate(result, shape.activation, shape.gated)
 
@@ -69,7 +72,11 @@ class Matmuls:
     ) -> Tensor:
         """Without an activation, a gated matrix gives both of its halves."""
         gated = matrix.gated and activation is not None
-        shape = MatmulShape(matrix.weight.shape, matrix.bias is not None, gated, activation, in_float32)
+        if isinstance(matrix.weight, Joined):
+            result = torch.cat([self.linear(rows, part, None, in_float32) for part in matrix.weight.parts], dim=1)
+            return result if activation is None else rowwise.activate(result, activation, gated)
+        has_bias = matrix.bias is not None
+        shape = MatmulShape(matrix.weight.shape, has_bias, gated, activation, in_float32, format=matrix.format)
         if self.survey is not None and activation is not None:  # as it runs before a LoRA delta
             self.survey.setdefault(shape._replace(gated=False, activation=None), MatmulUse(matrix, len(rows)))
         return run_dense(self._kernel(shape, matrix, len(rows)), shape, rows, matrix)
@@ -83,6 +90,8 @@ class Matmuls:
         activation: Activation = "none",
         factors: Tensor | None = None,
     ) -> Tensor:
+        if isinstance(stack.weight, Joined):
+            return self._grouped_in_parts(rows, stack.weight, groups, result, activation, factors)
         shape = MatmulShape(
             stack.weight.shape,
             bias=stack.bias is not None,
@@ -90,13 +99,14 @@ class Matmuls:
             activation=None if activation == "none" else activation,
             copies=len(result) // len(rows),
             scaled=factors is not None,
+            format=stack.format,
         )
         tile = self._kernel(shape, stack, len(result))
         assert isinstance(tile, Tile)
         return grouped_matmul(rows, stack.weight, groups, result, tile, activation, bias=stack.bias, factors=factors)
 
     def cublas_serves(self, shape: MatmulShape) -> bool:
-        return self.may_use_cublas and not (shape.is_grouped or shape.in_float32)
+        return self.may_use_cublas and not (shape.is_grouped or shape.in_float32 or shape.format)
 
     def details(self) -> dict[str, object]:
         """For `info`."""
@@ -107,6 +117,24 @@ class Matmuls:
         chosen = [kernel for choices in self.choices.values() for _, kernel in choices]
         uses_cublas = "cublas" in chosen if chosen else self.may_use_cublas
         return {"products": "cublas" if uses_cublas else "triton", "matmuls": described}
+
+    def _grouped_in_parts(
+        self,
+        rows: Tensor,
+        stack: Joined,
+        groups: Groups,
+        result: Tensor,
+        activation: Activation,
+        factors: Tensor | None,
+    ) -> Tensor:
+        if stack.by_experts:
+            first = 0
+            for part in stack.parts:
+                self.grouped(rows, part, groups.part(first, part.weight.shape[0]), result, activation, factors)
+                first += part.weight.shape[0]
+            return result
+        halves = [self.grouped(rows, half, groups, torch.empty_like(result)) for half in stack.parts]
+        return result.copy_(rowwise.activate(torch.cat(halves, dim=1), activation, gated=True))
 
     def _kernel(self, shape: MatmulShape, matrix: Matrix, rows: int) -> Kernel:
         if choices := self.choices.get(shape):

@@ -1,12 +1,13 @@
 """A model's operations on the GPU. Each launches its kernels at once, and none waits for the device."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from framework_native.kernels.cuda import elementwise, experts, rowwise
+from framework_native.kernels.cuda import elementwise, experts, restoring, rowwise
 from framework_native.kernels.cuda.adapters import Adapters
 from framework_native.kernels.cuda.attention import Attend, AttentionKernels, TritonAttention
 from framework_native.kernels.cuda.batch import Batch
@@ -16,7 +17,7 @@ from framework_native.kernels.cuda.latent import write_latent
 from framework_native.kernels.cuda.matmul_choice import Matmuls
 from framework_native.kernels.cuda.recurrence import group_norm, recur, sigmoid_gate
 from framework_native.kernels.cuda.short_conv import short_conv
-from framework_native.kernels.cuda.weights import Matrix, Norm
+from framework_native.kernels.cuda.weights import Joined, Matrix, Norm
 from framework_native.kernels.operations import Activation, Attention, Convolution, GroupNorm, Mixture, Recurrence, Rope
 from framework_native.parallel import collectives
 
@@ -72,14 +73,16 @@ class CudaOperations:
         ids = self._batch.tokens
         if self._batch.embedded is not None and stand_in is not None:
             ids = ids.index_fill(0, self._batch.embedded[0].long(), stand_in)
-        rows = collectives.look_up(tokens.weight, ids, first_token).float()
+        rows = collectives.look_up(
+            functools.partial(_rows_of, tokens), tokens.weight.shape[0], ids, first_token
+        ).float()
         if scale != 1:
             rows *= scale
         if self._batch.embedded is not None and stand_in is None:
             places, vectors = self._batch.embedded
             vectors = vectors[:, : rows.shape[1]]
             rows[places] = torch.zeros_like(vectors) if first_token else vectors
-        return Stream(rows, None if positions is None else positions.weight.index_select(0, self._batch.positions))
+        return Stream(rows, None if positions is None else _rows_of(positions, self._batch.positions))
 
     def add_embedded(self, rows: Stream, level: int) -> Stream:
         if self._batch.embedded is None:
@@ -241,6 +244,11 @@ class CudaOperations:
         stream.rows, normed = rowwise.add_and_norm(stream.rows, stream.delta, norm, self._toolkit.dtype)
         stream.delta = None
         return normed
+
+
+def _rows_of(table: Matrix, ids: Tensor) -> Tensor:
+    assert not isinstance(table.weight, Joined)
+    return restoring.look_up(table.weight, ids)
 
 
 def _onto(residual: Tensor | Stream | None, rows: Tensor) -> Tensor | Stream:

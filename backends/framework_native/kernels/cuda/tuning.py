@@ -18,8 +18,10 @@ from framework_native.kernels.cuda.gpu import Gpu, is_out_of_memory
 from framework_native.kernels.cuda.grouped import Groups, grouped_matmul
 from framework_native.kernels.cuda.matmul import Tile
 from framework_native.kernels.cuda.matmul_choice import Choices, Kernel, Matmuls, MatmulShape, MatmulUse, run_dense
+from framework_native.kernels.cuda.packed import Format, Packed
 from framework_native.kernels.cuda.progress import progress
-from framework_native.kernels.cuda.weights import Matrix
+from framework_native.kernels.cuda.weights import Joined, Matrix
+from framework_native.kernels.quantised import SUPERGROUP, Factors, QuantisedWeight
 
 TILES = (
     # Few rows wait on memory: narrow tiles keep every multiprocessor reading, and deep loads keep many bytes in flight.
@@ -32,6 +34,15 @@ TILES = (
     Tile(64, 128, 128, 4, 4),
     Tile(128, 128, 128, 8, 3),
     Tile(128, 256, 128, 8, 3),
+)
+# Restoring weights takes registers, so each thread gets fewer of them.
+PACKED_TILES = (
+    Tile(16, 16, 512, 2, 5),
+    Tile(16, 32, 256, 4, 6),
+    Tile(16, 64, 256, 4, 4),
+    Tile(64, 32, 256, 4, 4),
+    Tile(64, 128, 128, 8, 4),
+    Tile(128, 128, 128, 8, 3),
 )
 TOKEN_COUNTS = (1, 16, 64, 128, 256, 1024, 4096)  # at which the candidates are timed
 _LARGEST_FLOAT32_TILE = 64 * 64  # without tensor cores, a larger one spills registers
@@ -48,7 +59,7 @@ class Operands(NamedTuple):
     factors: Tensor | None
 
 
-def tune(gpu: Gpu, matmuls: Matmuls, run_one_token: Callable[[], None], most_tokens: int) -> None:
+def tune(gpu: Gpu, matmuls: Matmuls, run_one_token: Callable[[], object], most_tokens: int) -> None:
     uses = matmuls.survey = {}
     run_one_token()
     matmuls.survey = None
@@ -62,7 +73,7 @@ def tune(gpu: Gpu, matmuls: Matmuls, run_one_token: Callable[[], None], most_tok
 
 def candidate_tiles(shape: MatmulShape, dtype: torch.dtype, shared_bytes: int) -> list[Tile]:
     """The plain tile comes first."""
-    fitting = [tile for tile in TILES if tile.shared_bytes <= shared_bytes]
+    fitting = [tile for tile in (PACKED_TILES if shape.format else TILES) if tile.shared_bytes <= shared_bytes]
     if dtype == torch.float32:
         fitting = [tile for tile in fitting if tile.rows * tile.outputs <= _LARGEST_FLOAT32_TILE]
     return [shape.plain_tile, *fitting]
@@ -72,7 +83,7 @@ def launch(kernel: Kernel, shape: MatmulShape, operands: Operands, compile_only:
     rows, matrix, groups, factors = operands
     if groups is None:
         return run_dense(kernel, shape, rows, matrix, compile_only)
-    assert isinstance(kernel, Tile)
+    assert isinstance(kernel, Tile) and not isinstance(matrix.weight, Joined)
     result, activation = shape.new_result(rows), shape.activation or "none"
     return grouped_matmul(
         rows,
@@ -101,12 +112,48 @@ def revealing_operands(shape: MatmulShape, dtype: torch.dtype, device: torch.dev
     *experts, outputs, inputs = shape.weight
     outputs, half = min(outputs, _CHECKED_OUTPUTS + outputs % 32), inputs // 2  # Triton compiles for its alignment
     rows = 32 * noise(triton.cdiv(_CHECKED_ROWS, shape.copies), inputs)
-    weight = 32 * noise(*experts, outputs, inputs)
-    weight[..., half : 2 * half], weight[..., 2 * half :] = -weight[..., :half], 0
-    rows[::2, half : 2 * half] = rows[::2, :half]
+    rows[::2, half : 2 * half], rows[::2, 2 * half :] = -rows[::2, :half], 0
     rows[1::2] /= 1024 * inputs**0.5
+
+    def repeating(values: Tensor) -> Tensor:
+        values[..., half : 2 * half] = values[..., :half]
+        return values
+
+    weight: Tensor | Packed
+    if shape.format is None:
+        weight = repeating(32 * noise(*experts, outputs, inputs))
+    else:
+        codes = rows.new_empty(outputs, inputs, dtype=torch.uint8).random_(1 << shape.format.bits, generator=generator)
+        weight = Packed.of(_evenly_scaled(repeating(codes), shape.format), dtype, device)
+        weight = Packed.stack([weight] * experts[0]) if experts else weight
     matrix = Matrix(weight, noise(*experts, outputs) / 256 if shape.bias else None, shape.gated)
     return _operands(shape, rows, matrix, generator, used_experts=2)
+
+
+def _evenly_scaled(codes: Tensor, kind: Format) -> QuantisedWeight:
+    """Weights of up to about 100, in which equal codes stand for equal values."""
+    (outputs, inputs), group_size = codes.shape, kind.group_size or codes.shape[1]
+    groups = triton.cdiv(inputs, group_size)
+
+    def factors(value: float, inner: torch.dtype, outer: torch.dtype | None = None) -> Factors:
+        if outer is None:
+            return Factors(codes.new_full((outputs, groups), value, dtype=inner))
+        return Factors(factors(1, inner).inner, codes.new_full((outputs, inputs // SUPERGROUP), value, dtype=outer))
+
+    if kind.levels == "e4m3":
+        codes, largest = codes & 0xBF, 2.0  # which leaves out NaN
+    else:
+        largest = 1 << kind.bits if kind.levels == "integer" else max(map(abs, kind.levels))
+    return QuantisedWeight(
+        codes=codes,
+        bits=kind.bits,
+        levels=kind.levels,
+        group_size=group_size,
+        scales=factors(97.3 / largest, *kind.scales),
+        zeros=codes.new_ones(outputs, groups, dtype=torch.int16) if kind.zero is None else kind.zero,
+        minima=factors(41.7, *kind.minima) if kind.minima else None,
+        order=torch.arange(inputs, device=codes.device) if kind.reordered else None,
+    )
 
 
 def _operands(
@@ -136,7 +183,7 @@ class _Tuner:
         most_tokens = max(1, min(most_tokens, _MOST_RESULT_BYTES // (row_bytes * self._use.rows_per_token)))
         counts = sorted({min(tokens, most_tokens) * self._use.rows_per_token for tokens in TOKEN_COUNTS})
         candidates = {str(kernel): kernel for kernel in (*self._tiles, *self._cublas)}
-        path = tuning_cache.path_for(self._gpu, [str(self._dtype), self._shape, counts, list(candidates)])
+        path = tuning_cache.path_for(self._gpu, [str(self._dtype), repr(self._shape), counts, list(candidates)])
 
         # A stored choice proves its bits again, so that no file can change an answer.
         stored = [candidates[name] for name in tuning_cache.read(path) if name in candidates]
@@ -169,7 +216,8 @@ class _Tuner:
 
     def _fastest(self, tiles: list[Tile], count: int) -> Kernel:
         shape, matrix, generator = self._shape, self._use.matrix, torch.Generator(self._gpu.device).manual_seed(0)
-        rows = matrix.weight.new_empty(count // shape.copies, shape.weight[-1]).normal_(generator=generator)
+        size = count // shape.copies, shape.weight[-1]
+        rows = torch.randn(size, generator=generator, dtype=self._dtype, device=self._gpu.device)
         operands = _operands(shape, rows, matrix, generator)
         height = count // shape.weight[0] if shape.is_grouped else count
         kernels = [*(tile for tile in tiles if height <= _MOST_ROW_TILES * tile.rows), *self._cublas]
