@@ -21,7 +21,9 @@ from framework.pipeline.loading.lazy_weight import LazyWeight
 from framework.pipeline.loading.machine import available_cores, available_memory, require_memory, torch_dtype
 from framework.pipeline.loading.named_tensors import base_model, lazy_weights, named_tensors, unwrapped
 from framework.pipeline.loading.opening import open_checkpoint
+from framework.pipeline.loading.peft_loading import adapter_vocabulary, with_adapter
 from framework.pipeline.loading.pretrained import load_pretrained
+from framework.pipeline.loading.stored_weights import mapped_tensors
 from framework.pipeline.loading.tokenizers import given_tokenizer
 from framework.pipeline.output.answers import parse_answer
 from framework.pipeline.output.choice import Token
@@ -87,6 +89,7 @@ __all__ = [
     "Vocabulary",
     "Worker",
     "WrittenCall",
+    "adapter_vocabulary",
     "adapter_weights",
     "arguments_schema",
     "as_engine",
@@ -105,6 +108,7 @@ __all__ = [
     "lazy_weights",
     "load_companions",
     "load_pretrained",
+    "mapped_tensors",
     "merge_delta",
     "missing_extra",
     "named_tensors",
@@ -122,6 +126,7 @@ __all__ = [
     "unknown_name",
     "unwrapped",
     "whole_grammar",
+    "with_adapter",
     "with_arguments_as",
     "with_image_parts",
 ]

@@ -109,12 +109,14 @@ class NativeEngine(SteppingEngine):
                 images=companions.images if encoder else None,
                 no_images="this model has no vision tower that the native engine can run",
             )
-            info = _info(blueprint, loaded, checkpoint.revision if checkpoint else None, context)
+            info = _info(blueprint, loaded, context)
+            info = info.model_copy(update=checkpoint.identity if checkpoint else {})
             info = info.model_copy(update=pooler.info() if pooler else {"task": "generate"})
             self._architecture, self._options = architecture, blueprint.options
             self._quantised = source.weights.quantised
             proposer = None if pooler else choose_proposer(blueprint, loaded, draft)
-            self._adapters = Adapters()
+            self._adapters = Adapters(source.weights.low_ranks)
+            self._adapters.load_own(runner)
             intake = Intake(self._adapters, encoder, options.enable_jump_forward)
             stepper = _stepper(blueprint, loaded, runner, intake, proposer)
             self._stepper: NativeStepper = weakref.proxy(stepper)  # the engine's thread owns it, and frees it
@@ -132,7 +134,7 @@ class NativeEngine(SteppingEngine):
 
     def update_weights(self, weights: Any, *, running: RunningRequests = "finish") -> int:
         self._refuse_if_quantised("update_weights")
-        checked = new_weights(weights, self._architecture, self._options)
+        checked = new_weights(weights, self._architecture, self._options, self._adapters.default is None)
         vision = checked.vision_tensors() if self._architecture.takes_images else {}
         return self.replace_weights(lambda: self._stepper.update_weights(checked, vision), running)
 
@@ -154,7 +156,8 @@ class NativeEngine(SteppingEngine):
             raise InvalidRequestError(f"an adapter's name must be some text, not {name!r:.60}")
         adapter = read_adapter(source, self._architecture, config)
         self.between_steps(
-            lambda: self._stepper.runner.load_adapter(adapter), lambda _: self._adapters.name(name, adapter.digest)
+            lambda: self._stepper.runner.load_adapter(self._adapters.with_own(adapter)),
+            lambda _: self._adapters.name(name, adapter),
         )
 
     def unload_adapter(self, name: str) -> None:
@@ -221,7 +224,7 @@ def _stepper(
     return kind(scheduler, runner, intake, speculator, loaded.weight_bytes, loaded.unit_bytes)
 
 
-def _info(blueprint: Blueprint, loaded: Loaded, revision: str | None, context: int) -> EngineInfo:
+def _info(blueprint: Blueprint, loaded: Loaded, context: int) -> EngineInfo:
     more: dict[str, Any] = {"tensor_parallel_size": blueprint.options.tensor_parallel_size, **loaded.details}
     quantization = blueprint.weights.quantization or blueprint.options.quantization
     more |= {"quantization": quantization, "hidden_size": blueprint.architecture.hidden_size}
@@ -231,7 +234,6 @@ def _info(blueprint: Blueprint, loaded: Loaded, revision: str | None, context: i
         backend="native",
         version=version("framework-infer"),
         model=blueprint.name,
-        revision=revision,
         device="cpu" if blueprint.gpu is None else f"cuda:{blueprint.gpu}",
         dtype=str(loaded.dtype).removeprefix("torch."),
         kernels=loaded.kernels,

@@ -37,6 +37,7 @@ class Intake:
         sequence = TokenSequence(writer, array("i", request.prompt_token_ids), writer.first_wanted)
         sequence.generates, sequence.root = writer.generates, root_hash(request.cache_salt)
         sequence.extra_keys = [(image.positions[0], image.digest) for image in request.images]
+        sequence.adapter = self.adapters.default
         if request.source.adapter is not None:
             sequence.adapter = self.adapters.pin(generation, request.source.adapter)
             sequence.extra_keys.append((0, sequence.adapter.encode()))

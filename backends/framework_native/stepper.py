@@ -168,7 +168,9 @@ class NativeStepper:
         if encoder is not None:
             encoder.tower.check(vision)
         if decoder.unread or encoder is None:
+            replaced = set(decoder.unread)
             self._weight_bytes += self.runner.update_weights(decoder)
+            self.intake.adapters.update_own(replaced, decoder.low_ranks, self.runner)
             self._has_weights = True
         if encoder is not None:
             encoder.update(vision)

@@ -7,7 +7,7 @@ from framework import Backend, Capabilities, hookimpl
 __all__: list[str] = []
 
 CAPABILITIES = Capabilities.steered(
-    "images", "return_hidden_states", "return_sampling_mask", "activations", "steering", "prompt_embeds"
+    "images", "adapter", "return_hidden_states", "return_sampling_mask", "activations", "steering", "prompt_embeds"
 )
 
 

@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from framework_transformers.dynamic_rope import DynamicRope
 from framework_transformers.placement import input_device
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # it varies with the model and the release
@@ -65,6 +66,7 @@ class CausalModel:
         rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
         # Past this length longrope rotates every position anew, which outdates the cached keys.
         self.rope_switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+        self.dynamic_rope = DynamicRope(model)
 
     def prefill(self, rows: Sequence[list[int]], wanted: Wanted) -> Output:
         width = max(map(len, rows))
@@ -84,8 +86,14 @@ class CausalModel:
     def longest_step(self, state: BatchState) -> int:
         if state.cache is not None and not self.shortcuts.chunks:
             return 1
+        if self.dynamic_rope.start < sys.maxsize:  # each later token is rotated by a length of its own
+            return max(1, self.dynamic_rope.start - state.mask.shape[1])
         before_switch = (self.rope_switch or 0) - state.mask.shape[1]
         return before_switch if before_switch > 0 else sys.maxsize
+
+    def is_one_pass(self, prompt_length: int) -> bool:
+        """Whether the whole prompt must be read at once, as `generate` reads it."""
+        return prompt_length > self.dynamic_rope.start
 
     def select(self, state: BatchState, rows: list[int]) -> None:
         """Keeps these rows, which may repeat."""
@@ -141,6 +149,8 @@ class CausalModel:
             )
         if wanted.images and "token_type_ids" in self.arguments:  # Gemma 3 lets an image's tokens see each other
             inputs["token_type_ids"] = (inputs["input_ids"] == self._model.config.image_token_id).long()
+        if state.mask.shape[1] >= self.dynamic_rope.start:
+            self.dynamic_rope.forget()
         with evaluating(self._model):
             outputs = self._model(**inputs)
         caches = (value for value in outputs.values() if isinstance(value, Cache) and self.shortcuts.cache)

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import sys
 import weakref
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -16,9 +18,11 @@ from framework.backend import (
     ModelText,
     Pooler,
     PoolingMode,
+    PreparedRequest,
     RunningRequests,
     SleepLevel,
     SteppingEngine,
+    adapter_weights,
     check_change,
     context_length,
     explain_failures,
@@ -27,12 +31,14 @@ from framework.backend import (
     read_pooler,
 )
 from framework_transformers import CAPABILITIES
+from framework_transformers.adapters import Adapters
+from framework_transformers.dynamic_rope import DynamicRope
 from framework_transformers.hooks import find_residual_stream
 from framework_transformers.loading import check_given_model, load_model
 from framework_transformers.placement import DeviceMap, input_device
 from framework_transformers.pooling import PoolingStepper
 from framework_transformers.probe import fastest_faithful
-from framework_transformers.stepper import TransformersStepper
+from framework_transformers.stepper import Runnable, TransformersStepper
 from framework_transformers.weights import checked_update
 
 logger = logging.getLogger("framework.transformers")
@@ -58,32 +64,41 @@ class TransformersEngine(SteppingEngine):
         options = TransformersOptions(**given)
         if isinstance(model, str | os.PathLike):
             origin = open_checkpoint(model, options)
-            name, revision, config = origin.name, origin.revision, origin.config()
+            identity, config = origin.identity, origin.config()
             pooler = read_pooler(origin, options.pooling)
         elif options.device_map is not None:
             raise InvalidRequestError("device_map applies to a model that is loaded by name, and this one is in memory")
         else:
             pooler = check_given_model(model, options, options.pooling)
             origin, config = model, model.config
-            name, revision = config.name_or_path or type(model).__name__, None
+            identity = {"model": config.name_or_path or type(model).__name__}
         companions = load_companions(origin, options, config if config.model_type in _IMAGE_MODELS else None)
         if isinstance(origin, Checkpoint):
             model = load_model(origin, config, options, pooler, options.device_map)
         self._model, self._options = weakref.ref(model), options.model_copy(update={"tokenizer": None})
         self._pooler = pooler
+        self._digests: dict[str, str] = {}
         if pooler is not None:
             text = _pooled_text(model.config.get_text_config(), companions.tokenizer, pooler, options)
-            info = _info(model, name, revision, text.context, pooler.info())
-            pooling = PoolingStepper(model, pooler, options.max_num_seqs, options.max_num_batched_tokens)
-            super().__init__(pooling, info, Capabilities(), text, options)
+            info = _info(model, identity, text.context, pooler.info())
+            adapters = Adapters[Any](model, lambda each: each, self._digests)
+            self._adapters: Adapters[Any] = weakref.proxy(adapters)  # the engine's thread owns it, and frees it
+            pooling = PoolingStepper(adapters, pooler, options.max_num_seqs, options.max_num_batched_tokens)
+            super().__init__(pooling, info, Capabilities(exact=frozenset({"adapter"})), text, options)
             return
 
-        with explain_failures(name):
-            runnable, vocab_size = fastest_faithful(model)
+        context = _context(model.config.get_text_config(), options, DynamicRope(model).start)
+
+        def prepare(each: Any) -> Runnable:
+            fastest, vocab_size = fastest_faithful(each, context)
+            return Runnable(fastest, find_residual_stream(each), vocab_size)
+
+        with explain_failures(identity["model"]):
+            adapters = Adapters(model, prepare, self._digests)
+        self._adapters = weakref.proxy(adapters)
+        runnable, stream, vocab_size = adapters.base
         images = companions.images if runnable.shortcuts.cache else None  # or they would be encoded for each token
-        context = _context(model.config.get_text_config(), options)
-        info = _info(model, name, revision, context, {"task": "generate"})
-        stream = find_residual_stream(model)
+        info = _info(model, identity, context, {"task": "generate"})
         text = ModelText(
             tokenizer=companions.tokenizer,
             generation_config=companions.generation_config,
@@ -96,7 +111,7 @@ class TransformersEngine(SteppingEngine):
             no_images=f"this backend takes images only for {', '.join(_IMAGE_MODELS)}, and not for {config.model_type}",
         )
         stepper = TransformersStepper(
-            runnable, images, options.max_num_seqs, options.max_num_batched_tokens, options.enable_jump_forward, stream
+            adapters, images, options.max_num_seqs, options.max_num_batched_tokens, options.enable_jump_forward
         )
         capabilities = CAPABILITIES
         if config.is_encoder_decoder:
@@ -105,6 +120,25 @@ class TransformersEngine(SteppingEngine):
                 "prompt_logprobs", lambda each: each.prompt_logprobs is not None, reason
             )
         super().__init__(stepper, info, capabilities, text, options)
+
+    def check_request(self, request: PreparedRequest) -> None:
+        if request.source.adapter is not None:
+            self._adapters.named(request.source.adapter)
+
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        return dict(self._digests)
+
+    def load_adapter(self, name: str, source: Any, *, config: Any = None) -> None:
+        if not (isinstance(name, str) and name):
+            raise InvalidRequestError(f"an adapter's name must be some text, not {name!r:.60}")
+        settings, tensors = adapter_weights(source, config)
+        self.between_steps(
+            lambda: self._adapters.load(settings, tensors), lambda loaded: self._adapters.name(name, loaded)
+        )
+
+    def unload_adapter(self, name: str) -> None:
+        self.between_steps(lambda: self._adapters.named(str(name)), lambda _: self._adapters.unname(name))
 
     def update_weights(self, weights: Any, *, running: RunningRequests = "finish") -> int:
         self.require_usable()
@@ -129,21 +163,20 @@ class TransformersEngine(SteppingEngine):
         self.set_asleep(False, lambda: None)
 
 
-def _info(model: Any, name: str, revision: str | None, context: int, task: dict[str, Any]) -> EngineInfo:
+def _info(model: Any, identity: dict[str, Any], context: int, task: dict[str, Any]) -> EngineInfo:
     quantised = getattr(model.config, "quantization_config", None)
     method = quantised.get("quant_method") if isinstance(quantised, dict) else getattr(quantised, "quant_method", None)
     more = {"tensor_parallel_size": 1, "quantization": getattr(method, "value", method), **task}
     info = EngineInfo(
         backend="transformers",
         version=version("transformers"),
-        model=name,
-        revision=revision,
         device=str(input_device(model)),
         dtype=str(model.dtype).removeprefix("torch."),
         kernels=model.config._attn_implementation,
         threads=torch.get_num_threads(),
         max_model_len=context,
         hidden_size=getattr(model.config.get_text_config(), "hidden_size", None),
+        **identity,
         **more,
     )
     logger.info("%s: %s on %s, %d threads", info.model, info.dtype, info.device, info.threads)
@@ -157,7 +190,7 @@ def _pooled_text(config: Any, tokenizer: Any, pooler: Pooler, options: LocalOpti
     )
 
 
-def _context(config: Any, options: LocalOptions) -> int:
+def _context(config: Any, options: LocalOptions, dynamic_from: int = sys.maxsize) -> int:
     stated = (getattr(config, name, None) for name in _CONTEXT_SETTINGS)
     trained = next((length for length in stated if isinstance(length, int) and length > 0), None)
     if trained is None:
@@ -165,4 +198,8 @@ def _context(config: Any, options: LocalOptions) -> int:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         trained = max(trained, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    scaling = rope.get("full_attention") or rope
+    # Only when asked, since some configs give the scaled length already.
+    if scaling.get("rope_type") == "linear" or (scaling.get("rope_type") == "dynamic" and dynamic_from == trained):
+        trained = max(trained, min(options.max_model_len or 0, int(trained * scaling["factor"])))
     return context_length(options, trained)

@@ -32,12 +32,13 @@ def load_model(
     kind, settings = _pooling_class(checkpoint, config, pooler) if pooler else (_auto_class(checkpoint, config), {})
     device = choose_device(options.device, device_map)
     saved_dtype = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
+    is_merged = checkpoint.adapter and not getattr(config, "quantization_config", None)
     # Merged into 16 bits, much of an adapter's change would be rounded away.
-    dtype = torch_dtype(options.dtype, torch.float32 if checkpoint.adapter else saved_dtype, device)
+    dtype = torch_dtype(options.dtype, torch.float32 if is_merged else saved_dtype, device)
 
     with explain_failures(checkpoint.name):
-        if device.type == "cpu" and device_map is None and checkpoint.safetensors:
-            saved_bytes = sum(file.stat().st_size for file in set(checkpoint.safetensors.files.values()))
+        if device.type == "cpu" and device_map is None and checkpoint.stored_weights:
+            saved_bytes = sum(file.stat().st_size for file in set(checkpoint.stored_weights.files.values()))
             needed = saved_bytes * dtype.itemsize // saved_dtype.itemsize
             require_memory(needed, f"the weights of {checkpoint.name}", "choose a smaller model or dtype")
         # Older releases choose an attention that drops the cap without a word.

@@ -8,6 +8,7 @@ import torch
 
 from framework import EngineError, EngineStats
 from framework.backend import Generation, Pooler, engine_error, finish_pooling
+from framework_transformers.adapters import Adapters
 from framework_transformers.causal_model import evaluating
 from framework_transformers.placement import input_device
 
@@ -16,8 +17,8 @@ _MOST_PADDING = 1.25  # of a batch's size, with padding over without
 
 
 class PoolingStepper:
-    def __init__(self, model: Any, pooler: Pooler, max_seqs: int, max_tokens: int) -> None:
-        self._model = model
+    def __init__(self, adapters: Adapters[Any], pooler: Pooler, max_seqs: int, max_tokens: int) -> None:
+        self._adapters, model = adapters, adapters.base
         self._pooler = pooler
         self._max_tokens = max_tokens
         self._pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
@@ -25,18 +26,22 @@ class PoolingStepper:
         self._max_seqs = 1 if self._pad_id is None and pooler.task == "classify" else max_seqs
         bare = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._arguments = set(inspect.signature(getattr(bare, "_orig_mod", bare).forward).parameters)
-        self._waiting: dict[Generation, int] = {}  # with their lengths
+        self._waiting: dict[Generation, Any] = {}  # with their models
+        self._model = model  # of the batch that runs
         self._running = 0
 
     def add(self, generation: Generation) -> None:
-        self._waiting[generation] = len(generation.request.prompt_token_ids)
+        if (model := self._adapters.pin(generation)) is not None:
+            self._waiting[generation] = model
 
     def remove(self, generation: Generation) -> None:
         self._waiting.pop(generation, None)
 
     def schedule(self) -> list[Generation] | None:
-        """The oldest input, and those nearest to it in length."""
-        candidates = list(itertools.islice(self._waiting.items(), _CANDIDATES))
+        """The oldest input, and those of its adapter that are nearest to it in length."""
+        self._model = next(iter(self._waiting.values()), self._adapters.base)
+        oldest = itertools.islice(self._waiting.items(), _CANDIDATES)
+        candidates = [(each, len(each.request.prompt_token_ids)) for each, model in oldest if model is self._model]
         batch: list[Generation] = []
         width = tokens = 0
         for generation, length in sorted(candidates, key=lambda each: abs(each[1] - candidates[0][1]))[

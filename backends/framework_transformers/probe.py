@@ -19,11 +19,13 @@ _FASTEST_FIRST = tuple(
 
 
 @torch.no_grad()
-def fastest_faithful(model: Any) -> tuple[CausalModel | Seq2SeqModel, int]:
+def fastest_faithful(model: Any, context: int) -> tuple[CausalModel | Seq2SeqModel, int]:
     """The model with the best shortcuts that leave its logits as they are, and its number of logits."""
     plain = Seq2SeqModel(model) if model.config.is_encoder_decoder else CausalModel(model, Shortcuts())
     vocab_size = plain.prefill([[0, 0]], Wanted()).logits.shape[-1]
-    if isinstance(plain, Seq2SeqModel):
+    # Activated LoRA looks for its tokens in those of each pass, which the texts below would not show.
+    is_activated = getattr(getattr(model, "active_peft_config", None), "alora_invocation_tokens", None)
+    if isinstance(plain, Seq2SeqModel) or is_activated:
         return plain, vocab_size
     known_ids = min(vocab_size, model.config.get_text_config().vocab_size)
     long, short = ([known_ids * (3 + step) // 29 for step in steps] for steps in (range(6), range(10, 6, -1)))
@@ -32,6 +34,8 @@ def fastest_faithful(model: Any) -> tuple[CausalModel | Seq2SeqModel, int]:
     tolerance = 0.2 if model.dtype.itemsize < 4 else 1e-3 if input_device(model).type == "cpu" else 0.02
 
     for shortcuts in _FASTEST_FIRST:
+        if shortcuts.padding and context > plain.dynamic_rope.start:  # the longest row would rotate the others
+            continue
         candidate = CausalModel(model, shortcuts)
         row = short if shortcuts.padding else long
         try:

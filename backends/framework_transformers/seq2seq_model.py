@@ -46,6 +46,9 @@ class Seq2SeqModel:
     def longest_step(self, state: EncodedState) -> int:
         return sys.maxsize
 
+    def is_one_pass(self, prompt_length: int) -> bool:
+        return False
+
     def select(self, state: EncodedState, rows: list[int]) -> None:
         indices = torch.tensor(rows, device=state.mask.device)
         state.mask, state.encoded = state.mask[indices], state.encoded[indices]

@@ -4,7 +4,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -12,6 +12,7 @@ from framework import EngineError, EngineStats
 from framework.backend import Generation, ImagePrompts, Token, engine_error
 from framework.decoding import Writer, wait_for_any
 from framework.sampling import sample
+from framework_transformers.adapters import Adapters
 from framework_transformers.causal_model import CausalModel, Wanted
 from framework_transformers.hooks import ResidualStream, hooked
 from framework_transformers.seq2seq_model import Seq2SeqModel
@@ -19,8 +20,17 @@ from framework_transformers.seq2seq_model import Seq2SeqModel
 _LOGIT_ROWS = 256  # of known tokens in one pass, so that scoring takes the same memory at any length
 
 
+class Runnable(NamedTuple):
+    """The base model, or the model with one adapter."""
+
+    model: CausalModel | Seq2SeqModel
+    stream: ResidualStream | None
+    vocab_size: int
+
+
 @dataclass(slots=True, eq=False)
 class Row:
+    runnable: Runnable
     writer: Writer
     tokens: list[int]
     wanted_from: int  # the logits of this position and all later ones are still to be read
@@ -33,7 +43,8 @@ class Row:
     @property
     def prefill_length(self) -> int:
         """Up to its prompt's first wanted logits, but with every image, since those enter only in the first pass."""
-        wanted = min(self.wanted_from, self.writer.rules.prompt_length - 1)
+        length = self.writer.rules.prompt_length
+        wanted = length - 1 if self.runnable.model.is_one_pass(length) else min(self.wanted_from, length - 1)
         return 1 + max([wanted, *(image.positions[-1] for image in self.generation.request.images)])
 
     @property
@@ -44,11 +55,15 @@ class Row:
 
 @dataclass(slots=True, eq=False)
 class Batch:
-    """Rows that run in one forward pass."""
+    """Rows that run in one forward pass, and so have one adapter."""
 
     rows: list[Row]
     state: Any = None  # None until the prompts have run
     sources: list[int] | None = None  # each row's place in `state`, if rows have left or forked since it was made
+
+    @property
+    def runnable(self) -> Runnable:
+        return self.rows[0].runnable
 
     @property
     def stride(self) -> int:
@@ -68,27 +83,29 @@ _Result: TypeAlias = tuple[Batch, list[_Read] | EngineError]
 class TransformersStepper:
     def __init__(
         self,
-        model: CausalModel | Seq2SeqModel,
+        adapters: Adapters[Runnable],
         images: ImagePrompts | None,
         max_seqs: int,
         max_prefill_tokens: int,
         jump_forward: bool,
-        stream: ResidualStream | None = None,
     ) -> None:
-        self._stream = stream
         self._images = images
         self._jump_forward = jump_forward
-        self._model = model
+        self._adapters = adapters
         self._max_seqs = max_seqs
         self._max_prefill_tokens = max_prefill_tokens
         self._waiting: OrderedDict[Generation, list[Row]] = OrderedDict()
         self._batches: list[Batch] = []
 
     def add(self, generation: Generation) -> None:
+        if (runnable := self._adapters.pin(generation)) is None:
+            return
         request, choices = generation.request, range(generation.request.config.n)
         groups = (choices[first : first + self._max_seqs] for first in range(0, len(choices), self._max_seqs))
         writers = (Writer(generation, group, self._jump_forward) for group in groups)
-        self._waiting[generation] = [Row(writer, request.prompt_token_ids, writer.first_wanted) for writer in writers]
+        self._waiting[generation] = [
+            Row(runnable, writer, request.prompt_token_ids, writer.first_wanted) for writer in writers
+        ]
 
     def remove(self, generation: Generation) -> None:
         self._waiting.pop(generation, None)
@@ -157,10 +174,12 @@ class TransformersStepper:
         rows: list[Row] = []
         while self._waiting:
             generation, queued = next(iter(self._waiting.items()))
+            runnable = queued[0].runnable
             lengths = [row.prefill_length for row in (*rows, queued[0])]
             fits = max(lengths) * len(lengths) <= self._max_prefill_tokens
             # Past this much padding, a pass of its own is cheaper.
-            alike = max(lengths) * len(lengths) <= sum(lengths) * (1.5 if self._model.shortcuts.padding else 1)
+            alike = max(lengths) * len(lengths) <= sum(lengths) * (1.5 if runnable.model.shortcuts.padding else 1)
+            alike = alike and all(row.runnable is runnable for row in rows)
             has_images = any(row.generation.request.images for row in (*rows, queued[0]))
             if len(queued[0].writer.indices) > room or (rows and (has_images or not (fits and alike))):
                 break
@@ -180,21 +199,23 @@ class TransformersStepper:
         groups: list[Batch] = []
         for batch in [part for whole in batches for part in _ready_and_waiting(whole)]:
             if batch.state is not None and batch.sources is not None:
-                self._model.select(batch.state, batch.sources)
+                batch.runnable.model.select(batch.state, batch.sources)
                 batch.sources = None
             # A batch moves at its slowest row's pace, so rows with many known tokens keep to themselves.
-            last = next((group for group in reversed(groups) if min(group.stride, 2) == min(batch.stride, 2)), None)
-            if last and last.state and batch.state and batch.stride and self._model.merge(last.state, batch.state):
+            kin = (group for group in reversed(groups) if group.runnable is batch.runnable)
+            last = next((group for group in kin if min(group.stride, 2) == min(batch.stride, 2)), None)
+            model = batch.runnable.model
+            if last and last.state and batch.state and batch.stride and model.merge(last.state, batch.state):
                 groups[groups.index(last)] = Batch(last.rows + batch.rows, last.state)
             else:
                 groups.append(batch)
         return groups
 
     def _run_batch(self, batch: Batch) -> list[_Read]:
-        rows = batch.rows
+        rows, (model, stream, _) = batch.rows, batch.runnable
         if not batch.stride:
             return []
-        new = batch.state and min(batch.stride, max(1, _LOGIT_ROWS // len(rows)), self._model.longest_step(batch.state))
+        new = batch.state and min(batch.stride, max(1, _LOGIT_ROWS // len(rows)), model.longest_step(batch.state))
         ends = [row.computed + new if new else row.prefill_length for row in rows]
         tokens = [row.tokens[:end] for row, end in zip(rows, ends, strict=True)]
         images = () if new else rows[0].generation.request.images
@@ -203,8 +224,7 @@ class TransformersStepper:
             hidden_states=any(row.writer.rules.hidden_states for row in rows),
             images=self._images.tensors(images) if self._images and images else {},
         )
-        with hooked(self._stream, [row.writer for row in rows], ends):
-            model = self._model
+        with hooked(stream, [row.writer for row in rows], ends):
             output = model.decode(tokens, batch.state, new, wanted) if new else model.prefill(tokens, wanted)
         batch.state = output.state
 
@@ -245,7 +265,7 @@ def _advance(batch: Batch, reads: list[_Read]) -> None:
             writer = row.writer if len(tokens) == 1 else row.writer.fork(choice)
             if writer.take(choice, token) and token is not None:
                 grown = row.tokens if writer.is_steered else [*row.tokens, token.id]
-                heirs[index].append(Row(writer, grown, row.computed, row.computed))
+                heirs[index].append(Row(row.runnable, writer, grown, row.computed, row.computed))
     batch.replace_rows([(index, heir) for index, rows in heirs.items() for heir in rows])
 
 

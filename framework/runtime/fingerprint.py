@@ -107,14 +107,15 @@ class ModelOrigin:
 def note_load(engine: object, backend: str, origin: ModelOrigin, options: Mapping[str, Any]) -> None:
     """What `load_engine` was given, which an engine need not keep. Options are kept as digests: one may be a key."""
     deciding = {name: _option(value) for name, value in options.items() if not _OPERATIONAL_NAME.search(name)}
+    base = getattr(getattr(engine, "info", None), "base_model", None)  # where the model is an adapter
     with contextlib.suppress(TypeError):
-        vars(engine)["_framework_load"] = backend, origin, deciding
+        vars(engine)["_framework_load"] = backend, origin, base and ModelOrigin(base), deciding
 
 
 def fingerprint_of(
     engine: object, info: EngineInfo, options: EngineOptions, preparer: Preparer, updates: int | None
 ) -> dict[str, Any]:
-    backend, origin, given = vars(engine).get("_framework_load") or (None, None, {})
+    backend, origin, base, given = vars(engine).get("_framework_load") or (None, None, None, {})
     facts = {name: value for name, value in info.model_dump(mode="json").items() if name not in _OPERATIONAL_INFO}
     if origin is None or (origin.name not in (None, info.model) and info.model.startswith("/")):  # a server's own path
         origin = ModelOrigin(info.model)
@@ -127,6 +128,8 @@ def fingerprint_of(
         "device": info.device and info.device.partition(":")[0],
         "options": {name: each for name, each in given.items() if name not in type(options).model_fields} | declared,
     }
+    if base is not None:
+        facts |= {"base_model": None if base.is_on_disk else base.name, "base_weights": base.weights()}
     if (text := preparer.text) is not None:
         templates = text.tokenizer.chat_template
         facts |= {

@@ -11,7 +11,7 @@ from checks import one
 from safetensors.torch import load_file, save_file
 from scripted import ScriptedEngine
 
-from framework import LoadError, UnsupportedError, load_engine
+from framework import InvalidRequestError, LoadError, UnsupportedError, load_engine
 from framework.backend import Checkpoint, LocalOptions
 
 IDS = tiny.random_ids(60)
@@ -31,8 +31,8 @@ def assert_is(engine, model):
     assert [token.logprob for token in score.tokens] == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-def assert_runs(folder, backend, model):
-    with load_engine(folder, backend) as engine:
+def assert_runs(folder, backend, model, **options):
+    with load_engine(folder, backend, **options) as engine:
         assert_is(engine, model)
 
 
@@ -40,7 +40,7 @@ def assert_runs(folder, backend, model):
 def test_an_adapter_beside_the_weights_is_applied(tmp_path, backend, family):
     tiny.save(tmp_path, tiny.random_model(family).bfloat16())
     base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32")
-    assert_runs(tmp_path, backend, tiny.random_adapter(tmp_path, base))
+    assert_runs(tmp_path, backend, tiny.random_adapter(tmp_path, base), dtype="float32")
 
 
 def test_an_update_takes_the_adapter_in_its_folder_and_drops_it_again(folder, copy, backend):
@@ -52,7 +52,7 @@ def test_an_update_takes_the_adapter_in_its_folder_and_drops_it_again(folder, co
 
 
 def test_an_adapter_that_native_cannot_apply_goes_to_transformers(copy):
-    assert_runs(copy, "auto", tiny.random_adapter(copy, tiny.random_model(), use_dora=True))
+    assert_runs(copy, "auto", tiny.random_adapter(copy, tiny.random_model(), init_lora_weights="olora"))
 
 
 def test_an_adapter_without_its_weights_is_refused(copy, backend):
@@ -108,6 +108,34 @@ def test_the_config_may_name_the_weights(copy, backend):
     assert_runs(copy, backend, newer)
 
 
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "base_model.model.", "module._orig_mod.base_model.model."])
+def test_wrappers_prefixes_are_no_part_of_a_name(copy, backend, prefix):
+    model = tiny.random_model()
+    save_file({prefix + key: each for key, each in model.state_dict().items()}, copy / "model.safetensors")
+    assert_runs(copy, backend, model)
+
+
+@pytest.mark.parametrize("form", ["single", "sharded", "legacy"])
+def test_pytorchs_own_format(tmp_path, backend, form):
+    model = tiny.random_model(tie_word_embeddings=True)
+    (tiny.save(tmp_path, model) / "model.safetensors").unlink()
+    tensors = {f"module.{key}": each for key, each in model.state_dict().items()}
+    files = {key: f"{place % 2}.bin" if form == "sharded" else "pytorch_model.bin" for place, key in enumerate(tensors)}
+    for file in set(files.values()):
+        own = {key: each for key, each in tensors.items() if files[key] == file}
+        torch.save(own, tmp_path / file, _use_new_zipfile_serialization=form != "legacy")
+    if form == "sharded":
+        (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    assert_runs(tmp_path, backend, model)
+
+
+def test_a_pickle_is_loaded_as_weights_only(copy, backend):
+    (copy / "model.safetensors").unlink()
+    torch.save(tiny.random_model(), copy / "pytorch_model.bin")  # a whole model, whose classes a load would run
+    with pytest.raises(LoadError, match="objects other than tensors"):
+        load_engine(copy, backend)
+
+
 def test_layers_that_the_config_leaves_out_are_refused(copy):
     tiny.edit_config(copy, num_hidden_layers=1)
     with pytest.raises(LoadError, match=r"no place for its tensor model\.layers\.1\."):
@@ -121,6 +149,35 @@ def with_rope(**parameters):
 def test_added_rope_scaling_keeps_theta(tmp_path, backend):
     tiny.edit_config(tiny.save(tmp_path, with_rope()), rope_scaling={"type": "yarn"} | YARN)
     assert_runs(tmp_path, backend, with_rope(**YARN))
+
+
+def test_linear_scaling_lengthens_the_context_when_asked(tmp_path, backend):
+    model = tiny.random_model(max_position_embeddings=32, rope_scaling={"rope_type": "linear", "factor": 2.0})
+    with load_engine(tiny.save(tmp_path, model), backend) as engine:
+        assert engine.info.max_model_len == 32
+    with load_engine(tmp_path, backend, max_model_len=64) as engine:
+        assert_is(engine, model)
+    with pytest.raises(InvalidRequestError, match="context is 64"):
+        load_engine(tmp_path, backend, max_model_len=65)
+
+
+def test_dynamic_scaling_goes_to_transformers_and_no_text_affects_another(tmp_path):
+    def fresh():  # a model remembers its longest text
+        return tiny.random_model(max_position_embeddings=32, rope_scaling={"rope_type": "dynamic", "factor": 2.0})
+
+    prompts = [IDS[:length] for length in (50, 41, 40, 32, 28)]
+    with load_engine(tiny.save(tmp_path, fresh()), max_model_len=64) as engine:
+        assert engine.info.backend == "transformers"
+        settings = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": True}
+        responses = engine.infer([{"prompt_token_ids": ids} for ids in prompts], settings)
+        (whole,) = engine.infer([{"prompt_token_ids": IDS}], {"max_tokens": 0, "prompt_logprobs": 0})
+    at_once = fresh()(torch.tensor([IDS])).logits[0, :-1].log_softmax(-1)[range(59), IDS[1:]]
+    assert [token.logprob for token in whole.prompt_logprobs[1:]] == pytest.approx(at_once.tolist(), abs=1e-3)
+    for ids, response in zip(prompts, responses, strict=True):
+        settings = {"eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+        output = fresh().generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False, **settings)
+        expected = [logits.log_softmax(-1).max().item() for logits in output.logits]
+        assert [token.logprob for token in response.choices[0].logprobs.content] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("at_top", [False, True])

@@ -37,6 +37,7 @@ PUBLIC = {
         registered Background run_in_lane SMALL_TASK RepeatSeeds fresh_seed
         load_companions torch_dtype named_tensors unwrapped ImagePrompts PromptImage ControlTokens download
         PauseMode RunningRequests SleepLevel check_change
+        adapter_vocabulary with_adapter mapped_tensors
         LazyWeight lazy_weights base_model adapter_weights enforceable_schema schema_problem
         schema_of parse_answer whole_grammar arguments_schema with_arguments_as ThoughtSplitter merge_delta""",
     "framework.bodies": """

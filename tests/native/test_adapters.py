@@ -87,9 +87,7 @@ def test_the_digest_follows_the_content_and_not_the_place(tmp_path, model):
 @pytest.mark.parametrize(
     ("config", "change", "error", "named"),
     [
-        ({"use_dora": True}, None, UnsupportedError, "use_dora"),
-        ({"modules_to_save": ["lm_head"]}, None, UnsupportedError, "modules_to_save"),
-        ({"bias": "all"}, None, UnsupportedError, "bias='all'"),
+        ({"use_dora": True}, None, InvalidRequestError, "need .*lora_magnitude_vector"),
         ({"peft_type": "IA3"}, None, UnsupportedError, "IA3"),
         ({"init_lora_weights": "pissa"}, None, UnsupportedError, "pissa"),
         ({"alora_invocation_tokens": [5]}, None, UnsupportedError, "alora_invocation_tokens"),
@@ -145,4 +143,5 @@ def test_both_files_of_a_hub_id_come_from_one_commit(tmp_path, model, monkeypatc
     )
     architecture = architecture_of(model)
     assert read_adapter("owner/name", architecture).digest == read_adapter(commit, architecture).digest
-    assert asked == [("owner/name", None), ("owner/name", "c0ffee")]
+    assert asked[0] == ("owner/name", None)
+    assert set(asked[1:]) == {("owner/name", "c0ffee")}

@@ -27,14 +27,12 @@ class Entry:
     dtype: torch.dtype | str  # a name, where it cannot be read; float32 if it is quantised
     shape: tuple[int, ...]  # of its values
     part: tuple[int | slice, ...] = ()  # one expert's share, where the source holds all the experts
-    delta: LowRank | None = None  # of an adapter that is stored with the model
     stored_bits: float | None = None  # if it is quantised: for each weight, with its share of the scales
     transposed: bool = False  # `shape` ends in [inputs, outputs], whereas a QuantisedWeight is always the other way
 
     @property
     def quantised(self) -> bool:
-        """Whether it reaches the kernels so."""
-        return self.stored_bits is not None and self.delta is None
+        return self.stored_bits is not None
 
     def readable_dtype(self) -> torch.dtype:
         if isinstance(self.dtype, str):
@@ -45,7 +43,7 @@ class Entry:
         """Its values, as floating-point numbers."""
         if isinstance(tensor := self._stored(), QuantisedWeight):
             tensor = tensor.values().T if self.transposed else tensor.values()
-        return tensor if self.delta is None else _merged(tensor, self.delta)
+        return tensor
 
     def read_matrix(self) -> torch.Tensor | QuantisedWeight:
         return self._stored() if self.quantised else self.read()
@@ -61,7 +59,7 @@ class Entry:
 
     def shares_memory(self, other: "Entry") -> bool:
         if not (isinstance(self.source, torch.Tensor) and isinstance(other.source, torch.Tensor)):
-            return False
+            return callable(self.source) and self.source is other.source and self.part == other.part
         one, two = ((t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in (self.source, other.source))
         return one == two and self.part == other.part
 
@@ -77,14 +75,3 @@ def read_saved(file: Path, key: str) -> torch.Tensor:
     with safe_open(file, "pt") as tensors:
         tensor: torch.Tensor = tensors.get_tensor(key)
     return tensor
-
-
-def _merged(weight: torch.Tensor, delta: LowRank) -> torch.Tensor:
-    """float64 holds each term exactly and they are added in order, so every machine gets the same bits."""
-    merged, down = torch.empty(weight.shape), delta.down.double()
-    for rows, saved, up in zip(*(each.split(32) for each in (merged, weight, delta.up.double())), strict=True):
-        total = saved.to(torch.float64, copy=True)
-        for column, row in zip(up.T, down, strict=True):
-            total.addr_(column, row)
-        rows.copy_(total)
-    return merged

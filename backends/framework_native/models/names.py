@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# What DistributedDataParallel, torch.compile and activation checkpointing put into names.
-_WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|\b(_orig_mod|_checkpoint_wrapped_module)\.")
+# What DistributedDataParallel, PEFT, torch.compile and activation checkpointing put into names.
+_WRAPPERS = re.compile(r"^((module|_orig_mod|base_model\.model)\.)+|\b(_orig_mod|_checkpoint_wrapped_module)\.")
+# transformers saves a tower's tensors under other names than they have in memory, and in an adapter.
+_TOWER_LAYOUTS = re.compile(r"^model\.|vision_model\.")
+TOWER = "tower:"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +28,10 @@ class TensorNames:
         for pattern, replacement in self.renames:
             name = re.sub(pattern, replacement, name)
         return name.removeprefix(self.prefix)
+
+    def any_name(self, key: str) -> str:
+        """`own_name`, or for the vision side a name that starts with TOWER."""
+        return self.own_name(key) or TOWER + _TOWER_LAYOUTS.sub("", _WRAPPERS.sub("", key))
 
     def skips(self, own_name: str) -> bool:
         return own_name.endswith(self.buffers) or bool(self.unused and re.match(self.unused, own_name))

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from framework import UnsupportedError
 from framework_native.kernels.operations import Rope
 from framework_native.models.settings import Settings
 
@@ -43,9 +44,15 @@ def read_rope(
     scale = 1.0
 
     if kind == "linear":
-        frequencies = frequencies / parameters.take("factor")
+        frequencies = frequencies / (factor := parameters.take("factor"))
+        # Only when asked, since some configs give the scaled length already.
+        context = max(context, min(max_model_len or 0, int(context * factor)))
     elif kind == "dynamic":
-        parameters.take("factor")  # it acts only past `context`, which max_model_len cannot exceed
+        if parameters.take("factor") > 1 and (max_model_len or 0) > context:
+            raise UnsupportedError(
+                f"past {context} tokens, dynamic RoPE scaling rotates by the length of the text, so cached keys would "
+                "not repeat; the transformers backend runs it"
+            )
     elif kind == "llama3":
         frequencies = _llama3(parameters, frequencies, trained)
     elif kind == "yarn":

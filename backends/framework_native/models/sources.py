@@ -16,7 +16,7 @@ from framework.backend import (
     open_checkpoint,
     read_pooler,
 )
-from framework_native.models.adapter import read_adapter
+from framework_native.models.adapted import apply_adapter
 from framework_native.models.architecture import Architecture
 from framework_native.models.blocks.pooling_heads import PoolingHead
 from framework_native.models.families import describe, describe_config
@@ -44,19 +44,20 @@ def model_name(model: Any) -> str:
     return getattr(model, "name_or_path", "") or type(model).__name__
 
 
-def open_model(model: Any, options: NativeOptions) -> Source:
+def open_model(model: Any, options: NativeOptions, merge_adapter: bool = False) -> Source:
     if isinstance(model, str | os.PathLike):
         checkpoint = open_checkpoint(model, options)
         architecture = describe(checkpoint, options)
         if (pooler := read_pooler(checkpoint, options.pooling)) is None:
             checkpoint.require_language_model()
         architecture = with_pooling_head(architecture, pooler)
-        adapter = read_adapter(checkpoint.adapter, architecture) if checkpoint.adapter else None
         if checkpoint.gguf:
             weights = gguf_weights(checkpoint.name, checkpoint.gguf, architecture)
         else:
-            weights = WeightFiles(checkpoint, architecture, adapter)
-        return Source(checkpoint.name, architecture, weights, checkpoint, pooler=pooler)
+            weights = WeightFiles(checkpoint, architecture)
+        if checkpoint.adapter:
+            architecture = apply_adapter(checkpoint.adapter, weights, architecture, merge_adapter)
+        return Source(checkpoint.identity["model"], architecture, weights, checkpoint, pooler=pooler)
 
     module, name = base_model(model), model_name(model)
     if not (isinstance(module, torch.nn.Module) and hasattr(module, "config")):
@@ -72,14 +73,14 @@ def open_model(model: Any, options: NativeOptions) -> Source:
     return Source(name, architecture, _in_memory(name, model, architecture), module=module, pooler=pooler)
 
 
-def new_weights(given: Any, architecture: Architecture, options: NativeOptions) -> Weights:
+def new_weights(given: Any, architecture: Architecture, options: NativeOptions, merge_adapter: bool = True) -> Weights:
     """For `Runner.update_weights`. Tensors in memory are not copied, and must not change until that returns."""
     if not isinstance(given, str | os.PathLike | torch.nn.Module):
         return _in_memory("the new weights", given, architecture)
     if isinstance(architecture.head, PoolingHead):  # a model in memory does not say that it embeds
         options = options.model_copy(update={"pooling": "mean"})
     with explain_failures(model_name(given)):
-        source = open_model(given, options.model_copy(update={"revision": None}))
+        source = open_model(given, options.model_copy(update={"revision": None}), merge_adapter)
     if source.weights.quantised:
         raise UnsupportedError(f"update_weights takes float weights, and {source.name} is quantised; load it anew")
     if what := architecture.difference(source.architecture):

@@ -1,4 +1,4 @@
-"""A model's tensors under the decoder's names, from safetensors or from memory. None is copied before it is taken."""
+"""A model's tensors under the decoder's names, from files or from memory. None is copied before it is taken."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,12 +10,11 @@ from safetensors import safe_open
 
 from framework import InvalidRequestError, LoadError, UnsupportedError
 from framework.backend import Checkpoint
-from framework_native.models.adapter import Adapter
 from framework_native.models.architecture import Architecture
 from framework_native.models.entry import Entry, LowRank
 from framework_native.models.formats.choice import read_format, with_quantised
-from framework_native.models.linear import Linear
-from framework_native.models.names import Stacked, TensorNames
+from framework_native.models.names import TOWER, Stacked
+from framework_native.models.pickled import pickled_entries
 
 _SAVED_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -41,6 +40,22 @@ class Weights:
                 for own, part in _unstacked(entry, stacked[name]) if name in stacked else [(name, entry)]:
                     if (other := self.unread.setdefault(own, part)) is not part:
                         raise InvalidRequestError(f"the weights hold {own} twice: in {other.key} and in {entry.key}")
+        self.low_ranks: Mapping[str, LowRank] = {}  # of an adapter that is part of the model; every request has them
+        self._count(architecture)
+
+    def by_name(self, architecture: Architecture) -> dict[str, Entry]:
+        return self.unread | {architecture.names.any_name(entry.key): entry for entry in self._vision}
+
+    def replace_all(
+        self, entries: Mapping[str, Entry], low_ranks: Mapping[str, LowRank], architecture: Architecture
+    ) -> None:
+        """`entries` are named as `by_name` names them."""
+        self.unread = {name: entry for name, entry in entries.items() if not name.startswith(TOWER)}
+        self._vision = [entry for name, entry in entries.items() if name.startswith(TOWER)]
+        self.low_ranks = low_ranks
+        self._count(architecture)
+
+    def _count(self, architecture: Architecture) -> None:
         tied = [self.unread[name] for name in architecture.tied_tensors() if name in self.unread]
         repeated = tied[1] if len(tied) == 2 and tied[0].shares_memory(tied[1]) else None
         self._matrices = [
@@ -80,18 +95,13 @@ class Weights:
 
 
 class WeightFiles(Weights):
-    def __init__(self, checkpoint: Checkpoint, architecture: Architecture, adapter: Adapter | None) -> None:
-        if (stored := checkpoint.safetensors) is None:
-            if checkpoint.find("pytorch_model.bin.index.json") or checkpoint.find("pytorch_model.bin"):
-                raise UnsupportedError("it reads safetensors, and this model's weights are in PyTorch's own format")
+    def __init__(self, checkpoint: Checkpoint, architecture: Architecture) -> None:
+        if (stored := checkpoint.stored_weights) is None:
             raise LoadError(f"cannot load {checkpoint.name}: model.safetensors is missing")
         files = dict.fromkeys(stored.files.values())
         entries = [entry for file in files for entry in _saved_entries(file) if stored.files[entry.key] == file]
         if stored_as := read_format(checkpoint.raw_config):
             entries = with_quantised(entries, stored_as)
-        if adapter:
-            linears = architecture.adaptable_modules()
-            entries = [_adapted(entry, adapter, architecture.names, linears) for entry in entries]
         name = stored_as.name if stored_as and any(entry.stored_bits for entry in entries) else None
         super().__init__(checkpoint.name, entries, architecture, name)
         self.not_rounded = stored_as.not_rounded if stored_as else ()
@@ -106,18 +116,10 @@ def _unstacked(entry: Entry, stacked: Stacked) -> list[tuple[str, Entry]]:
     return [(name, replace(entry, shape=tuple(shapes[part].shape), part=part)) for name, part in stacked.parts.items()]
 
 
-def _adapted(entry: Entry, adapter: Adapter, names: TensorNames, linears: Mapping[str, Linear]) -> Entry:
-    """In float32, since 16 bits would round much of the change away."""
-    module, _, kind = (names.own_name(entry.key) or "").rpartition(".")
-    if kind != "weight" or (delta := adapter.modules.get(module)) is None:
-        return entry
-    entry.readable_dtype()
-    if linears[module].transposed:
-        delta = LowRank(delta.up.T, delta.down.T)
-    return replace(entry, dtype=torch.float32, delta=delta)
-
-
 def _saved_entries(file: Path) -> Iterator[Entry]:
+    if file.suffix != ".safetensors":
+        yield from pickled_entries(file)
+        return
     with safe_open(file, "pt") as tensors:
         for key in tensors.keys():  # noqa: SIM118 (it is not a dict)
             header = tensors.get_slice(key)

@@ -76,7 +76,7 @@ def _load_draft(target: Blueprint, tokenizer: Any, num_blocks: int, kernels: Hos
     settings = {"revision": None, "max_model_len": None, "num_blocks": num_blocks, "max_num_seqs": sequences}
     options = target.options.model_copy(update=settings)
     with explain_failures(f"the draft model {model_name(name)}"):
-        source = open_model(name, options)
+        source = open_model(name, options, merge_adapter=True)
         if source.pooler is not None:
             raise InvalidRequestError(f"the draft model {name} embeds or classifies text, and does not write it")
         if source.checkpoint is not None and source.checkpoint.tokenizer().get_vocab() != tokenizer.get_vocab():

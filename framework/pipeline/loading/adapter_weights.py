@@ -1,17 +1,19 @@
-"""An adapter in memory, in the form that PEFT saves."""
+"""An adapter from files or from memory, in the form that PEFT saves."""
 
 import math
+import os
 import re
 from typing import TYPE_CHECKING, Any
 
 from framework.contract.errors import InvalidRequestError, UnsupportedError
+from framework.pipeline.loading.adapter_files import ADAPTER_CONFIG, PEFT_PREFIX, AdapterFiles, open_adapter
+from framework.pipeline.loading.lazy_weight import LazyWeight
 from framework.pipeline.loading.named_tensors import base_model, lazy_weights, plain_name, unwrapped
 from framework.pipeline.loading.peft_models import adapter_settings
 
 if TYPE_CHECKING:
     import torch
 
-_PREFIX = "base_model.model."
 # In a model's state dict, an adapter's tensors have its name in theirs.
 _NAMED = re.compile(r"(.+\.(?:lora_\w+|modules_to_save|trainable_tokens_delta))\.([^.]+)((?:\.[\w.]+)?)")
 
@@ -19,8 +21,23 @@ _NAMED = re.compile(r"(.+\.(?:lora_\w+|modules_to_save|trainable_tokens_delta))\
 def adapter_weights(source: Any, config: Any = None) -> "tuple[dict[str, Any], dict[str, torch.Tensor]]":
     """What adapter_config.json and adapter_model.safetensors would hold, as copies on the CPU.
 
-    `source` is a PeftModel, whose active adapter is taken, or a state dict with its LoraConfig as `config`.
+    `source` is a folder, a hub id, a PeftModel whose active adapter is taken, or a state dict with its LoraConfig as
+    `config`.
     """
+    if isinstance(source, str | os.PathLike | AdapterFiles):
+        if config is not None:
+            raise InvalidRequestError(f"config goes with a state dict; a saved adapter has its {ADAPTER_CONFIG}")
+        files = source if isinstance(source, AdapterFiles) else open_adapter(source)
+        settings, tensors = files.settings, files.tensors()
+    else:
+        settings, tensors = _in_memory(source, config)
+    for key, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise InvalidRequestError(f"the adapter's tensor {key} holds NaN or infinity")
+    return settings, tensors
+
+
+def _in_memory(source: Any, config: Any) -> "tuple[dict[str, Any], dict[str, torch.Tensor]]":
     import torch
 
     if isinstance(source, torch.nn.Module):
@@ -42,10 +59,13 @@ def adapter_weights(source: Any, config: Any = None) -> "tuple[dict[str, Any], d
             raise InvalidRequestError(f"the state dict has the adapters {', '.join(sorted(names))}; give one's tensors")
         own = [(match[1] + match[3], each) for match, each in named if match[2] == (wanted or min(names))]
         chosen = {name.replace(".modules_to_save", ""): each for name, each in own}
+        chosen |= _trained_biases(settings.get("bias"), weights, chosen)
     else:
         chosen = {plain_name(each.name): each for each in weights}
     tensors = {
-        _PREFIX + name.removeprefix("module.").removeprefix(_PREFIX): each.read().to("cpu", copy=True).contiguous()
+        PEFT_PREFIX + name.removeprefix("module.").removeprefix(PEFT_PREFIX): each.read()
+        .to("cpu", copy=True)
+        .contiguous()
         for name, each in chosen.items()
     }
     if wanted is not None:
@@ -53,10 +73,19 @@ def adapter_weights(source: Any, config: Any = None) -> "tuple[dict[str, Any], d
     return settings, tensors
 
 
+def _trained_biases(mode: str | None, weights: list[LazyWeight], own: dict[str, LazyWeight]) -> dict[str, LazyWeight]:
+    """These are the base's own tensors, so they lack the adapter's name."""
+    biases = {name: each for each in weights if (name := plain_name(each.name)).endswith(".bias")}
+    if mode == "lora_only":
+        return {name: each for name, each in biases.items() if name.replace("base_layer.bias", "lora_A.weight") in own}
+    return {name: each for name, each in biases.items() if mode == "all" and not _NAMED.fullmatch(name)}
+
+
 def _apply_scales(model: Any, adapter: str, is_rslora: bool, tensors: "dict[str, torch.Tensor]") -> None:
     """PEFT's `set_scale` and `rescale_adapter_scale` change the layers and not the config, so B takes the factor."""
     for path, layer in model.named_modules():
-        if (name := f"{_PREFIX}{plain_name(path)}.lora_B.weight") in tensors:
+        names = (f"{PEFT_PREFIX}{plain_name(path)}.{up}" for up in ("lora_B.weight", "lora_B.bias", "lora_embedding_B"))
+        for name in filter(tensors.__contains__, names):
             rank = layer.r[adapter]
             configured = layer.lora_alpha[adapter] / (math.sqrt(rank) if is_rslora else rank)
             if layer.scaling[adapter] != configured:

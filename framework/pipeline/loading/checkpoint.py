@@ -3,16 +3,16 @@
 import functools
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 from framework.contract.errors import InvalidRequestError, LoadError, UnsupportedError
 from framework.contract.options import LocalOptions
+from framework.pipeline.loading.adapter_files import ADAPTER_CONFIG, AdapterFiles
 from framework.pipeline.loading.failures import explain_failures
 from framework.pipeline.loading.files import ModelFiles
 from framework.pipeline.loading.gguf.tensor import GgufWeights
 from framework.pipeline.loading.rope_config import with_one_rope
-from framework.pipeline.loading.stored_weights import StoredWeights, find_safetensors, require_one_adapter
+from framework.pipeline.loading.stored_weights import StoredWeights, find_pickled, find_safetensors
 from framework.pipeline.loading.tokenizers import given_tokenizer, load_tokenizer
 
 _OTHER_HEADS = re.compile(r"Classification|QuestionAnswering|MultipleChoice|Reward|Retrieval|Ranking|Embedding")
@@ -42,17 +42,19 @@ class Checkpoint(ModelFiles):
         return find_safetensors(self, self.raw_config.get("transformers_weights"))
 
     @functools.cached_property
-    def adapter(self) -> Path | None:
-        """The folder of a PEFT adapter that is stored with the weights, and so is part of the model."""
-        if (settings := self.find_rare("adapter_config.json")) is None:
-            return None
-        if not self.find("adapter_model.safetensors") and not self.find("adapter_model.bin"):
-            raise LoadError(
-                f"cannot load {self.name}: it has adapter_config.json without adapter_model.safetensors; "
-                "delete the first if the adapter was merged"
-            )
-        require_one_adapter(self)
-        return settings.parent
+    def stored_weights(self) -> StoredWeights | None:
+        """Safetensors, or else PyTorch's own format."""
+        return self.safetensors or find_pickled(self)
+
+    @functools.cached_property
+    def adapter(self) -> AdapterFiles | None:
+        """A PEFT adapter that is part of the model."""
+        return AdapterFiles(self.name, self.revision) if self.find_rare(ADAPTER_CONFIG) else None
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The fields of `info` that say which model runs."""
+        return {"model": self.name, "revision": self.revision}
 
     def require_language_model(self) -> None:
         """With tied embeddings a classifier has every tensor of a language model, and would write nonsense."""

@@ -1,14 +1,15 @@
 """Loading a checkpoint into a transformers model, with no weight made up or left out."""
 
-import importlib.util
 import re
 from collections.abc import Iterable
 from typing import Any
 
-from framework.contract.errors import LoadError, UnsupportedError
+from framework.contract.errors import LoadError
+from framework.pipeline.loading.adapter_files import PEFT_PREFIX
+from framework.pipeline.loading.adapter_weights import adapter_weights
 from framework.pipeline.loading.checkpoint import Checkpoint
 from framework.pipeline.loading.failures import explain_failures
-from framework.pipeline.loading.stored_weights import find_pickled
+from framework.pipeline.loading.peft_loading import as_part_of, require_peft
 
 _WEIGHT = re.compile(r".*(\.weight|_?proj\.bias|\.weight_scale\w*)")
 
@@ -16,10 +17,10 @@ _WEIGHT = re.compile(r".*(\.weight|_?proj\.bias|\.weight_scale\w*)")
 def load_pretrained(checkpoint: Checkpoint, auto_class: Any, **settings: Any) -> Any:
     """`auto_class.from_pretrained(**settings)`, but of the model that the checkpoint's files describe."""
     with explain_failures(checkpoint.name):
-        stored, adapter = checkpoint.safetensors, checkpoint.adapter
-        stored = stored or (find_pickled(checkpoint) if adapter else None)
-        if adapter and not importlib.util.find_spec("peft"):
-            raise UnsupportedError(f"{checkpoint.name} has an adapter, and applying it here needs pip install peft")
+        stored, adapter = checkpoint.stored_weights, checkpoint.adapter
+        if adapter:
+            require_peft()
+        recipe, trained = adapter_weights(adapter) if adapter else ({}, {})
         config = checkpoint.config()
         if checkpoint.gguf:  # transformers' own reader drops settings, such as RoPE's scaling
             from framework.pipeline.loading.gguf.state_dict import widened_state_dict
@@ -27,23 +28,20 @@ def load_pretrained(checkpoint: Checkpoint, auto_class: Any, **settings: Any) ->
             state = widened_state_dict(checkpoint.name, checkpoint.gguf, config, settings.get("dtype", config.dtype))
             auto_class = _model_class(auto_class, config, False)
             source = {"pretrained_model_name_or_path": None, "state_dict": state}
-        elif stored and (adapter or stored.stray):
-            # Given files, transformers would read the stray tensor, or fetch another base for the adapter.
+        elif stored and (stored.stray or stored.is_wrapped or (adapter and adapter.name == checkpoint.name)):
+            # Given files, transformers would read a stray tensor, miss wrapped names, or fetch an adapter's base.
             auto_class = _model_class(auto_class, config, checkpoint.source["trust_remote_code"])
             source = {"pretrained_model_name_or_path": None, "state_dict": dict(stored.tensors())}
         else:
             source = checkpoint.source
         model, report = auto_class.from_pretrained(**source, **settings, config=config, output_loading_info=True)
-        if report["missing_keys"]:  # transformers has filled them with random numbers
-            lacking = min(report["missing_keys"])
+        # transformers has filled these with random numbers. An adapter may bring a head of its own.
+        if missing := [key for key in report["missing_keys"] if PEFT_PREFIX + key not in trained]:
+            lacking = min(missing)
             raise LoadError(f"cannot load {checkpoint.name} as a {type(model).__name__}: its weights lack {lacking}")
         if unused := _unused_in_layers(model, report["unexpected_keys"]):
             raise LoadError(f"cannot load {checkpoint.name}: config.json has no place for its tensor {min(unused)}")
-        if stored and adapter:
-            import peft
-
-            model = peft.PeftModel.from_pretrained(model, str(adapter)).merge_and_unload(safe_merge=True)
-        return model.eval()
+        return (as_part_of(model, recipe, trained) if adapter else model).eval()
 
 
 def _model_class(auto_class: Any, config: Any, trust_remote_code: bool) -> Any:

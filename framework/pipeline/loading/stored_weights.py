@@ -1,7 +1,9 @@
 """Which file holds each of a checkpoint's tensors. Saving into a used folder can leave an older model beside it."""
 
 import functools
+import pickle
 import re
+import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +18,8 @@ if TYPE_CHECKING:
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-_WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")  # DDP's and torch.compile's, which a saved state dict keeps
+# DDP's, PEFT's and torch.compile's, which a saved state dict keeps.
+_WRAPPERS = re.compile(r"^((module|_orig_mod|base_model\.model)\.)+|\b(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,15 @@ class StoredWeights:
     files: Mapping[str, Path]  # by the tensor's name
     stray: str | None = None  # a tensor that is also in another shard than the index names
 
+    @property
+    def is_wrapped(self) -> bool:
+        return any(map(_WRAPPERS.search, self.files))
+
     def tensors(self) -> Iterator[tuple[str, "torch.Tensor"]]:
+        """Under the model's own names."""
         for file in dict.fromkeys(self.files.values()):
-            yield from ((key, tensor) for key, tensor in _mapped(file).items() if self.files[key] == file)
+            held = mapped_tensors(file).items()
+            yield from ((_WRAPPERS.sub("", key), tensor) for key, tensor in held if self.files[key] == file)
 
 
 def find_safetensors(model: ModelFiles, named: str | None) -> StoredWeights | None:
@@ -99,21 +108,31 @@ def _keys(model: ModelFiles, file: Path) -> list[str]:
 
     open_file: Any = safetensors.safe_open
     with explain_failures(f"{file.name} of {model.name}"):
-        return list(open_file(file, "numpy").keys() if file.suffix == ".safetensors" else _mapped(file))
+        return list(open_file(file, "numpy").keys() if file.suffix == ".safetensors" else mapped_tensors(file))
 
 
-def _mapped(file: Path) -> "dict[str, torch.Tensor]":
-    from transformers.modeling_utils import load_state_dict
+def mapped_tensors(file: Path) -> "dict[str, torch.Tensor]":
+    """Views of the file. PyTorch's own format is loaded as weights only, so nothing in it is run."""
+    import torch
+    from safetensors.torch import load_file
 
-    return dict(load_state_dict(str(file), weights_only=True))
+    if file.suffix == ".safetensors":
+        return load_file(file)
+    try:
+        tensors = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except pickle.UnpicklingError:  # whose advice is to run the file's code
+        raise ValueError("it is damaged, or holds objects other than tensors, which are never loaded") from None
+    if not (isinstance(tensors, dict) and all(isinstance(each, torch.Tensor) for each in tensors.values())):
+        raise ValueError("it is not a state dict of names and tensors")
+    return dict(tensors)
 
 
 def _require_same(model: ModelFiles, one: StoredWeights, other: StoredWeights) -> None:
     """Times of change do not survive a copy or a download, so they cannot say which was saved last."""
-    mapped = functools.lru_cache(maxsize=2)(_mapped)
+    mapped = functools.lru_cache(maxsize=2)(mapped_tensors)
     names = {_WRAPPERS.sub("", key): key for key in other.files}
     for key, tensor in one.tensors():
-        name = names.get(_WRAPPERS.sub("", key))
+        name = names.get(key)
         if name and not _same_values(tensor, mapped(other.files[name])[name]):
             raise LoadError(
                 f"cannot load {model.name}: {one.name} and {other.name} are two models, which differ in {key}; "
