@@ -9,7 +9,7 @@ from typing import Any
 
 import gguf
 
-from framework.contract.errors import LoadError, UnsupportedError
+from framework.contract.errors import InferError, LoadError, UnsupportedError
 from framework.contract.options import LocalOptions
 from framework.pipeline.loading.checkpoint import Checkpoint
 from framework.pipeline.loading.failures import explain_failures
@@ -40,20 +40,12 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, model: str | os.PathLike[str], location: GgufLocation, options: LocalOptions) -> None:
         self.name, self.revision, self.folder, self._options = os.fspath(model), location.revision, None, options
         with explain_failures(self.name):
-            header = read_header(location.paths)
-            self._metadata, self._vocabulary = header.metadata, GgufVocabulary(header.metadata)
-            architecture = self._architecture(header)
-            translation = Translation(architecture, header)
-            if translation.take("pooling_type", 0):
-                raise UnsupportedError(f"it runs GGUF files that write text, and {self.name} embeds or ranks it")
-            FAMILIES[architecture](translation)
-            self.gguf = GgufWeights(translation.finish(), _quantization(header))
-            if len(self._vocabulary) not in (0, rows := translation.config["vocab_size"]):
-                raise ValueError(f"it has {len(self._vocabulary)} tokens, and embeddings for {rows}")
-        largest = max(header.tensors.values(), key=lambda tensor: tensor.size)
-        dtype = "float32" if self.gguf.quantization else str(largest.dtype).removeprefix("torch.")
-        ids = {f"{role}_token_id": self._vocabulary.ids.get(role) for role in ("bos", "eos", "pad")}
-        self.raw_config = translation.config | ids | {"dtype": dtype}
+            try:
+                self._read(read_header(location.paths))
+            except InferError:
+                raise
+            except ValueError as error:
+                raise LoadError(f"cannot load {self.name}: {error}") from error
 
     @property
     def source(self) -> dict[str, Any]:
@@ -84,6 +76,20 @@ class GgufCheckpoint(Checkpoint):
 
     def _find(self, filename: str, is_rare: bool) -> Path | None:
         return None
+
+    def _read(self, header: Header) -> None:
+        self._metadata, self._vocabulary = header.metadata, GgufVocabulary(header.metadata)
+        translation = Translation(self._architecture(header), header)
+        if translation.take("pooling_type", 0):
+            raise UnsupportedError(f"it runs GGUF files that write text, and {self.name} embeds or ranks it")
+        FAMILIES[translation.architecture](translation)
+        self.gguf = GgufWeights(translation.finish(), _quantization(header))
+        if len(self._vocabulary) not in (0, rows := translation.config["vocab_size"]):
+            raise ValueError(f"it has {len(self._vocabulary)} tokens, and embeddings for {rows}")
+        largest = max(header.tensors.values(), key=lambda tensor: tensor.size)
+        dtype = "float32" if self.gguf.quantization else str(largest.dtype).removeprefix("torch.")
+        ids = {f"{role}_token_id": self._vocabulary.ids.get(role) for role in ("bos", "eos", "pad")}
+        self.raw_config = translation.config | ids | {"dtype": dtype}
 
     def _architecture(self, header: Header) -> str:
         architecture = header.metadata.get("general.architecture")

@@ -111,6 +111,9 @@ def qwen35(model: Translation, model_type: str = "qwen3_5_text") -> None:
     keys = 2 * key_heads * key_dim  # with the queries
     if keys + values != model.shape("ssm_conv1d")[0] or values % heads:
         raise ValueError("its recurrent layers' tensors are not those of its metadata")
+    head_dim, attending = model.config["head_dim"], [layer for layer, each in enumerate(recurs) if not each]
+    queries, kv = (model.config[f"num_{each}_heads"] * head_dim for each in ("attention", "key_value"))
+    model.unfuse("attn_qkv", {"attn_q": 2 * queries, "attn_k": kv, "attn_v": kv}, attending)  # with their gates
     model.unfuse("attn_qkv_gate", {"attn_qkv": keys + values, "attn_gate": values})
     model.unfuse("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
     if heads != key_heads:  # the heads that share keys are stored apart, and not one after another
@@ -289,7 +292,6 @@ def lfm2(model: Translation) -> None:
         "layer_types": ["full_attention" if each else "conv" for each in kv_heads],
         "norm_eps": model.config.pop("rms_norm_eps"),
         "conv_L_cache": model.count("shortconv.l_cache"),
-        "conv_bias": model.has_bias(r"shortconv\.conv"),
         "block_auto_adjust_ff_dim": False,
     }
     model.reshape(r"shortconv\.conv", lambda shape: (shape[0], 1, shape[-1]))

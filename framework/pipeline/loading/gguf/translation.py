@@ -1,7 +1,7 @@
 """Works back from what llama.cpp's converter wrote to the config and tensors that transformers had saved."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -109,9 +109,11 @@ class Translation:
         for name, tensor in self.of_kind(kind, "weight").items():
             self.tensors[name] = replace(tensor, stored_shape=shape(tensor.stored_shape))
 
-    def unfuse(self, kind: str, parts: Mapping[str, int]) -> None:
+    def unfuse(self, kind: str, parts: Mapping[str, int], layers: Container[int] | None = None) -> None:
         """`parts` has each one's kind and number of rows."""
         for name, tensor in self.of_kind(kind).items():
+            if layers is not None and int(name.split(".")[1]) not in layers:
+                continue
             del self.tensors[name]
             for part, rows in zip(parts, tensor.split(*parts.values()), strict=True):
                 self.tensors[name.replace(kind, part)] = rows
