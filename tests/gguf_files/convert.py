@@ -27,7 +27,12 @@ _EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size":
 _SHARED = _EXPERTS | {"shared_expert_intermediate_size": 64}
 _GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 20}
 _DELTA = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
-_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 8, "linear_value_head_dim": 16}
+_DELTA |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
 _OTHERS = attention_families.SETTINGS
 _FUSED = {"fuse_qkv": True, "fuse_gate_up_exps": True}
 
@@ -35,10 +40,15 @@ _FUSED = {"fuse_qkv": True, "fuse_gate_up_exps": True}
 SETTINGS = {
     "llama": {"attention_bias": True, "mlp_bias": True, "head_dim": 16},
     "llama with Llama 3's RoPE": {"rope_parameters": _LLAMA3, "tie_word_embeddings": True},
-    "llama fused": {"attention_bias": True, "rope_parameters": {"rope_type": "linear", "rope_theta": 50.0, "factor": 2.0}},
+    "llama fused": {
+        "attention_bias": True,
+        "rope_parameters": {"rope_type": "linear", "rope_theta": 50.0, "factor": 2.0},
+    },
     "mistral": {"sliding_window": None},
     "mixtral": {"num_local_experts": 3},
-    "ministral3": {"rope_parameters": _OTHERS["ministral3"]["rope_parameters"] | {"mscale": 1.0, "mscale_all_dim": 0.8}},
+    "ministral3": {
+        "rope_parameters": _OTHERS["ministral3"]["rope_parameters"] | {"mscale": 1.0, "mscale_all_dim": 0.8}
+    },
     "smollm3": {"num_hidden_layers": 4},
     "granite": _OTHERS["granite"],
     "qwen2": {"rope_parameters": _YARN | {"attention_factor": 1.5}},

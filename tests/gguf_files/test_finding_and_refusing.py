@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import converted
 import gguf
-import httpx
 import huggingface_hub
 import numpy as np
 import pytest
@@ -74,7 +73,7 @@ def test_a_file_needs_no_suffix_and_has_no_revision(file):
 @pytest.mark.parametrize("name", ["absent.gguf", "models/absent.gguf", "here/sub/absent.gguf", "/no/such/absent.gguf"])
 def test_a_missing_file_is_not_sought_on_the_hub(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(huggingface_hub.file_download, "hf_hub_download")
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
     (tmp_path / "here" / "sub").mkdir(parents=True)
     assert_refused(name, "no such file")
 
@@ -110,7 +109,9 @@ def hub(tmp_path, monkeypatch):
 
     def download(repo, filename, revision):
         if not (hub.snapshot / filename).exists():
-            raise RemoteEntryNotFoundError("absent", response=httpx.Response(404, request=httpx.Request("GET", "/")))
+            raise RemoteEntryNotFoundError(
+                "absent", response=SimpleNamespace(status_code=404, headers={}, request=None)
+            )
         hub.downloaded.add(filename)
         return hub.snapshot / filename
 

@@ -76,7 +76,7 @@ class ModelFiles:
 
         with explain_failures(self.name):
             try:
-                return Path(hf_hub_download(self.name, anchor, revision=self.revision)).parent.name
+                return Path(hf_hub_download(self.name, anchor, revision=self.revision)).parents[anchor.count("/")].name
             except Exception as error:
                 if is_disk_full(error) or isinstance(error, PermissionError):
                     raise
@@ -87,14 +87,15 @@ class ModelFiles:
 
 def list_hub_files(repository: str, revision: str | None) -> list[str]:
     """Where the hub gives no answer at all, those in the cache."""
-    from huggingface_hub import list_repo_files, scan_cache_dir
+    from huggingface_hub import constants, list_repo_files, scan_cache_dir
 
     try:
         return list(list_repo_files(repository, revision=revision))
     except Exception as error:
         if _status(error) is None:
             with contextlib.suppress(Exception):
-                commits = next(each.revisions for each in scan_cache_dir().repos if each.repo_id == repository)
+                cached = scan_cache_dir(constants.HF_HUB_CACHE).repos
+                commits = next(each.revisions for each in cached if each.repo_id == repository)
                 commit = next(each for each in commits if (revision or "main") in (each.commit_hash, *each.refs))
                 return [file.file_path.relative_to(commit.snapshot_path).as_posix() for file in commit.files]
         raise _not_on_hub(repository, revision, error) from error
