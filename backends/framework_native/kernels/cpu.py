@@ -1,17 +1,18 @@
 """The compiled CPU kernels. After loading, a step calls no torch operator, whose threads would fight ours."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
-import numpy.typing as npt
 import torch
 
 from framework.backend import Token
 from framework.sampling import Draw
-from framework_native.kernels import _cpu
+from framework_native.kernels import _cpu, cpu_quantised
+from framework_native.kernels.cpu_quantised import bits_of, storage_of
 from framework_native.kernels.hooks import HostHooks
 from framework_native.kernels.inline import LOGIT_ROWS, InlineRunner
+from framework_native.kernels.quantised import QuantisedWeight
 from framework_native.kernels.recorder import Recorder, Value
 from framework_native.kernels.runner import Model, Routes
 from framework_native.kernels.weights import INT8_BLOCK, LoraDelta, Part, Weight
@@ -25,13 +26,8 @@ def _floats(tensor: torch.Tensor | None) -> list[float]:
     return [] if tensor is None else tensor.tolist()
 
 
-def _bits(tensor: torch.Tensor, dtype: torch.dtype) -> npt.NDArray[Any]:
-    """NumPy has no bfloat16."""
-    return tensor.to("cpu", dtype).view(torch.int32 if dtype == torch.float32 else torch.int16).numpy()
-
-
-def _storage(dtype: torch.dtype) -> _cpu.Storage:
-    return _cpu.Storage[str(dtype).removeprefix("torch.")]
+def _layout_of(part: Part) -> Hashable:
+    return cpu_quantised.scheme_of(part) if isinstance(part, QuantisedWeight) else None
 
 
 def _dtype_of(matrix: _cpu.Matrix) -> torch.dtype:
@@ -41,6 +37,7 @@ def _dtype_of(matrix: _cpu.Matrix) -> torch.dtype:
 
 class CpuKernels:
     batch_invariant = True
+    keeps_packed = True
 
     def __init__(self, name: str, dtype: torch.dtype, threads: int, int8: bool = False) -> None:
         self.name = name
@@ -56,10 +53,20 @@ class CpuKernels:
         return dtype if self._int8 or self.dtype == torch.float32 else self.dtype
 
     def matrix(self, parts: Sequence[Part], bias: torch.Tensor | None = None, gated: bool = False) -> _cpu.Matrix:
+        pieces = [list(alike) for _, alike in itertools.groupby(parts, _layout_of)]
+        if len(pieces) == 1:
+            return self._piece(parts, _floats(bias), gated)
+        return self._runtime.join([self._piece(piece, [], False) for piece in pieces], gated, _floats(bias))
+
+    def _piece(self, parts: Sequence[Part], bias: list[float], gated: bool) -> _cpu.Matrix:
+        quantised = [part for part in parts if isinstance(part, QuantisedWeight)]
+        if quantised and quantised[0].has_whole_lines:
+            return cpu_quantised.pack(self._runtime, quantised, bias, gated)
         values = [part.values() for part in parts]
-        dtype = self._packed_from(functools.reduce(torch.promote_types, (each.dtype for each in values)))
-        arrays = [_bits(each, dtype) for each in values]
-        return self._runtime.matrix(arrays, _storage(dtype), gated, _floats(bias))
+        dtype = functools.reduce(torch.promote_types, (each.dtype for each in values))
+        dtype = dtype if quantised else self._packed_from(dtype)
+        arrays = [bits_of(each.to(dtype)) for each in values]
+        return self._runtime.matrix(arrays, storage_of(dtype), gated, bias, bool(quantised))
 
     def stack(self, matrices: Sequence[_cpu.Matrix]) -> Sequence[_cpu.Matrix]:
         return matrices
@@ -84,7 +91,7 @@ class CpuKernels:
         if self.growth(matrix, _DTYPES[part.format]):
             self._runtime.widen(matrix)
         dtype = _DTYPES[part.format] if self._int8 else _dtype_of(matrix)
-        self._runtime.write_weights(matrix, first, _bits(part.data, dtype), _storage(dtype))
+        self._runtime.write_weights(matrix, first, bits_of(part.data.to(dtype)), storage_of(dtype))
 
     def write_bias(self, matrix: _cpu.Matrix, first: int, part: torch.Tensor) -> None:
         self._runtime.write_bias(matrix, first, _floats(part))

@@ -10,6 +10,7 @@ from torch import Tensor
 # What a code stands for: itself, the FP8 number with its bits, or its entry in a table of 16 float32 values.
 Levels: TypeAlias = Literal["integer", "e4m3"] | tuple[float, ...]
 
+LINE = 16  # inputs whose codes the CPU kernels pack together
 SUPERGROUP = 256  # inputs that share an outer factor
 
 
@@ -50,6 +51,25 @@ class QuantisedWeight:
     @property
     def inputs(self) -> int:
         return self.codes.shape[1]
+
+    @property
+    def has_whole_lines(self) -> bool:
+        """Whether the CPU kernels can keep it packed. They widen it to float32 if not."""
+        return self.group_size % LINE == 0 or self.group_size >= self.inputs
+
+    @property
+    def unit(self) -> float:
+        """A power of two of which every level is a multiple that fits 8 bits, for integer dot products; else 0."""
+        if self.levels == "e4m3" or not self.has_whole_lines:
+            return 0
+        if self.levels == "integer":
+            return 1
+        fitting = (
+            unit
+            for unit in (2.0**-power for power in range(8))
+            if all(level % unit == 0 and abs(level) < 128 * unit for level in self.levels)
+        )
+        return next(fitting, 0)
 
     def rows(self, index: slice | Tensor) -> "QuantisedWeight":
         def pick(tensor: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 add_library(kernels STATIC
   adapter.cpp arena.cpp attention.cpp attention_work.cpp cpu.cpp experts.cpp matrix.cpp program.cpp recurrence.cpp
   runtime.cpp sampler.cpp short_conv.cpp thread_pool.cpp weight_blocks.cpp
-  program_rows.cpp)
+  program_rows.cpp quantised_matrix.cpp)
 find_package(Threads REQUIRED)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 target_include_directories(kernels PUBLIC .)
@@ -16,7 +16,7 @@ endfunction()
 exact_arithmetic(kernels)
 
 function(add_instruction_set name)
-  add_library(kernels_${name} OBJECT vector/kernels.cpp)
+  add_library(kernels_${name} OBJECT vector/kernels.cpp vector/quantised.cpp)
   exact_arithmetic(kernels_${name})
   target_compile_definitions(kernels_${name} PRIVATE ISA_NAME=${name} ISA_HEADER="${name}.h")
   # GCC's expression replacement moves multiply-adds away from their loads, and runs out of registers.

@@ -79,12 +79,11 @@ void multiply(Runtime& runtime, const std::vector<const Matrix*>& matrices, cons
     Index first, rows;
   };
   const Matrix& any = *matrices[0];
-  const Index most_rows = reserve_band(runtime, any);
   std::vector<Job> jobs;
   for (size_t expert = 0; expert < matrices.size(); expert++) {
     const Index begin = starts[expert], end = starts[expert + 1];
     if (begin == end) continue;
-    const Index height = band_height(runtime.isa, end - begin, most_rows);
+    const Index height = band_height(runtime.isa, end - begin, reserve_band(runtime, *matrices[expert]));
     for (Index first = begin; first < end; first += height) {
       jobs.push_back({matrices[expert], first, std::min(height, end - first)});
     }
@@ -93,7 +92,7 @@ void multiply(Runtime& runtime, const std::vector<const Matrix*>& matrices, cons
   std::vector<Staged> staged(runtime.pool.size());
   runtime.pool.for_each(jobs.size() * strips, [&](Index item, int thread) {
     const Job& job = jobs[item / strips];
-    const Band band = {runtime.scratch(thread), job.rows, any.padded_inputs, runtime.precision};
+    const Band band = {runtime.scratch(thread), job.rows, job.matrix};
     if (std::exchange(staged[thread].first_row, job.first) != job.first) {
       runtime.isa.fill_band(band, input[job.first], input.stride, input.width, {});
     }

@@ -30,7 +30,8 @@ constexpr Index kWeightsAhead = 8 << 10;
 // A row of span scores has room for one vector stored from its last position.
 constexpr Index kScoreStride = kSpan + 16;
 
-enum class Storage { f32, f16, bf16, int8 };
+// int8 is floats that were rounded to 8 bits here. It is laid out like a checkpoint's quantised weights.
+enum class Storage { f32, f16, bf16, int8, quantised, mixed };
 enum class Activation { none, silu, gelu_tanh, relu, relu2, gelu, clamped_swiglu };
 
 // How a matmul sees its input: as it is, rounded to bf16 but kept as float, packed for bf16 dot products, or rounded
@@ -45,10 +46,10 @@ struct Norm {
   Index width = 0;
 };
 
+struct Quantisation;  // in quantised_layout.h
+
 // Weights in panels two vectors wide. A panel lists its columns input by input;
 // bf16 keeps two consecutive inputs in each 32-bit word. A gated panel is one vector of gate and one of up.
-//
-// An int8 block keeps four inputs in each word, and ends in one vector of bf16 scales: a column's in each half word.
 //
 // A bf16 matrix is compact: exact, in 12 bits. The high bytes in a block, which are a sign and most of an exponent,
 // seldom take more than 16 values. So four vectors become two of low bytes and one of 4-bit codes into the block's
@@ -62,6 +63,12 @@ struct Matrix {
   Index panels = 0, panel_bytes = 0, block_bytes = 0;
   bool gated = false;
   Index number = 0;  // among its runtime's matrices
+  Precision precision = Precision::f32;
+  Index row_words = 0;                         // the room that a row of its inputs has in a band, in floats
+  const Quantisation* quantisation = nullptr;  // null unless int8 or quantised
+  // If mixed, the matrices whose outputs follow one another in it. `data` and `panel_bytes` then only guide prefetches.
+  const Matrix* const* pieces = nullptr;
+  Index piece_count = 0;
 };
 
 // An adapter adds (input x down) x up to a matmul. `down` is kept in blocks of [inputs][kRankBlock].
@@ -84,9 +91,9 @@ struct AdaptedRows {
 
 // Some rows of input, normed and laid out for the tiles that will multiply them.
 struct Band {
-  float* data;  // room for rows + 1 + lanes rows of padded_inputs floats: the rows, a normed one, a restored panel
-  Index rows, padded_inputs;
-  Precision precision;
+  float* data;  // room for rows + 1 + lanes rows of its matrix: the rows, a normed one, a restored panel
+  Index rows;
+  const Matrix* matrix;
 };
 
 // A band times one strip (two neighbouring panels) of a matrix, or one of its panels.

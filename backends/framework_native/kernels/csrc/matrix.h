@@ -1,6 +1,7 @@
 // Packing weights into panels, and reading them back.
 #pragma once
 
+#include "quantised_matrix.h"
 #include "runtime.h"
 
 namespace infer {
@@ -14,8 +15,15 @@ struct MatrixPart {
 
 // The parts' outputs follow one another. A gated matrix has two parts of one size: the gate, then up.
 // `bias` is empty, or has a value for each output of each part.
+// With `is_exact`, float32 parts are kept as they are, whatever the runtime rounds other weights to.
 Matrix& pack_matrix(Runtime& runtime, const std::vector<MatrixPart>& parts, Index inputs, bool gated,
-                    const std::vector<float>& bias);
+                    const std::vector<float>& bias, bool is_exact = false);
+// The same for parts that store their factors alike.
+Matrix& pack_quantised(Runtime& runtime, const Scheme& scheme, const std::vector<QuantisedPart>& parts, Index inputs,
+                       bool gated, const std::vector<float>& bias);
+// The same for parts that are matrices already, with no gate or bias. Each keeps its own layout and precision.
+Matrix& join_matrices(Runtime& runtime, const std::vector<const Matrix*>& pieces, bool gated,
+                      const std::vector<float>& bias);
 
 // These replace the outputs from `first` on, counted over all the parts.
 void write_weights(Runtime& runtime, const Matrix& matrix, Index first, const MatrixPart& part);

@@ -12,6 +12,7 @@
 #include "cpu.h"
 #include "matrix.h"
 #include "program.h"
+#include "quantised_binding.h"
 #include "sampler_binding.h"
 
 namespace nb = nanobind;
@@ -33,12 +34,12 @@ MatrixPart part_of(const Tensor& tensor, Index inputs, Storage storage) {
 }
 
 Matrix& make_matrix(Runtime& runtime, const std::vector<Tensor>& tensors, Storage storage, bool gated,
-                    const Floats& bias) {
+                    const Floats& bias, bool is_exact) {
   require(!tensors.empty(), "a matrix needs weights");
   std::vector<MatrixPart> parts;
   for (const Tensor& tensor : tensors) parts.push_back(part_of(tensor, tensors[0].shape(1), storage));
   const nb::gil_scoped_release unlocked;
-  return pack_matrix(runtime, parts, tensors[0].shape(1), gated, bias);
+  return pack_matrix(runtime, parts, tensors[0].shape(1), gated, bias, is_exact);
 }
 
 void write_norm(const Norm& norm, const Floats& values, bool is_bias) {
@@ -97,7 +98,17 @@ NB_MODULE(_cpu, module) {
       .value("float32", Storage::f32)
       .value("float16", Storage::f16)
       .value("bfloat16", Storage::bf16)
-      .value("int8", Storage::int8);
+      .value("int8", Storage::int8)
+      .value("quantised", Storage::quantised)
+      .value("mixed", Storage::mixed);
+  nb::enum_<Codes>(module, "Codes")
+      .value("int4", Codes::int4)
+      .value("int5", Codes::int5)
+      .value("int6", Codes::int6)
+      .value("int8", Codes::int8)
+      .value("e4m3", Codes::e4m3)
+      .value("table", Codes::table);
+  nb::class_<Scheme>(module, "Scheme").def(nb::init<Codes, Index, int, Floats, float, Ids>());
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
@@ -127,6 +138,8 @@ NB_MODULE(_cpu, module) {
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::string&, int, bool, bool>())
       .def("matrix", make_matrix, nb::rv_policy::reference_internal)
+      .def("quantised", make_quantised, nb::rv_policy::reference_internal)
+      .def("join", join_matrices, nb::rv_policy::reference_internal)
       .def("widen", widen_matrix, nb::call_guard<nb::gil_scoped_release>())
       .def("release", [](Runtime&, const Matrix& matrix) { release_matrix(matrix); })
       .def_rw("logs_routes", &Runtime::logs_routes)
@@ -147,7 +160,9 @@ NB_MODULE(_cpu, module) {
           nb::keep_alive<0, 1>())
       .def(
           "vector",
-          [](Runtime& runtime, const Floats& values) { return Vector{runtime.copy_of(values), Index(values.size())}; },
+          [](Runtime& runtime, const Floats& values) {
+            return Vector{runtime.copy_of(values), Index(values.size())};
+          },
           nb::keep_alive<0, 1>())
       .def("rows", &Runtime::rows, nb::keep_alive<0, 1>())
       .def("sample", sample_rows);

@@ -40,6 +40,7 @@ void Program::embed(Rows output, const Matrix& tokens, const Matrix* positions, 
                     float scale, std::optional<Index> stand_in) {
   require(!output.selected && tokens.inputs == output.width && (!positions || positions->inputs == output.width),
           "an embedding does not fit its output");
+  require(!tokens.pieces && !(positions && positions->pieces), "an embedding must have one format");
   add(output, [=, this, &tokens](const ForwardBatch& batch, Index rows) {
     for (const Chunk& chunk : batch.chunks) {
       for (const Embedded& each : chunk.embedded)
@@ -90,7 +91,6 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
           "a matrix does not fit its input and output");
   require_residual(output, residual);
   const Isa& isa = runtime.isa;
-  const Index padded = matrix.padded_inputs;
   const Index most_rows = reserve_band(runtime, matrix);
 
   std::vector<Staged> staged(runtime.pool.size());
@@ -108,7 +108,7 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
     const Index strips = matrix.panels / panels;
     runtime.pool.for_each(bands * strips, [&](Index item, int thread) {
       const Index first = item / strips * band_rows;
-      const Band band = {runtime.scratch(thread), std::min(band_rows, rows - first), padded, runtime.precision};
+      const Band band = {runtime.scratch(thread), std::min(band_rows, rows - first), &matrix};
       // Each thread fills its own copy of the band, which costs less than waiting for a shared one.
       if (std::exchange(staged[thread].first_row, first) != first) {
         prefetch(matrix.data + item % strips * panels * matrix.panel_bytes, kWeightsAhead);

@@ -31,6 +31,7 @@ void copy_normed(const Isa& isa, const float* from, Index width, const Norm& nor
 Runtime::Runtime(const std::string& isa_name, int threads, bool bfloat16, bool int8)
     : isa(find_isa(isa_name)),
       precision(precision_for(isa, bfloat16, int8)),
+      float_precision(precision_for(isa, bfloat16, false)),
       cache_storage(bfloat16 ? Storage::bf16 : Storage::f32),
       pool(std::max(threads, 1)) {}
 

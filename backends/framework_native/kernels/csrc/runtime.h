@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "arena.h"
+#include "quantised_layout.h"
 #include "thread_pool.h"
 
 namespace infer {
@@ -43,8 +44,8 @@ void copy_normed(const Isa& isa, const float* from, Index width, const Norm& nor
 
 class Runtime {
  public:
-  // With `bfloat16`, the inputs of matmuls and the KV cache are rounded to bf16. With `int8`, weights and the inputs
-  // of matmuls are rounded to 8 bits instead.
+  // With `bfloat16`, the inputs of matmuls and the KV cache are rounded to bf16. With `int8`, float weights are
+  // rounded to 8 bits, and so are the inputs of every matmul whose weights are integers.
   Runtime(const std::string& isa_name, int threads, bool bfloat16, bool int8);
 
   bool is_int8() const { return precision == Precision::int8_pairs || precision == Precision::int8_quads; }
@@ -63,11 +64,13 @@ class Runtime {
   std::vector<std::vector<std::vector<Index>>> routes;
 
   const Isa& isa;
-  const Precision precision;
+  const Precision precision, float_precision;  // the second is what it would be without int8
   const Storage cache_storage;
   ThreadPool pool;
   Arena weights, activations, spills{Arena::Use::sparse};
   std::deque<Matrix> matrices;  // programs refer to these, so they see one that has been stored anew
+  std::deque<Quantisation> quantisations;
+  std::deque<std::vector<const Matrix*>> pieces;  // of mixed matrices
 
   // Says that this matrix is read now. Threads that wait will fetch the one that followed it last time.
   void begin_reading(const Matrix& matrix);

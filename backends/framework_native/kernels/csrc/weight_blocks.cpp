@@ -26,9 +26,6 @@ void for_each_pair(const uint16_t* four_vectors, Index lanes, Put put) {
   }
 }
 
-Index place_of_int8(Index lanes, Index column, Index input) { return (input / 4 * 2 * lanes + column) * 4 + input % 4; }
-Index place_of_scale(Index lanes, Index column) { return kBlockInputs * lanes + column % lanes * 2 + column / lanes; }
-
 }  // namespace
 
 void widen(const void* values, Storage storage, Index first, Index stride, Index count, float* to) {
@@ -65,27 +62,6 @@ void compact_block(const Isa& isa, const uint16_t* plain, const Matrix& matrix, 
     uint8_t* const spill = matrix.spills + number * vector;
     for_each_pair(plain, lanes, [&](Index at, uint16_t a, uint16_t b) { spill[at] = a >> 12 | b >> 12 << 4; });
   }
-}
-
-void quantize_column(const float* weights, Index lanes, Index column, char* block) {
-  // Compared as integers, a NaN is the largest, and so reaches the scale.
-  int32_t largest = 0;
-  for (Index at = 0; at < kBlockInputs; at++)
-    largest = std::max(largest, std::bit_cast<int32_t>(weights[at]) & INT32_MAX);
-  // Rounded up, so that no weight is past 127.
-  const uint32_t bits = std::bit_cast<uint32_t>(std::bit_cast<float>(largest) / 127);
-  const uint16_t scale = std::min<uint32_t>((bits + 0xffff) >> 16, 0x7fff);
-  reinterpret_cast<uint16_t*>(block)[place_of_scale(lanes, column)] = scale;
-
-  const float divisor = scale ? widen_bf16(scale) : 1;
-  int8_t levels[kBlockInputs];
-  for (Index at = 0; at < kBlockInputs; at++) levels[at] = std::bit_cast<int32_t>(weights[at] / divisor + kRounder);
-  for (Index at = 0; at < kBlockInputs; at += 4) std::copy_n(levels + at, 4, block + place_of_int8(lanes, column, at));
-}
-
-void add_quantized_column(const char* block, Index lanes, Index column, Index count, float* to) {
-  const float scale = widen_bf16(reinterpret_cast<const uint16_t*>(block)[place_of_scale(lanes, column)]);
-  for (Index at = 0; at < count; at++) to[at] += int8_t(block[place_of_int8(lanes, column, at)]) * scale;
 }
 
 }  // namespace infer

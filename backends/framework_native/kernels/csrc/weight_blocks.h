@@ -19,8 +19,4 @@ void widen(const void* values, Storage storage, Index first, Index stride, Index
 // Writes a plain bf16 block as one of a compact matrix's, which are counted over all its panels.
 void compact_block(const Isa& isa, const uint16_t* plain, const Matrix& matrix, Index block);
 
-// These write and read one column of an int8 block.
-void quantize_column(const float* weights, Index lanes, Index column, char* block);
-void add_quantized_column(const char* block, Index lanes, Index column, Index count, float* to);
-
 }  // namespace infer

@@ -20,6 +20,15 @@ inline Vec load_f16(const uint16_t* from) { return _mm256_cvtph_ps(_mm_loadu_si1
 inline Vec load_bf16(const uint16_t* from) {
   return (Vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from)), 16);
 }
+inline Vec load_int8(const int8_t* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+}
+// By the low four bits of each word.
+inline Vec look_up_floats(const float* table, Vec codes) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)codes),
+                          _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), (__m256i)codes),
+                          (Vec)_mm256_slli_epi32((__m256i)codes, 28));
+}
 inline uint32_t lanes_at_least(Vec a, Vec b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ)); }
 
 // Bytes, within each 16 of them.

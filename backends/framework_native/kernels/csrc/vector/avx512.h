@@ -28,6 +28,16 @@ inline Vec load_f16(const uint16_t* from) { return _mm512_cvtph_ps(_mm256_loadu_
 inline Vec load_bf16(const uint16_t* from) {
   return (Vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)from)), 16);
 }
+inline Vec load_int8(const int8_t* from) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)from)));
+}
+// By the low four bits of each word, and the low five of each half word.
+inline Vec look_up_floats(const float* table, Vec codes) {
+  return _mm512_permutexvar_ps((__m512i)codes, _mm512_loadu_ps(table));
+}
+inline Vec look_up_halves(const uint16_t* table, Vec codes) {
+  return (Vec)_mm512_permutexvar_epi16((__m512i)codes, _mm512_loadu_si512(table));
+}
 inline Vec bf16_dot(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
 inline Vec pack_bf16(Vec first, Vec second) { return (Vec)_mm512_cvtne2ps_pbh(second, first); }
 inline uint32_t lanes_at_least(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "compact.h"
-#include "int8.h"
 #include "low_rank.h"
+#include "mixed.h"
+#include "quantised.h"
 #include "rows.h"
 #include "strip.h"
 
@@ -18,8 +19,8 @@ constexpr Index kStepBytes = F == Format::f16 ? sizeof(Vec) : 2 * sizeof(Vec);
 
 template <Precision P>
 void fill_float_band(const Band& band, const float* rows, Index stride, Index width, const Norm& norm) {
-  constexpr Index kLineInputs = P == Precision::bf16_dot ? 2 * kLineWords : kLineWords;
-  const Index padded = band.padded_inputs;
+  constexpr Index kInputs = P == Precision::bf16_dot ? 2 * kLineWords : kLineWords;
+  const Index padded = band.matrix->padded_inputs;
   float* const normed = band.data + band.rows * padded;
   split_into_tiles(band.rows, [&](Index height, Index first) INLINE_LAMBDA {
     for (Index row = 0; row < height; row++) {
@@ -27,8 +28,8 @@ void fill_float_band(const Band& band, const float* rows, Index stride, Index wi
       const float* const next = from + stride;
       if (norm.weight) normalise(from, width, norm, normed), from = normed;
       float* to = band.data + first * padded + row * kLineWords;
-      for (Index line = 0; line < padded; line += kLineInputs, to += height * kLineWords) {
-        UNROLL for (Index at = 0; at < kLineInputs; at += kLanes) {
+      for (Index line = 0; line < padded; line += kInputs, to += height * kLineWords) {
+        UNROLL for (Index at = 0; at < kInputs; at += kLanes) {
           if (at % kLineWords == 0) __builtin_prefetch(next + line + at);
           const Vec value = load_within(from, line + at, width, 0);
           if constexpr (P == Precision::f32) {
@@ -45,12 +46,25 @@ void fill_float_band(const Band& band, const float* rows, Index stride, Index wi
   });
 }
 
+void fill_quantised_band(const Band& band, const float* rows, Index stride, Index width, const Norm& norm) {
+  float* const normed = band.data + band.rows * band.matrix->row_words;
+  for (Index row = 0; row < band.rows; row++) {
+    const float* from = rows + row * stride;
+    if (norm.weight) normalise(from, width, norm, normed), from = normed;
+    stage_quantised_row(band, row, from, normed + band.matrix->row_words);
+  }
+}
+
 void fill_band(const Band& band, const float* rows, Index stride, Index width, const Norm& norm) {
+  if (band.matrix->quantisation) return fill_quantised_band(band, rows, stride, width, norm);
+  if (band.matrix->pieces) {
+    return for_each_piece(band,
+                          [&](const Matrix&, const Band& own, Index) { fill_band(own, rows, stride, width, norm); });
+  }
   // In the order of Precision.
   constexpr decltype(&fill_band) by_precision[] = {
-      fill_float_band<Precision::f32>, fill_float_band<Precision::bf16_rounded>, fill_float_band<Precision::bf16_dot>,
-      fill_int8_band<false>, fill_int8_band<kHasQuadDot>};
-  by_precision[int(band.precision)](band, rows, stride, width, norm);
+      fill_float_band<Precision::f32>, fill_float_band<Precision::bf16_rounded>, fill_float_band<Precision::bf16_dot>};
+  by_precision[int(band.matrix->precision)](band, rows, stride, width, norm);
 }
 
 // With so few rows, two narrow vectors a row would leave the multipliers waiting on each other, so a tile takes both of
@@ -127,7 +141,7 @@ template <Format F, int Rows, int Panels>
 __attribute__((noinline)) void multiply_tile(const MatmulTask& task, Index first_row, Index first_panel,
                                              const char* weights, Prefetcher& shared, StripSums& sums) {
   constexpr Index kStepWords = F == Format::bf16 ? 2 : 1, kSteps = kLineWords / kStepWords;
-  const Index inputs = task.band.padded_inputs, panel_bytes = task.matrix->panel_bytes;
+  const Index inputs = task.matrix->padded_inputs, panel_bytes = task.matrix->panel_bytes;
   const float* input = task.band.data + first_row * inputs;
   prefetch_outputs<Rows>(task, first_row, first_panel);
 
@@ -233,7 +247,7 @@ void multiply_plain(const MatmulTask& task, StripSums& sums) {
 template <Format F>
 void multiply_compact(const MatmulTask& task, StripSums& sums) {
   const Band& band = task.band;
-  Vec* const plain = band.rows > kTileRows ? (Vec*)(band.data + (band.rows + 1) * band.padded_inputs) : nullptr;
+  Vec* const plain = band.rows > kTileRows ? (Vec*)(band.data + (band.rows + 1) * band.matrix->padded_inputs) : nullptr;
   // Restoring leaves registers for only one wide row.
   for_each_tile_of<(kWideTileRows > 0)>(
       task, kStepBytes<F> / 4 * 3, [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
@@ -243,21 +257,12 @@ void multiply_compact(const MatmulTask& task, StripSums& sums) {
       });
 }
 
-template <bool Quads>
-void multiply_int8(const MatmulTask& task, StripSums& sums) {
-  for_each_tile_of<kWideTileRows>(task, kInt8BlockBytes / (kBlockInputs / 4),
-                                  [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
-                                    multiply_int8_tile<Quads, rows.value, panels.value>(task, row, panel, ahead, sums);
-                                  });
-}
-
 void multiply(const MatmulTask& task, StripSums& sums) {
   constexpr Format kDot = kHasBf16Dot ? Format::bf16_dot : Format::bf16;
   const Matrix& matrix = *task.matrix;
-  const Precision precision = task.band.precision;
-  if (precision == Precision::int8_quads) return multiply_int8<kHasQuadDot>(task, sums);
-  if (precision == Precision::int8_pairs) return multiply_int8<false>(task, sums);
-  if (precision == Precision::bf16_dot) return multiply_compact<kDot>(task, sums);
+  if (matrix.quantisation) return multiply_quantised(task, sums);
+  if (matrix.pieces) return multiply_mixed(task, sums);
+  if (matrix.precision == Precision::bf16_dot) return multiply_compact<kDot>(task, sums);
   if (matrix.storage == Storage::f32) return multiply_plain<Format::f32>(task, sums);
   if (matrix.storage == Storage::f16) return multiply_plain<Format::f16>(task, sums);
   multiply_compact<Format::bf16>(task, sums);

@@ -19,6 +19,12 @@ inline Vec in_register(Vec value) {
 }
 inline Vec load_f16(const uint16_t* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 inline Vec load_bf16(const uint16_t* from) { return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(from), 16)); }
+inline Vec load_int8(const int8_t* from) { return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vld1_s8(from))))); }
+// By the low four bits of each word.
+inline Vec look_up_floats(const float* table, Vec codes) {
+  const uint32x4_t bytes = ((uint32x4_t)codes & 15) * 0x04040404 + 0x03020100;
+  return (Vec)vqtbl4q_u8(vld1q_u8_x4((const uint8_t*)table), (uint8x16_t)bytes);
+}
 inline uint32_t lanes_at_least(Vec a, Vec b) { return vaddvq_u32(vcgeq_f32(a, b) & uint32x4_t{1, 2, 4, 8}); }
 
 // Bytes.
