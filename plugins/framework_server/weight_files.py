@@ -68,6 +68,8 @@ def adapter_folder(path: str, allowed: Sequence[Path]) -> Path:
     folder = _inside(path, allowed)
     for name in _ADAPTER_FILES:
         _inside(folder / name, allowed)
+    if os.path.lexists(folder / "adapter_model.bin"):  # which an engine would compare with the other
+        raise InvalidRequestError("this server reads no pickles; move adapter_model.bin out of the adapter's folder")
     return folder
 
 

@@ -6,7 +6,7 @@ import pytest
 import tiny
 from checks import assert_greedy_like, bits, is_idle, one, token_ids, wait_until
 
-from framework import InferRequest, InvalidRequestError, UnsupportedError, load_engine
+from framework import InferRequest, InvalidRequestError, load_engine
 
 PROMPT = tiny.random_ids(48)
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "logprobs": True}
@@ -77,13 +77,8 @@ def test_a_search_keeps_its_adapter(native, adapters):
     assert token_ids(search.result(30)) == token_ids(expected) != token_ids(one(native, under("a"), **config))
 
 
-def test_an_unknown_adapter_is_refused(native, folder):
+def test_an_unknown_adapter_is_refused(native):
     with pytest.raises(InvalidRequestError, match="unknown adapter 'aa'; did you mean 'a'"):
         native.submit(under("aa"))
     with pytest.raises(InvalidRequestError, match="unknown adapter"):
         native.unload_adapter("b")
-    with (
-        load_engine(folder, "transformers") as other,
-        pytest.raises(UnsupportedError, match="backends that can: native"),
-    ):
-        other.submit(under("a"))

@@ -160,6 +160,9 @@ def test_adapters_from_memory_and_from_a_folder(trainable, model):
     assert "load_inplace" in trainable.refusal("/v1/load_lora_adapter", **body)
     assert trainable.http.post("/v1/unload_lora_adapter", json={"lora_name": "sql"}).status_code == 200
     assert listed() == [] and "sql" in trainable.refusal("/v1/unload_lora_adapter", 404, lora_name="sql")
+    (trainable.folder / "lora" / "adapter_model.bin").touch()
+    assert "no pickles" in trainable.refusal("/v1/load_lora_adapter", **body)
+    (trainable.folder / "lora" / "adapter_model.bin").unlink()
 
 
 def test_a_paused_server_is_healthy_and_holds_requests_for_the_new_weights(trainable, newer, new_bits):

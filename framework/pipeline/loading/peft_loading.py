@@ -28,7 +28,9 @@ def with_adapter(model: Any, settings: Mapping[str, Any], tensors: "Mapping[str,
     import peft
     import torch
 
-    config = peft.PeftConfig.from_peft_type(**{**settings, "inference_mode": True, "base_model_name_or_path": None})
+    # Megatron's settings are for layers that no transformers model has, and name a module for peft to import.
+    own = {name: value for name, value in settings.items() if not name.startswith("megatron_")}
+    config = peft.PeftConfig.from_peft_type(**own | {"inference_mode": True, "base_model_name_or_path": None})
     with torch.random.fork_rng(devices=[]):  # peft starts with random weights, and the caller's seed is the caller's
         adapted = peft.get_peft_model(model, config)
     parameters = dict(adapted.named_parameters(remove_duplicate=False))
