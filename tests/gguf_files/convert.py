@@ -6,6 +6,7 @@ PYTHONPATH=tests/support python tests/gguf_files/convert.py LLAMA_CPP_SOURCE
 import copy
 import importlib
 import json
+import re
 import sys
 import tempfile
 import zipfile
@@ -32,6 +33,14 @@ _DELTA |= {
     "linear_num_value_heads": 6,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 16,
+}
+_GRANITE_4 = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "shared_intermediate_size": 64}
+_GRANITE_4 |= {"num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_heads": 4, "mlp_bias": False}
+_NEMOTRON = hybrids.SETTINGS["nemotron_h"] | {
+    "num_hidden_layers": 4,
+    "mamba_head_dim": 16,
+    "mamba_num_heads": 4,
+    "use_bias": False,
 }
 _OTHERS = attention_families.SETTINGS
 _FUSED = {"fuse_qkv": True, "fuse_gate_up_exps": True}
@@ -66,15 +75,46 @@ SETTINGS = {
     "gpt2": {"n_embd": 32, "n_ctx": tiny.CONTEXT, "n_positions": 64},
     "gpt_oss": _OTHERS["gpt_oss"] | {"num_local_experts": 3, "intermediate_size": 64},
     "olmo2": {},
+    "glm4_moe": _OTHERS["glm4_moe"] | {"n_routed_experts": 8, "num_nextn_predict_layers": 0},
+    "gpt_neox": {"rotary_pct": 0.5},
+    "qwen3_next": _DELTA | _SHARED,
+    "qwen2_5_vl": {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [2, 1, 1]}},
+    "qwen3_vl": {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [2, 1, 1]}},
+    "granitemoehybrid without recurrence": _OTHERS["granite"] | _GRANITE_4,
+    "nemotron_h": _NEMOTRON | {"hybrid_override_pattern": "M-*M"},
+    "nemotron_h with experts": _NEMOTRON | {"hybrid_override_pattern": "ME*M"},
     "olmo3": _OTHERS["olmo3"],
     "olmoe": {"num_experts": 3, "num_experts_per_tok": 2},
     "lfm2": tiny.DISTINCTIVE["lfm2"] | {"block_multiple_of": 32, "conv_bias": False},
 }
 
 
+def image_text_model(family, settings):
+    text = tiny.random_model("qwen2", **_SIZES).config.to_diff_dict() | settings | {"model_type": f"{family}_text"}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
+    torch.manual_seed(0)
+    return tiny.nudged(transformers.AutoModelForImageTextToText.from_config(config).eval())
+
+
+def as_published(folder, name):
+    """The converter reads some settings only as they were spelt when the family came out."""
+    config = json.loads((folder / "config.json").read_text())
+    if name == "gpt_neox":
+        config["rotary_pct"] = SETTINGS[name]["rotary_pct"]
+    if name.startswith("granitemoehybrid"):
+        config["layer_types"] = SETTINGS[name]["layer_types"]
+    if name == "nemotron_h":
+        config = {key: value for key, value in config.items() if not re.search("moe|expert|group$|block_type", key)}
+        config |= {key: SETTINGS[name][key] for key in ("hybrid_override_pattern", "num_hidden_layers")}
+    (folder / "config.json").write_text(json.dumps(config))
+    return config
+
+
 def original(name):
     family = name.split()[0]
-    model = tiny.random_model(family, **copy.deepcopy(({} if family == "gpt2" else _SIZES) | SETTINGS[name]))
+    settings = copy.deepcopy(({} if family == "gpt2" else _SIZES) | SETTINGS[name])
+    model = image_text_model(family, settings) if family.endswith("_vl") else tiny.random_model(family, **settings)
     generator = torch.Generator().manual_seed(0)
     for key, tensor in hybrids.with_long_memory(model).state_dict().items():
         if key.endswith("layer_scalar"):
@@ -92,7 +132,10 @@ def convert(model, name, scratch):
     kind = conversion.get_model_class(type(model).__name__)
     kind.set_vocab, kind.no_mtp = base.TextModel._set_vocab_gpt2, True
     settings = _FUSED if name.endswith("fused") else {}
-    kind(folder, base.gguf.LlamaFileType.MOSTLY_F16, target, model_name=name, eager=True, **settings).write()
+    config = as_published(folder, name)
+    kind(
+        folder, base.gguf.LlamaFileType.MOSTLY_F16, target, model_name=name, eager=True, hparams=config, **settings
+    ).write()
     return target
 
 

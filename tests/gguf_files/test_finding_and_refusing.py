@@ -65,7 +65,8 @@ def test_a_folder_with_transformers_files_too_means_those(folder, tmp_path):
 
 
 def test_a_file_needs_no_suffix_and_has_no_revision(file):
-    assert files_of(blob := file.rename(file.with_name("sha256-0123"))) == ["sha256-0123"]
+    blob = file.rename(file.with_name("sha256-0123"))
+    assert files_of(blob) == ["sha256-0123"]
     with pytest.raises(InvalidRequestError, match="revision"):
         opened(blob, revision="main")
 

@@ -25,7 +25,7 @@ def gguf_weights(name: str, stored: GgufWeights, architecture: Architecture) -> 
 def _entry(key: str, tensor: GgufTensor) -> Entry:
     if tensor.type not in PACKED_TYPES or len(tensor.shape) != 2 or tensor.restore:
         return Entry(tensor.values, key, tensor.dtype, tensor.shape)
-    reader, bits = functools.partial(_read_packed, tensor), 8 * tensor.size / math.prod(tensor.shape)
+    reader, bits = functools.partial(_read_packed, tensor), 8 * tensor.size / math.prod(tensor.stored_shape)
     return Entry(reader, key, tensor.dtype, tensor.shape, stored_bits=bits, transposed=tensor.transposed)
 
 

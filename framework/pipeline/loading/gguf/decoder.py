@@ -3,12 +3,17 @@
 from typing import Any
 
 import torch
+from gguf import ExpertGatingFuncType
 
 from framework.pipeline.loading.gguf.translation import Translation, regrouped
 
+NORMS_AFTER = {"post_attention_norm": "post_attention_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
 
-def read_decoder(model: Translation, model_type: str, partial_rope: bool = False, fused: bool = False) -> None:
-    """Llama's settings. `fused` keeps attn_qkv whole."""
+
+def read_decoder(
+    model: Translation, model_type: str, partial_rope: bool = False, fused: bool = False, turns: bool = True
+) -> None:
+    """Llama's settings. `fused` keeps attn_qkv whole. A model that `turns` has RoPE."""
     hidden_size, heads = read_embedding(model)[1], model.count("attention.head_count")
     kv_heads = model.count("attention.head_count_kv", heads)
     head_dim = model.count("attention.key_length", hidden_size // heads)
@@ -25,8 +30,10 @@ def read_decoder(model: Translation, model_type: str, partial_rope: bool = False
     rope = read_rope(model, context)
     if partial_rope:
         rope["partial_rotary_factor"] = model.count("rope.dimension_count", head_dim) / head_dim
+    elif not turns:
+        model.ignore("rope.dimension_count")
     model.expect("rope.dimension_count", head_dim)
-    model.ignore("feed_forward_length")
+    model.ignore("feed_forward_length", "tensor_data_layout")
     model.config |= {
         "model_type": model_type,
         "hidden_size": hidden_size,
@@ -90,6 +97,13 @@ def read_rope(model: Translation, context: int) -> dict[str, Any]:
     return rope
 
 
+def read_kv_heads_by_layer(model: Translation) -> list[int]:
+    """A layer that does not attend has none. `read_decoder` gets the others'."""
+    by_layer: list[int] = model.take("attention.head_count_kv")[: model.layers]
+    model.give("attention.head_count_kv", [each for each in by_layer if each])
+    return by_layer
+
+
 def unpair_heads(model: Translation) -> None:
     """llama.cpp turns neighbouring values of these families' heads, where transformers turns a head's two halves."""
     size = model.config["head_dim"]
@@ -124,6 +138,24 @@ def read_experts(model: Translation, count_name: str = "num_experts") -> int:
     model.ignore("expert_feed_forward_length")
     model.config |= {count_name: count, "num_experts_per_tok": model.count("expert_used_count")}
     return size
+
+
+def read_grouped_routing(model: Translation, module: str) -> None:
+    """DeepSeek-V3's router, and its shared experts."""
+    size = read_experts(model, "n_routed_experts")
+    model.expect("expert_gating_func", ExpertGatingFuncType.SIGMOID)
+    model.config |= {
+        "moe_intermediate_size": size,
+        "n_shared_experts": model.take("expert_shared_count", 0),
+        "n_group": model.take("expert_group_count", 1),
+        "topk_group": model.take("expert_group_used_count", 1),
+        "norm_topk_prob": model.take("expert_weights_norm", False),
+        "routed_scaling_factor": model.take("expert_weights_scale", 1.0),
+    }
+    model.layer_names["exp_probs_b.bias"] = f"{module}.gate.e_score_correction_bias"
+    model.layer_names |= {
+        f"ffn_{each}_shexp": f"{module}.shared_experts.{each}_proj" for each in ("gate", "up", "down")
+    }
 
 
 def read_shared_expert(model: Translation) -> None:

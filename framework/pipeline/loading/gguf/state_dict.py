@@ -29,11 +29,12 @@ def widened_state_dict(name: str, weights: GgufWeights, config: Any, dtype: torc
 
 def _stack_experts(state: dict[str, torch.Tensor], module: str, kind: str, interleaved: bool) -> None:
     """As transformers holds them in memory, which for some families is the only form that it loads."""
-    gate_ups, downs = [], list[torch.Tensor]()
+    first = ("gate", "up") if f"{module}.0.gate_proj.{kind}" in state else ("up",)
+    ups, downs = [], list[torch.Tensor]()
     while f"{module}.{len(downs)}.down_proj.{kind}" in state:
-        gate, up, down = (state.pop(f"{module}.{len(downs)}.{each}_proj.{kind}") for each in ("gate", "up", "down"))
-        gate_ups.append(torch.stack([gate, up], -1).flatten(-2) if interleaved else torch.cat([gate, up]))
+        *parts, down = (state.pop(f"{module}.{len(downs)}.{each}_proj.{kind}") for each in (*first, "down"))
+        ups.append(torch.stack(parts, -1).flatten(-2) if interleaved else torch.cat(parts))
         downs.append(down)
     suffix = "_bias" if kind == "bias" else ""
-    state[f"{module}.gate_up_proj{suffix}"] = torch.stack(gate_ups)
+    state[f"{module}.{'_'.join(first)}_proj{suffix}"] = torch.stack(ups)
     state[f"{module}.down_proj{suffix}"] = torch.stack(downs)

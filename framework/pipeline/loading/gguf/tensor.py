@@ -29,7 +29,8 @@ class GgufTensor:
     @property
     def shape(self) -> tuple[int, ...]:
         """As transformers saves it."""
-        return self.stored_shape[::-1] if self.transposed else self.stored_shape
+        shape = self.stored_shape if self.rows is None else (len(self.rows), *self.stored_shape[1:])
+        return shape[::-1] if self.transposed else shape
 
     @property
     def is_quantised(self) -> bool:

@@ -34,7 +34,7 @@ _PRE_TOKENIZERS = {
     **dict.fromkeys(("olmo", "mpt"), _PreTokenizer((_GPT2,), nfc=True)),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _PreTokenizer((r"\p{N}", _GPT2))),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), _PreTokenizer((_GPT4,), True, adds_bos=True)),
-    "smaug-bpe": _PreTokenizer((_GPT4,), whole_words=True),
+    **dict.fromkeys(("smaug-bpe", "glm4"), _PreTokenizer((_GPT4,), whole_words=True)),
     "dbrx": _PreTokenizer((_GPT4,)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer((_QWEN2,), nfc=True)),
     "qwen35": _PreTokenizer((_QWEN35,), nfc=True),

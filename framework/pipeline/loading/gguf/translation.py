@@ -105,7 +105,7 @@ class Translation:
             self.tensors[name] = replace(tensor, **fields)
 
     def reshape(self, kind: str, shape: Callable[[tuple[int, ...]], tuple[int, ...]]) -> None:
-        """Gives back a dimension of size 1."""
+        """For a small tensor whose dimensions the converter has changed."""
         for name, tensor in self.of_kind(kind, "weight").items():
             self.tensors[name] = replace(tensor, stored_shape=shape(tensor.stored_shape))
 
