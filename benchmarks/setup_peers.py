@@ -92,7 +92,8 @@ def build_llama_cpp(peers: Peers) -> None:
         run("cmake", "-S", peers.llama_cpp_source, "-B", folder, *LLAMA_CPP_OPTIONS, *options)
         run("cmake", "--build", folder, f"-j{available_cores()}", "--target", *targets)
 
-    build(peers.llama_cpp_build, NATIVE_OPTIONS, peers.llama_batched_bench.name, peers.llama_server.name)
+    programs = peers.llama_batched_bench.name, peers.llama_server.name, "llama-perplexity"
+    build(peers.llama_cpp_build, NATIVE_OPTIONS, *programs)
     if platform.machine() == "x86_64":
         build(peers.llama_cpp_avx2_build, AVX2_OPTIONS, "ggml-cpu")
 

@@ -25,7 +25,10 @@ def load_engine(
     backend_options: Mapping[str, Mapping[str, Any]] | None = None,
     **options: Any,
 ) -> "InferEngine":
-    """Loads a hub id, a folder or a model in memory. `backend_options[name]` applies only if that backend runs."""
+    """Loads a hub id, a folder, a GGUF file or a model in memory.
+
+    `backend_options[name]` applies only if that backend runs.
+    """
     backends = installed_backends()
     own_options = {} if backend_options is None else backend_options
     if not isinstance(own_options, Mapping) or not all(isinstance(each, Mapping) for each in own_options.values()):

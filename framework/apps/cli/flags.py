@@ -75,7 +75,7 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def _with_flags(command: Callable[..., None], more: list[inspect.Parameter]) -> Callable[..., None]:
     shared = [
-        _parameter("model", str, DEFAULT_MODEL, "--model", "-m", help="A hub id or a folder."),
+        _parameter("model", str, DEFAULT_MODEL, "--model", "-m", help="A hub id, a folder or a GGUF file."),
         _parameter("backend", str, "auto", "--backend", help="See the backends command."),
         _parameter(
             "option", list[str] | None, None, "--option", "-o", metavar="NAME=VALUE", help="Engine option. Repeatable."
