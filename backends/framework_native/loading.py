@@ -24,9 +24,9 @@ def load_rank(blueprint: Blueprint, rank: int = 0) -> tuple[Runner, Loaded]:
 
 def load_on_cpu(blueprint: Blueprint, shard: Shard, kernels: HostKernels | None = None) -> tuple[Runner, Loaded]:
     weights = blueprint.weights
-    kernels = kernels or choose_kernels(blueprint.options, weights.matrix_dtypes)
+    kernels = kernels or choose_kernels(blueprint.options, weights.unquantised_dtypes)
     # The ranks share one memory, so each checks for all, before any has taken its part.
-    weight_bytes = weights.size(kernels.bytes_per_weight)
+    weight_bytes = weights.size(kernels.bytes_per_weight, kernels.keeps_packed)
     require_memory(weight_bytes, f"the weights of {blueprint.name}", "choose a smaller model")
     layouts = [blueprint.cache_layout(each, kernels.dtype) for each in shard.everyone()]
     blocks = _pool_blocks(

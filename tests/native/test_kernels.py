@@ -7,12 +7,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from quantised_cases import SCHEMES, needs_supergroups, random_weight
 from sampling_cases import RULES
 
 from framework.sampling import SamplingRules, sample
 from framework_native.kernels.choice import instruction_sets
 from framework_native.kernels.cpu import CpuKernels
 from framework_native.kernels.operations import Attention, Convolution, Mixture, Rope
+from framework_native.kernels.quantised import Factors, QuantisedWeight
 from framework_native.kernels.reference import ReferenceKernels
 from framework_native.kernels.weights import Weight
 from framework_native.scheduling.cache_layout import NO_BLOCK, CacheLayout, CachePlace, Paged, State
@@ -29,7 +31,7 @@ def noise(*shape, seed=0):
 
 
 def matrix_of(kernels, parts, *more, **named):
-    return kernels.matrix([Weight.of(part) for part in parts], *more, **named)
+    return kernels.matrix([Weight.of(part) if torch.is_tensor(part) else part for part in parts], *more, **named)
 
 
 def attended(operations, qkv, angles, attention):
@@ -46,7 +48,7 @@ def runner_for(kernels, table, compute, specs=None, block_size=1, blocks=1):
         logits=lambda operations, hidden: hidden,
     )
     cache = CacheLayout.of([specs or [Paged(1, 2)]], block_size, kernels.dtype.itemsize).with_blocks(blocks)
-    return kernels.runner(model, cache, max_tokens=len(table))
+    return kernels.runner(model, cache, max_tokens=len(table) if torch.is_tensor(table) else table.outputs)
 
 
 def run(runner, chunks):
@@ -93,6 +95,66 @@ def test_matmuls(name, rows, inputs, outputs, stored, dtype, activation, norm, e
         whole, result(ReferenceKernels(dtype, int8), range(rows)), atol=tolerance, rtol=tolerance
     )
     assert torch.equal(whole, result(CpuKernels(name, dtype, 1, int8), range(1), range(1, rows)))
+
+
+def check_quantised(name, parts, rows, dtype, int8, gated=False, normed=False):
+    inputs, outputs = parts[-1].inputs, sum(len(part) if torch.is_tensor(part) else part.outputs for part in parts)
+
+    def result(kernels, *pieces):
+        matrix = matrix_of(kernels, parts, noise(outputs), gated)
+        norm = kernels.norm(noise(inputs), None, 0.1, False) if normed else None
+        runner = runner_for(
+            kernels, noise(rows, inputs), lambda operations, hidden: operations.linear(hidden, matrix, norm=norm)
+        )
+        return torch.cat([run(runner, [Chunk(0, list(piece), [[0]])]) for piece in pieces if piece])
+
+    whole = result(CpuKernels(name, dtype, 3, int8), range(rows))
+    tolerance = 3e-2 if (int8 or dtype == torch.bfloat16) and normed else 2e-4 if dtype == torch.bfloat16 else 4e-5
+    expected = result(ReferenceKernels(dtype, int8), range(rows))
+    torch.testing.assert_close(whole, expected, rtol=0, atol=tolerance * expected.std(correction=0).item() + 1e-6)
+    assert torch.equal(whole, result(CpuKernels(name, dtype, 1, int8), range(1), range(1, rows)))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_quantised_matmuls(name, scheme):
+    weight = random_weight(scheme, 70, 512 if needs_supergroups(scheme) else 331)
+    for dtype, int8 in [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)]:
+        check_quantised(name, [weight], 15, dtype, int8)
+
+
+@given(
+    schemes=st.lists(st.sampled_from(list(SCHEMES)), min_size=1, max_size=3),
+    sizes=st.lists(st.integers(2, 70) | st.just(64), min_size=4, max_size=4),
+    rows=st.integers(1, 18) | st.just(101),
+    inputs=st.integers(2, 600),
+    dtype=ARITHMETIC,
+    extras=st.sets(st.sampled_from(["gate", "floats", "norm", "int8"])),
+)
+def test_parts_of_different_schemes(name, schemes, sizes, rows, inputs, dtype, extras):
+    inputs = -(-inputs // 256) * 256 if any(map(needs_supergroups, schemes)) else inputs
+    if "gate" in extras:
+        schemes, sizes = (schemes * 2)[: 2 - ("floats" in extras)], sizes[:1] * 4
+    parts = [noise(sizes[-1], inputs) / math.sqrt(inputs)] if "floats" in extras else []
+    parts += [random_weight(scheme, sizes[at], inputs, seed=at) for at, scheme in enumerate(schemes)]
+    check_quantised(name, parts, rows, dtype, "int8" in extras, "gate" in extras, "norm" in extras)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_quantised_embedding_gives_the_exact_values(name, scheme):
+    table = random_weight(scheme, 37, 512 if needs_supergroups(scheme) else 331)
+    runner = runner_for(CpuKernels(name, torch.bfloat16, 1, int8=True), table, lambda _, hidden: hidden)
+    assert torch.equal(run(runner, [Chunk(0, list(range(37)), [[0]])]), table.values())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_every_fp8_code_is_multiplied_exactly(name, dtype, rows):
+    codes = torch.arange(256, dtype=torch.uint8)[:, None]
+    weight, kernels = QuantisedWeight(codes, 8, "e4m3", 1, Factors(torch.ones(256, 1))), CpuKernels(name, dtype, 1)
+    matrix = kernels.matrix([weight])
+    runner = runner_for(kernels, torch.ones(rows, 1), lambda operations, hidden: operations.linear(hidden, matrix))
+    result = run(runner, [Chunk(0, list(range(rows)), [[0]])])
+    torch.testing.assert_close(result, weight.values().T.expand(rows, -1), rtol=0, atol=0, equal_nan=True)
 
 
 @settings(max_examples=100)

@@ -31,13 +31,14 @@ def instruction_sets() -> dict[str, bool]:
 
 
 def choose_kernels(options: NativeOptions, weight_dtypes: Set[torch.dtype]) -> HostKernels:
+    """`weight_dtypes` are those of the unquantised matrices. No dtype rounds the others."""
     if options.dtype == "float16":
         raise UnsupportedError(
             "on a CPU it computes in float32 or bfloat16; the transformers backend can use dtype=float16"
         )
     compiled = {} if options.kernels == "reference" else instruction_sets()
     name = next(iter(compiled), "reference") if options.kernels == "auto" else options.kernels
-    fast_and_exact = compiled.get(name, False) and weight_dtypes == {torch.bfloat16}
+    fast_and_exact = compiled.get(name, False) and weight_dtypes <= {torch.bfloat16}
     bfloat16 = options.dtype == "bfloat16" or (options.dtype == "auto" and fast_and_exact)
     dtype = torch.bfloat16 if bfloat16 else torch.float32
     int8 = options.quantization == "int8"

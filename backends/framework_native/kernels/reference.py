@@ -5,7 +5,7 @@ import math
 import mmap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -26,8 +26,9 @@ from framework_native.kernels.operations import (
     Recurrence,
     Rope,
 )
+from framework_native.kernels.quantised import QuantisedWeight
 from framework_native.kernels.runner import Model, Routes
-from framework_native.kernels.weights import INT8_BLOCK, LoraDelta, Weight, release_tensors
+from framework_native.kernels.weights import INT8_BLOCK, LoraDelta, Part, Weight, release_tensors
 from framework_native.parallel import collectives
 from framework_native.scheduling.cache_layout import CacheLayout, CachePlace, Paged
 from framework_native.scheduling.plan import Chunk, Embedded, StepPlan
@@ -43,12 +44,27 @@ _ACTIVATIONS: Mapping[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+class _Rounding(NamedTuple):
+    """How the inputs of some of a matrix's outputs are rounded."""
+
+    outputs: int
+    int8: bool
+    order: Tensor | None = None  # in which they make blocks
+
+    def apply(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        if not self.int8:
+            return rows.to(dtype).float()
+        if self.order is None:
+            return _in_eight_bits(rows, are_weights=False)
+        return _in_eight_bits(rows[:, self.order], are_weights=False)[:, self.order.argsort()]
+
+
 @dataclass(frozen=True, eq=False)
 class _Matrix:
     weight: Tensor
     bias: Tensor | None
     gated: bool
-    int8: bool
+    roundings: Sequence[_Rounding]
 
 
 @dataclass(frozen=True)
@@ -89,6 +105,7 @@ def _in_eight_bits(rows: Tensor, are_weights: bool) -> Tensor:
 class ReferenceKernels:
     name = "reference"
     batch_invariant = False
+    keeps_packed = False
 
     def __init__(self, dtype: torch.dtype, int8: bool = False) -> None:
         self.dtype = dtype
@@ -98,13 +115,25 @@ class ReferenceKernels:
     def bytes_per_weight(self, dtype: torch.dtype) -> float:
         return 4  # torch cannot widen weights as it multiplies
 
-    def _rounded(self, weight: Weight) -> Tensor:
+    def _rounded(self, weight: Part) -> Tensor:
         part = weight.values()
+        if isinstance(weight, QuantisedWeight):
+            return part.cpu()
         return _in_eight_bits(_own_floats(part), are_weights=True) if self._int8 else part.to("cpu", self.dtype)
 
-    def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None, gated: bool = False) -> _Matrix:
+    def _roundings(self, parts: Sequence[Part]) -> list[_Rounding]:
+        if not self._int8 or not any(isinstance(part, QuantisedWeight) for part in parts):
+            return [_Rounding(sum(part.outputs for part in parts), self._int8)]
+        return [
+            _Rounding(part.outputs, part.unit != 0, None if part.order is None else part.order.clone())
+            if isinstance(part, QuantisedWeight)
+            else _Rounding(part.outputs, True)
+            for part in parts
+        ]
+
+    def matrix(self, parts: Sequence[Part], bias: Tensor | None = None, gated: bool = False) -> _Matrix:
         weight = torch.cat([self._rounded(part) for part in parts]).float()
-        return _Matrix(weight, None if bias is None else _own_floats(bias), gated, self._int8)
+        return _Matrix(weight, None if bias is None else _own_floats(bias), gated, self._roundings(parts))
 
     def stack(self, matrices: Sequence[_Matrix]) -> Sequence[_Matrix]:
         return matrices
@@ -261,8 +290,10 @@ class _Operations:
         residual: Tensor | None = None,
     ) -> Tensor:
         inputs = rows if norm is None else norm(rows)
-        rounded = _in_eight_bits(inputs, are_weights=False) if matrix.int8 else inputs.to(self._dtype).float()
-        rows = functional.linear(rounded, matrix.weight, matrix.bias)
+        sizes = [each.outputs for each in matrix.roundings]
+        biases = [None] * len(sizes) if matrix.bias is None else matrix.bias.split(sizes)
+        rounded = (each.apply(inputs, self._dtype) for each in matrix.roundings)
+        rows = torch.cat(list(map(functional.linear, rounded, matrix.weight.split(sizes), biases)), dim=1)
         for adapter, uses in self._adapted:
             if delta := adapter.get(matrix):
                 own = uses[self._plan.logit_rows] if self._selected else uses

@@ -108,6 +108,7 @@ class HostKernels(Kernels, Protocol):
     dtype: torch.dtype  # of the KV cache and the inputs of matmuls; sums are always float32
     threads: int
     batch_invariant: bool
+    keeps_packed: bool  # quantised weights, which other kernels widen
 
     def bytes_per_weight(self, dtype: torch.dtype) -> float:
         """The most that a weight of this dtype takes once it is stored."""

@@ -57,7 +57,7 @@ def choose_proposer(blueprint: Blueprint, loaded: Loaded, draft: DraftModel | No
 def load_with_draft(target: Blueprint, tokenizer: Any) -> tuple[Runner, Loaded, DraftModel]:
     if target.gpu is None:
         # They share the kernels, since two pools of threads would fight.
-        kernels = choose_kernels(target.options, target.weights.matrix_dtypes)
+        kernels = choose_kernels(target.options, target.weights.unquantised_dtypes)
         runner, loaded = load_on_cpu(target, Shard(0, 1), kernels)
         return runner, loaded, _load_draft(target, tokenizer, loaded.cache.num_blocks, kernels)
     # The draft model first, since the target's pool takes all the memory that is left.
