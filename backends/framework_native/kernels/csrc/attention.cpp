@@ -9,13 +9,19 @@ namespace infer {
 namespace {
 
 // Rows of queries that use a span's keys and values while they are in cache.
-constexpr Index kItemRows = 96;
+constexpr Index kItemRows = 96, kFewestItemRows = 12;
 // Neighbouring tokens' keys share cache lines, so one thread writes them.
 constexpr Index kTokensPerWrite = 16;
 // How far ahead of their use the rows to write, and the cache to read, are fetched.
 constexpr Index kRowsAhead = 2, kBytesAhead = 16 << 10;
 // With fewer items than this for each thread, items are split by span too.
 constexpr Index kItemsPerThread = 4;
+
+// Shorter items where that gives every thread enough. Splitting a long chunk's by span would keep too many results.
+Index tokens_per_item(const Runtime& runtime, Index query_rows, Index group) {
+  const Index shared_out = query_rows / (kItemsPerThread * runtime.pool.size());
+  return std::max<Index>(1, (shared_out < kFewestItemRows ? kItemRows : std::min(shared_out, kItemRows)) / group);
+}
 
 // Norms and rotates a step's queries and keys, and writes its keys and values.
 class CacheWriter {
@@ -39,10 +45,12 @@ class CacheWriter {
       for (Index head = 0; head < cache.heads; head++) prefetch_head(0, head), write_head(0, head);
       return;
     }
-    runtime.pool.for_each(ceil_div(rows, kTokensPerWrite) * cache.heads, [&](Index item, int) {
-      const Index first = item / cache.heads * kTokensPerWrite;
+    const Index chunk_tokens = rows / batch.chunks.size();
+    const Index tokens = std::min(kTokensPerWrite, std::max(chunk_tokens, ceil_div(rows, runtime.pool.size())));
+    runtime.pool.for_each(ceil_div(rows, tokens) * cache.heads, [&](Index item, int) {
+      const Index first = item / cache.heads * tokens;
       for (Index row = first; row < std::min(rows, first + kRowsAhead); row++) prefetch_head(row, item % cache.heads);
-      for (Index row = first; row < std::min(rows, first + kTokensPerWrite); row++) {
+      for (Index row = first; row < std::min(rows, first + tokens); row++) {
         if (row + kRowsAhead < rows) prefetch_head(row + kRowsAhead, item % cache.heads);
         write_head(row, item % cache.heads);
       }
@@ -96,7 +104,7 @@ class CacheReader {
         head_dim(op.latent ? op.latent : cache.head_dim),
         query_dim(op.latent ? 2 * cache.head_dim : cache.head_dim),
         group(op.query_heads / cache.heads),
-        item_tokens(std::max<Index>(1, kItemRows / group)),
+        item_tokens(tokens_per_item(runtime, op.only_selected ? 0 : batch.rows.size() * op.query_heads, group)),
         padded_head_dim(round_up(head_dim, kRowPadding)),
         partial_stride(row_stride(head_dim)),
         work(op, batch, item_tokens),
@@ -164,7 +172,10 @@ class CacheReader {
       if (task.span >= 0) {
         attend_span(task, task.span, scratch, waiting + task.first_partial * partial_stride);
       } else {
-        merge(*task.item, scratch, [&](Index span) { return attend_span(task, span, scratch, scratch.partials); });
+        merge(*task.item, scratch, [&](Index span) {
+          if (span + 1 == task.item->last_span) prefetch_outputs(*task.item);
+          return attend_span(task, span, scratch, scratch.partials);
+        });
         finish(*task.item, scratch.totals);
       }
     });
@@ -224,6 +235,10 @@ class CacheReader {
   void gather_queries(const Item& item, const Scratch& scratch) const {
     const Index rows = item.tokens * group;
     const CacheHead entries = cache.head(op.layer, item.head);
+    // A row apart in memory, so the processor would not see them coming.
+    for_each_row(item, [&](Index, Index token, Index head) {
+      prefetch(op.queries[token] + head * query_dim, query_dim * sizeof(float));
+    });
     for_each_row(item, [&](Index row, Index token, Index head) {
       const float* query = op.queries[token] + head * query_dim;
       if (op.latent) {
@@ -231,6 +246,12 @@ class CacheReader {
         return;
       }
       runtime.isa.stage_query(entries, query, rows, scratch.queries + row * kLineWords);
+    });
+  }
+
+  void prefetch_outputs(const Item& item) const {
+    for_each_row(item, [&](Index, Index token, Index head) {
+      prefetch<true>(op.output[token] + head * head_dim, head_dim * sizeof(float));
     });
   }
 

@@ -83,7 +83,8 @@ void multiply(Runtime& runtime, const std::vector<const Matrix*>& matrices, cons
   for (size_t expert = 0; expert < matrices.size(); expert++) {
     const Index begin = starts[expert], end = starts[expert + 1];
     if (begin == end) continue;
-    const Index height = band_height(runtime.isa, end - begin, reserve_band(runtime, *matrices[expert]));
+    const Index most_rows = reserve_band(runtime, *matrices[expert]);
+    const Index height = band_height(runtime, end - begin, most_rows, any.panels * matrices.size());
     for (Index first = begin; first < end; first += height) {
       jobs.push_back({matrices[expert], first, std::min(height, end - first)});
     }

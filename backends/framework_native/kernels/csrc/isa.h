@@ -22,7 +22,7 @@ constexpr Index kTableBytes = 16;
 // 1.5 * 2^23: adding it leaves the nearest integer in the low bits.
 constexpr float kRounder = 12582912.0f;
 // A multiple of every instruction set's tile height.
-constexpr Index kMostBandRows = 96;
+constexpr Index kMostBandRows = 264;
 // Rows that a tile multiplies are interleaved, this many floats of each in turn, so that every offset is a constant.
 constexpr Index kLineWords = 16;
 // How far ahead of their use weights are fetched. Less leaves memory idle once several cores share it.

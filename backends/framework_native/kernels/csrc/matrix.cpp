@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <span>
 
@@ -221,17 +222,23 @@ void write_bias(const Isa& isa, const Matrix& matrix, Index first, const std::ve
 }
 
 Index reserve_band(Runtime& runtime, const Matrix& matrix) {
-  // A band of input rows stays in the second-level cache while the weights stream past it.
-  constexpr Index kBandBytes = 200 << 10, kFewestBandRows = 48;
+  // A band of input rows stays in the second-level cache while the weights stream past it. Beside bf16 dot products
+  // restoring weights costs more, so more rows share it; processors that have them have a megabyte or more.
+  const bool is_tall = matrix.precision == Precision::bf16_dot;
+  const Index bytes = (is_tall ? 340 : 200) << 10, fewest = is_tall ? 96 : 48, most = is_tall ? kMostBandRows : 96;
   const Index row_bytes = matrix.padded_inputs * (matrix.precision >= Precision::bf16_dot ? 2 : 4);
-  const Index rows =
-      round_up(std::clamp(kBandBytes / row_bytes, kFewestBandRows, kMostBandRows), runtime.isa.tile_rows);
+  const Index rows = round_up(std::clamp(bytes / row_bytes, fewest, most), runtime.isa.tile_rows);
   runtime.reserve_scratch((rows + 1 + runtime.isa.lanes) * matrix.row_words);
   return rows;
 }
 
-Index band_height(const Isa& isa, Index rows, Index most_rows) {
-  return round_up(ceil_div(rows, ceil_div(rows, most_rows)), isa.tile_rows);
+Index band_height(const Runtime& runtime, Index rows, Index most_rows, Index panels) {
+  // Every band restores each panel, and every thread that works on a band fills it. This many make those costs equal.
+  const Index threads = runtime.pool.size(), balanced = std::sqrt(threads * rows / (12.0 * panels));
+  Index bands = std::max(ceil_div(rows, most_rows), balanced);
+  if (bands > threads && bands >= 4 * (round_up(bands, threads) - bands)) bands = round_up(bands, threads);
+  const Index height = ceil_div(rows, bands);
+  return height > 8 * runtime.isa.tile_rows ? height : round_up(height, runtime.isa.tile_rows);
 }
 
 Index panels_per_task(const Runtime& runtime, const Matrix& matrix, Index bands) {

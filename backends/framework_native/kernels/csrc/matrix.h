@@ -34,8 +34,8 @@ Index column_of(const Isa& isa, const Matrix& matrix, Index output);
 
 // The most rows that a band of this matrix's inputs may have. It reserves the scratch space for one.
 Index reserve_band(Runtime& runtime, const Matrix& matrix);
-// The height at which `rows` split into the fewest and most even bands.
-Index band_height(const Isa& isa, Index rows, Index most_rows);
+// The height at which `rows` split into even bands, where the threads have `panels` to share for each.
+Index band_height(const Runtime& runtime, Index rows, Index most_rows, Index panels);
 
 // How many panels a task takes: two, unless these bands would then leave threads idle.
 Index panels_per_task(const Runtime& runtime, const Matrix& matrix, Index bands);

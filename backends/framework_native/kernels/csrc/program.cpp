@@ -95,7 +95,7 @@ void Program::linear(Rows output, Rows input, const Matrix& matrix, const Norm& 
 
   std::vector<Staged> staged(runtime.pool.size());
   add(output, [=, this, &isa, &matrix](const ForwardBatch& batch, Index rows) mutable {
-    const Index band_rows = band_height(isa, rows, most_rows);
+    const Index band_rows = band_height(runtime, rows, most_rows, matrix.panels);
     std::vector<std::vector<AdaptedRows>> adapted;  // for each band
     if (const auto& groups = output.selected ? batch.selected_groups : batch.groups; !groups.empty()) {
       const LoraShrink shrink(runtime, groups, matrix, input, norm);

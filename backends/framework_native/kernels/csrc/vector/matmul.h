@@ -29,16 +29,17 @@ void fill_float_band(const Band& band, const float* rows, Index stride, Index wi
       if (norm.weight) normalise(from, width, norm, normed), from = normed;
       float* to = band.data + first * padded + row * kLineWords;
       for (Index line = 0; line < padded; line += kInputs, to += height * kLineWords) {
-        UNROLL for (Index at = 0; at < kInputs; at += kLanes) {
+        const auto input = [&](Index at) INLINE_LAMBDA {
           if (at % kLineWords == 0) __builtin_prefetch(next + line + at);
-          const Vec value = load_within(from, line + at, width, 0);
+          return load_within(from, line + at, width, 0);
+        };
+        UNROLL for (Index at = 0; at < kLineWords; at += kLanes) {
           if constexpr (P == Precision::f32) {
-            store(to + at, value);
+            store(to + at, input(at));
           } else if constexpr (P == Precision::bf16_rounded) {
-            store(to + at, (Vec)round_to_bf16((Bits)value));
+            store(to + at, (Vec)round_to_bf16((Bits)input(at)));
           } else {
-            const HalfBits packed = __builtin_convertvector(round_to_bf16((Bits)value) >> 16, HalfBits);
-            __builtin_memcpy(to + at / 2, &packed, sizeof packed);
+            store(to + at, pack_bf16(input(2 * at), input(2 * at + kLanes)));
           }
         }
       }
@@ -63,7 +64,8 @@ void fill_band(const Band& band, const float* rows, Index stride, Index width, c
   }
   // In the order of Precision.
   constexpr decltype(&fill_band) by_precision[] = {
-      fill_float_band<Precision::f32>, fill_float_band<Precision::bf16_rounded>, fill_float_band<Precision::bf16_dot>};
+      fill_float_band<Precision::f32>, fill_float_band<Precision::bf16_rounded>,
+      fill_float_band < kHasBf16Dot ? Precision::bf16_dot : Precision::bf16_rounded > };
   by_precision[int(band.matrix->precision)](band, rows, stride, width, norm);
 }
 
@@ -137,19 +139,47 @@ void finish_strip(const MatmulTask& task, const StripSums& sums) {
   }
 }
 
-template <Format F, int Rows, int Panels>
-__attribute__((noinline)) void multiply_tile(const MatmulTask& task, Index first_row, Index first_panel,
-                                             const char* weights, Prefetcher& shared, StripSums& sums) {
-  constexpr Index kStepWords = F == Format::bf16 ? 2 : 1, kSteps = kLineWords / kStepWords;
-  const Index inputs = task.matrix->padded_inputs, panel_bytes = task.matrix->panel_bytes;
-  const float* input = task.band.data + first_row * inputs;
-  prefetch_outputs<Rows>(task, first_row, first_panel);
+// A tile's first row and panel, and its slice of the inputs.
+struct TilePlace {
+  Index row, panel, first_block, blocks;
+};
 
+// The lines of a row in a band, for one block of inputs.
+template <Format F>
+constexpr Index kBlockLines = kBlockInputs / kLineWords / (F == Format::bf16_dot ? 2 : 1);
+
+// Goes on from the sums of the slice before, and returns the tile's inputs.
+template <Format F, int Rows, int Vecs>
+INLINE const float* begin_tile(Tile<Rows, Vecs>& tile, const MatmulTask& task, const TilePlace& place,
+                               const StripSums& sums) {
+  const Index inputs = task.matrix->padded_inputs;
+  if ((place.first_block + place.blocks) * kBlockInputs == inputs) prefetch_outputs<Rows>(task, place.row, place.panel);
+  if (place.first_block > 0) {
+    tile.each([&](int row, int v, Vec& sum) INLINE_LAMBDA { sum = sums[place.row + row][place.panel % 2 * 2 + v]; });
+  }
+  return task.band.data + place.row * inputs + place.first_block * kBlockLines<F> * Rows * kLineWords;
+}
+
+template <int Rows, int Vecs>
+INLINE void end_tile(Tile<Rows, Vecs>& tile, const TilePlace& place, StripSums& sums) {
+  Vec* const to = &sums[place.row][place.panel % 2 * 2];
+  tile.each([&](int row, int v, Vec sum) INLINE_LAMBDA { to[4 * row + v] = sum; });
+}
+
+template <Format F, int Rows, int Panels>
+__attribute__((noinline)) void multiply_tile(const MatmulTask& task, const TilePlace& place, const char* weights,
+                                             Prefetcher& shared, StripSums& sums) {
+  constexpr Index kStepWords = F == Format::bf16 ? 2 : 1, kSteps = kLineWords / kStepWords;
+  const Index panel_bytes = task.matrix->panel_bytes;
   Tile<Rows, 2 * Panels> tile;
+  const float* input = begin_tile<F>(tile, task, place, sums);
   Prefetcher prefetcher = shared;
-  for (Index lines = inputs / kLineWords / (F == Format::bf16_dot ? 2 : 1); lines > 0; lines--) {
+  for (Index lines = place.blocks * kBlockLines<F>; lines > 0; lines--) {
     UNROLL for (Index step = 0; step < kSteps; step++) {
-      prefetcher.step<Panels * kStepBytes<F>>();
+      // Dot products get here only as one of several tiles, which share the fetching of compact weights.
+      prefetcher.step<F == Format::bf16_dot ? kCacheLine : Panels * kStepBytes<F>>();
+      // Their bands are tall, and a wide one comes from the third-level cache.
+      if (F == Format::bf16_dot && step < Rows) __builtin_prefetch(input + (2 * Rows + step) * kLineWords);
       const float* word = input + step * kStepWords;
       const auto column = [&](int v) INLINE_LAMBDA {
         return weights + v / 2 * panel_bytes + (2 * step + v % 2) * kStepBytes<F> / 2;
@@ -163,27 +193,26 @@ __attribute__((noinline)) void multiply_tile(const MatmulTask& task, Index first
         tile.step(word, kLineWords, [&](int v) INLINE_LAMBDA { return load_low_bf16(column(v)); });
         tile.step(word + 1, kLineWords, [&](int v) INLINE_LAMBDA { return load_high_bf16(column(v)); });
       } else {
-        tile.step(word, kLineWords, whole, [](auto a, auto b, auto c) INLINE_LAMBDA { return bf16_dot(a, b, c); });
+        tile.dot_step(word, kLineWords, whole);
       }
     }
     weights += kSteps * kStepBytes<F>, input += Rows * kLineWords;
   }
   shared = prefetcher;
-  tile.each([&](int row, int v, Vec sum) INLINE_LAMBDA { sums[first_row + row][first_panel % 2 * 2 + v] = sum; });
+  end_tile(tile, place, sums);
 }
 
-// The same for the first rows and a compact matrix. It writes the restored panel to `plain`, unless that is null.
+// The same for the first rows and a compact matrix. It writes the restored slice to `plain`, unless that is null.
 template <Format F, int Rows, int Panels>
-__attribute__((noinline)) void multiply_compact_tile(const MatmulTask& task, Index first_panel, Vec* plain,
+__attribute__((noinline)) void multiply_compact_tile(const MatmulTask& task, const TilePlace& place, Vec* plain,
                                                      Prefetcher& shared, StripSums& sums) {
   const Matrix matrix = *task.matrix;
   const Index blocks = matrix.padded_inputs / kBlockInputs;
-  const float* input = task.band.data;
-  prefetch_outputs<Rows>(task, 0, first_panel);
-
+  const Index first = place.panel * blocks + place.first_block, last = first + place.blocks;
   Tile<Rows, 2 * Panels> tile;
+  const float* input = begin_tile<F>(tile, task, place, sums);
   Prefetcher prefetcher = shared;
-  for (Index block = first_panel * blocks; block < (first_panel + 1) * blocks; block++) {
+  for (Index block = first; block < last; block++) {
     CompactBlock compact[Panels];
     UNROLL for (int panel = 0; panel < Panels; panel++) compact[panel] = {matrix, block + panel * blocks};
     UNROLL for (Index step = 0; step < kBlockInputs / 2; step++) {
@@ -193,67 +222,73 @@ __attribute__((noinline)) void multiply_compact_tile(const MatmulTask& task, Ind
                                                                                  words[2 * panel + 1]);
       if (2 * Rows > kTileRows && plain) plain[2 * step] = words[0], plain[2 * step + 1] = words[1];
       if constexpr (F == Format::bf16_dot) {
-        tile.step(
-            input + step, kLineWords, [&](int v) INLINE_LAMBDA { return words[v]; },
-            [](auto a, auto b, auto c) INLINE_LAMBDA { return bf16_dot(a, b, c); });
+        tile.dot_step(input + step, kLineWords, [&](int v) INLINE_LAMBDA { return words[v]; });
       } else {
         const float* word = input + 2 * step / kLineWords * Rows * kLineWords + 2 * step % kLineWords;
         tile.step(word, kLineWords, [&](int v) INLINE_LAMBDA { return (Vec)((Bits)words[v] << 16); });
         tile.step(word + 1, kLineWords, [&](int v) INLINE_LAMBDA { return (Vec)((Bits)words[v] & 0xffff0000u); });
       }
     }
-    input += Rows * kLineWords * (F == Format::bf16_dot ? 1 : 2);
+    input += Rows * kLineWords * kBlockLines<F>;
     if (plain) plain += kBlockInputs;
   }
   shared = prefetcher;
-  tile.each([&](int row, int v, Vec sum) INLINE_LAMBDA { sums[row][first_panel % 2 * 2 + v] = sum; });
+  end_tile(tile, place, sums);
 }
 
-// Calls multiply(rows, panels, first_row, first_panel, prefetcher) for each tile; the first two are Constants.
+// Several tiles take a long panel a slice at a time, which stays in cache with the next one that is being fetched.
+constexpr Index kSliceBlocks = 64;
+
+// Calls multiply(rows, panels, place, prefetcher) for each tile; the first two are Constants.
 // Up to WideRows rows take both of a strip's panels at once.
 template <int WideRows, class Multiply>
 INLINE void for_each_tile_of(const MatmulTask& task, Index step_bytes, Multiply multiply) {
   const Matrix& matrix = *task.matrix;
-  const Index rows = task.band.rows, first_panel = task.first_panel;
+  const Index rows = task.band.rows, first_panel = task.first_panel, blocks = matrix.padded_inputs / kBlockInputs;
   if constexpr (WideRows > 0) {
     if (rows <= WideRows && task.panels == 2) {
       // It fetches the next strip, as one stream.
       Prefetcher prefetcher{matrix.data + (first_panel + 2) * matrix.panel_bytes, 2 * step_bytes};
-      return with_height<WideRows>(rows,
-                                   [&](auto height) { multiply(height, Constant<2>{}, 0, first_panel, prefetcher); });
+      const TilePlace place = {0, first_panel, 0, blocks};
+      return with_height<WideRows>(rows, [&](auto height) { multiply(height, Constant<2>{}, place, prefetcher); });
     }
   }
-  const Index tiles = tile_count(rows);
+  const Index tiles = tile_count(rows), slices = tiles == 1 ? 1 : (blocks + kSliceBlocks - 1) / kSliceBlocks;
+  const Index slice = (blocks + slices - 1) / slices;
+  // Several tiles share the fetching of the next slice, so that memory is busy all the time they are.
+  const Index distance = tiles == 1 ? kWeightsAhead : slice * matrix.block_bytes;
   for (Index panel = first_panel; panel < first_panel + task.panels; panel++) {
-    // Several tiles share the fetching of the next panel, so that memory is busy all the time they are.
-    const Index distance = tiles == 1 ? kWeightsAhead : matrix.panel_bytes;
-    Prefetcher prefetcher{matrix.data + panel * matrix.panel_bytes + distance, (step_bytes + tiles - 1) / tiles};
-    for_each_tile(rows,
-                  [&](auto height, Index first_row) { multiply(height, Constant<1>{}, first_row, panel, prefetcher); });
+    for (Index first = 0; first < blocks; first += slice) {
+      const char* const weights = matrix.data + (panel * blocks + first) * matrix.block_bytes;
+      Prefetcher prefetcher{weights + distance, (step_bytes + tiles - 1) / tiles};
+      for_each_tile(rows, [&](auto height, Index first_row) {
+        multiply(height, Constant<1>{}, {first_row, panel, first, least(slice, blocks - first)}, prefetcher);
+      });
+    }
   }
 }
 
 template <Format F>
 void multiply_plain(const MatmulTask& task, StripSums& sums) {
   const Matrix& matrix = *task.matrix;
-  for_each_tile_of<kWideTileRows>(task, kStepBytes<F>,
-                                  [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
-                                    multiply_tile<F, rows.value, panels.value>(
-                                        task, row, panel, matrix.data + panel * matrix.panel_bytes, ahead, sums);
-                                  });
+  for_each_tile_of<kWideTileRows>(
+      task, kStepBytes<F>, [&](auto rows, auto panels, const TilePlace& place, Prefetcher& ahead) {
+        const char* weights = matrix.data + place.panel * matrix.panel_bytes + place.first_block * matrix.block_bytes;
+        multiply_tile<F, rows.value, panels.value>(task, place, weights, ahead, sums);
+      });
 }
 
-// A panel's first tile restores it for the others. Where there are several, each is at least half the full height.
+// A slice's first tile restores it for the others. Where there are several, each is at least half the full height.
 template <Format F>
 void multiply_compact(const MatmulTask& task, StripSums& sums) {
   const Band& band = task.band;
   Vec* const plain = band.rows > kTileRows ? (Vec*)(band.data + (band.rows + 1) * band.matrix->padded_inputs) : nullptr;
   // Restoring leaves registers for only one wide row.
   for_each_tile_of<(kWideTileRows > 0)>(
-      task, kStepBytes<F> / 4 * 3, [&](auto rows, auto panels, Index row, Index panel, Prefetcher& ahead) {
-        if (row == 0) return multiply_compact_tile<F, rows.value, panels.value>(task, panel, plain, ahead, sums);
+      task, kStepBytes<F> / 4 * 3, [&](auto rows, auto panels, const TilePlace& place, Prefetcher& ahead) {
+        if (place.row == 0) return multiply_compact_tile<F, rows.value, panels.value>(task, place, plain, ahead, sums);
         if constexpr (2 * rows.value >= kTileRows)
-          multiply_tile<F, rows.value, 1>(task, row, panel, (const char*)plain, ahead, sums);
+          multiply_tile<F, rows.value, 1>(task, place, (const char*)plain, ahead, sums);
       });
 }
 
