@@ -12,7 +12,7 @@ from framework_native.models.entry import Entry
 from framework_native.models.formats.saved import ALL, FLOATS, Block, Format, Grid, Saved, damaged, fields, scale_bytes
 from framework_native.models.settings import Settings
 
-Layout = Literal["gptq", "gptq_v2", "awq"]
+Layout = Literal["gptq", "gptq_v2", "awq", "gptqmodel_awq"]
 
 # Most other settings record how the tool was run, and each release adds some. These change what a layer computes.
 _UNIMPLEMENTED = re.compile(r"rotation.*|hadamard.*|transform_config|adapter|activation|is_marlin_format")
@@ -44,7 +44,8 @@ def awq(settings: Settings) -> Format:
             settings.refuse(name, layout)
     if (backend := settings.take("backend", None)) == "llm-awq":
         settings.refuse("backend", backend)
-    return _format("awq", settings, "awq")
+    is_gptqmodel = "gptqmodel" in str(settings.take("meta", {}).get("quantizer"))
+    return _format("awq", settings, "gptqmodel_awq" if is_gptqmodel else "awq")
 
 
 def auto_round(settings: Settings) -> Format:
@@ -68,7 +69,7 @@ def _format(name: str, settings: Settings, layout: Layout) -> Format:
         layout,
         {each["bits"] for each in schemes},
         {(1, ALL if each["group_size"] == -1 else each["group_size"]) for each in schemes},
-        bool(settings.take("desc_act", False)) and layout != "awq",
+        bool(settings.take("desc_act", False)) and not layout.endswith("awq"),
     )
     not_rounded = ("activations",) if settings.take("act_bits", 16) < 16 else ()
     for setting, value in settings.take_rest().items():
@@ -84,7 +85,7 @@ def _entries(scheme: _Scheme, saved: Saved) -> Iterator[Entry]:
         zeros = saved.take(f"{module}.qzeros", ["int32"], (count, None))
         if (bits := next((each for each in scheme.bits if zeros.shape[1] * 32 == outputs * each), None)) is None:
             raise damaged(zeros.key, f"is {zeros.shape}, which does not fit {outputs} outputs and config.json's bits")
-        is_awq = scheme.layout == "awq"
+        is_awq = scheme.layout.endswith("awq")
         words = saved.take(f"{module}.qweight", ["int32"], (None, zeros.shape[1] if is_awq else outputs))
         inputs = words.shape[0] if is_awq else words.shape[0] * 32 // bits
         grid = Grid.find(words.key, (outputs, count), outputs, inputs, scheme.blocks)
@@ -98,10 +99,12 @@ def _entries(scheme: _Scheme, saved: Saved) -> Iterator[Entry]:
 def _read(
     layout: Layout, grid: Grid, bits: int, words: Entry, scales: Entry, zeros: Entry, groups: Entry | None
 ) -> QuantisedWeight:
-    if layout == "awq":
+    if layout == "gptqmodel_awq" and bits == 8:  # it leaves these in order, whereas vLLM takes them to be like the rest
+        codes, points = fields(words.read(), bits).T.contiguous(), fields(zeros.read(), bits).T
+    elif layout.endswith("awq"):
         codes, points = _awq_fields(words.read(), bits), _awq_fields(zeros.read(), bits)
     else:
-        # The first version saves each zero less one. GPTQModel subtracts from whole words, so a field may have borrowed.
+        # Version 1 saves each zero less one. GPTQModel subtracts from whole words, so a field may have borrowed.
         ones = sum(1 << shift for shift in range(0, 32, bits)) if layout == "gptq" else 0
         codes, points = fields(words.read().T, bits), fields(zeros.read() + ones, bits).T
     return grid.weight(words.key, codes, bits, "integer", scales.read().T, points, groups and groups.read())
