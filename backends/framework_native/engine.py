@@ -226,7 +226,7 @@ def _stepper(
 
 def _info(blueprint: Blueprint, loaded: Loaded, context: int) -> EngineInfo:
     more: dict[str, Any] = {"tensor_parallel_size": blueprint.options.tensor_parallel_size, **loaded.details}
-    quantization = blueprint.weights.quantization or blueprint.options.quantization
+    quantization = " + ".join(filter(None, (blueprint.weights.quantization, blueprint.options.quantization))) or None
     more |= {"quantization": quantization, "hidden_size": blueprint.architecture.hidden_size}
     if blueprint.weights.quantization or blueprint.weights.not_rounded:
         more["not_rounded"] = list(blueprint.weights.not_rounded)

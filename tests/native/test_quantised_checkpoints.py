@@ -1,6 +1,7 @@
 """Quantised checkpoints, as each format's own tool writes them, beside transformers on the dequantised weights."""
 
 import json
+import pickle
 
 import pytest
 import quantised
@@ -8,8 +9,12 @@ import tiny
 import torch
 import transformers
 from attention_families import family_model
-from checks import assert_greedy_like, bits, ids
+from checks import assert_greedy_like, bits, ids, one
+from runners import driver
+from seeing import asking, assert_like_transformers, drawn, oracle_inputs
+from thread_ranks import on_thread_ranks
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from vision_families import save_family
 
 from framework import InferRequest, LoadError, UnsupportedError, load_engine
 from framework_native.models.sources import open_model
@@ -32,11 +37,11 @@ def assert_runs_like(model, folder):
         assert [bits(answers(engine, [each])[0]) for each in PROMPTS] == list(map(bits, together))
     for response in together:
         assert_greedy_like(model, response)
-    return together
 
 
 def dequantised(folder, expected):
-    model, entries = quantised.base_model(), open_model(folder, NativeOptions()).weights.unread
+    model, weights = quantised.base_model(), open_model(folder, NativeOptions()).weights
+    entries = pickle.loads(pickle.dumps(weights)).unread  # as ranks get them
     for module, sums in expected.items():
         entry = entries[module.removeprefix("model.") + ".weight"]
         assert entry.quantised
@@ -57,14 +62,14 @@ def test_a_format_has_its_own_tools_values(tmp_path, name):
     assert_runs_like(dequantised(tmp_path, quantised.save_recorded(tmp_path, name)), tmp_path)
 
 
-def save_in_fp8(folder, model, transposed=(), **saving):
+def to_fp8(folder, transposed=(), kind=transformers.AutoModelForCausalLM):
     """With a scale for each output of every projection. Returns transformers' model of the rounded weights."""
 
     def is_projection(key):
         return key.endswith(("proj.weight", "_proj", "embed_tokens.weight", "lm_head.weight", *transposed))
 
     def round_to_fp8(tensors):
-        for key in [key for key, each in tensors.items() if each.ndim > 1 and is_projection(key)]:
+        for key in [key for key, each in tensors.items() if each.ndim in (2, 3) and is_projection(key)]:
             turn = (lambda each: each.T) if key.endswith(transposed) else (lambda each: each)
             scale = turn(tensors[key]).abs().amax(-1, keepdim=True) / 448
             codes = (turn(tensors[key]) / scale).to(torch.float8_e4m3fn)
@@ -72,8 +77,8 @@ def save_in_fp8(folder, model, transposed=(), **saving):
             tensors[key] = turn(codes.float() * scale)
 
     packed = {}
-    quantised.rewrite(tiny.save(folder, model, **saving), round_to_fp8)
-    rounded = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    quantised.rewrite(folder, round_to_fp8)
+    rounded = kind.from_pretrained(folder, attn_implementation="eager")
     rounded.load_state_dict({key: each.clone() for key, each in rounded.state_dict().items()}, assign=True)
     quantised.rewrite(folder, lambda tensors: tensors.update(packed))
     tiny.edit_config(folder, quantization_config=FP8)
@@ -81,20 +86,21 @@ def save_in_fp8(folder, model, transposed=(), **saving):
 
 
 @pytest.mark.parametrize(
-    ("family", "options"),
+    ("family", "transposed"),
     [
-        ("deepseek_v3", {}),  # which also multiplies by the transpose of a matrix
-        ("qwen2_moe", {"save_original_format": False}),  # all the experts in one tensor
-        ("phi3", {}),  # fused modules
-        ("gpt2", {"transposed": ("c_attn.weight", "c_proj.weight", "c_fc.weight")}),
+        ("deepseek_v3", ()),  # which also multiplies by the transpose of a matrix
+        ("qwen2_moe", ()),  # all the experts in one tensor
+        ("phi3", ()),  # fused modules
+        ("gpt2", ("c_attn.weight", "c_proj.weight", "c_fc.weight")),
     ],
 )
-def test_families_whose_matrices_are_arranged_otherwise(tmp_path, family, options):
+def test_families_whose_matrices_are_arranged_otherwise(tmp_path, family, transposed):
     model = tiny.random_model(family) if family in ("phi3", "gpt2") else family_model(family)
-    assert_runs_like(save_in_fp8(tmp_path, model, **options), tmp_path)
+    tiny.save(tmp_path, model, save_original_format=family != "qwen2_moe")
+    assert_runs_like(to_fp8(tmp_path, transposed), tmp_path)
 
 
-def test_gpt_oss_in_mxfp4(tmp_path):
+def test_gpt_oss_in_mxfp4(tmp_path, monkeypatch):
     model, generator = family_model("gpt_oss", hidden_size=64, intermediate_size=64), torch.Generator().manual_seed(0)
     model.set_attn_implementation("eager")
 
@@ -109,9 +115,30 @@ def test_gpt_oss_in_mxfp4(tmp_path):
 
     quantised.rewrite(tiny.save(tmp_path, model), pack)
     tiny.edit_config(tmp_path, quantization_config=transformers.Mxfp4Config().to_dict())
-    whole = assert_runs_like(model, tmp_path)
-    with load_engine(tmp_path, "native", dtype="float32", tensor_parallel_size=2) as engine:
-        assert list(map(bits, answers(engine))) == list(map(bits, whole))
+    assert_runs_like(model, tmp_path)
+    assert_ranks_agree(monkeypatch, tmp_path)
+
+
+def assert_ranks_agree(monkeypatch, folder):
+    def run(ranks):
+        with driver(folder, tensor_parallel_size=ranks, threads=1) as native:
+            return native.run(tiny.random_ids(20))
+
+    assert on_thread_ranks(monkeypatch, 3, lambda: run(3)) == [run(1)] * 3
+
+
+def test_ranks_have_the_bits_of_one(tmp_path, monkeypatch):
+    quantised.save_recorded(tmp_path, "gptq-4-ordered")
+    assert_ranks_agree(monkeypatch, tmp_path)
+
+
+def test_an_image_text_model_whose_tower_is_quantised_too(tmp_path):
+    _, processor = save_family(tmp_path, "qwen3_vl")
+    model = to_fp8(tmp_path, kind=transformers.AutoModelForImageTextToText)
+    messages, images = asking(drawn("red", (48, 24)), "What is it?")
+    with load_engine(tmp_path, "native") as engine:
+        response = one(engine, InferRequest(messages, images=images), **GREEDY)
+    assert_like_transformers(model, oracle_inputs(processor, messages, images), response)
 
 
 def test_an_adapter_acts_on_top_and_the_weights_cannot_be_replaced(tmp_path):

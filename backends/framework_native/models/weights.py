@@ -30,13 +30,15 @@ class Weights:
         self._vision: list[Entry] = []
         self.unread: dict[str, Entry] = {}
         names, stacked = architecture.names, architecture.stacked_tensors()
-        transposed = {f"{name}.weight" for name, each in architecture.adaptable_modules().items() if each.transposed}
+        linears = {f"{name}.weight": each for name, each in architecture.adaptable_modules().items()}
         for entry in entries:
             if (name := names.own_name(entry.key)) is None:
                 self._vision.append(entry)
             elif not names.skips(name):
-                if entry.stored_bits and name in transposed and not entry.transposed:
-                    entry = replace(entry, shape=entry.shape[::-1], transposed=True)
+                if entry.stored_bits and (linear := linears.get(name)):
+                    if linear.transposed and not entry.transposed:
+                        entry = replace(entry, shape=entry.shape[::-1], transposed=True)
+                    self._check_shape(name, entry, linear.saved_shape)
                 for own, part in _unstacked(entry, stacked[name]) if name in stacked else [(name, entry)]:
                     if (other := self.unread.setdefault(own, part)) is not part:
                         raise InvalidRequestError(f"the weights hold {own} twice: in {other.key} and in {entry.key}")
@@ -83,9 +85,12 @@ class Weights:
         if entry is None:
             raise LoadError(f"cannot load {self._model}: its weights lack {name}")
         entry.readable_dtype()
+        self._check_shape(name, entry, shape)
+        return entry
+
+    def _check_shape(self, name: str, entry: Entry, shape: tuple[int, ...]) -> None:
         if entry.shape != shape:
             raise LoadError(f"cannot load {self._model}: {name} is {entry.shape}, but config.json makes it {shape}")
-        return entry
 
     def refuse_unread(self) -> None:
         for name, entry in self.unread.items():
@@ -101,7 +106,9 @@ class WeightFiles(Weights):
         files = dict.fromkeys(stored.files.values())
         entries = [entry for file in files for entry in _saved_entries(file) if stored.files[entry.key] == file]
         if stored_as := read_format(checkpoint.raw_config):
-            entries = with_quantised(entries, stored_as)
+            names = architecture.names  # tools often leave the layers that do not run in another format
+            used = [entry for entry in entries if not names.skips(names.own_name(entry.key) or "")]
+            entries = with_quantised(used, stored_as)
         name = stored_as.name if stored_as and any(entry.stored_bits for entry in entries) else None
         super().__init__(checkpoint.name, entries, architecture, name)
         self.not_rounded = stored_as.not_rounded if stored_as else ()

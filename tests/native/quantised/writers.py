@@ -19,7 +19,9 @@ def _load(source, **options):
 
 
 def _linears(model):
-    return {name: each for name, each in model.named_modules() if isinstance(each, torch.nn.Linear) and "layers" in name}
+    return {
+        name: each for name, each in model.named_modules() if isinstance(each, torch.nn.Linear) and "layers" in name
+    }
 
 
 def _of_module(tensors, name):
@@ -54,7 +56,9 @@ def fp8(source, folder, group, blocks):
         made = Fp8Quantize(SimpleNamespace(quantization_config=config)).convert({"x.weight": padded})
         weight, scales = made["x.weight"][:outputs, :inputs], made["x.weight_scale_inv"]
         scales = scales if blocks else scales.squeeze()
-        return {"weight": weight, "weight_scale_inv": scales}, _dequantize_fp8_weight(weight, scales, block, torch.float32)
+        return {"weight": weight, "weight_scale_inv": scales}, _dequantize_fp8_weight(
+            weight, scales, block, torch.float32
+        )
 
     return _by_module(source, folder, config.to_dict(), pack)
 
@@ -169,11 +173,15 @@ def gptqmodel_awq(source, folder, group, bits, as_vllm=False):
         words = packed.qweight, packed.qzeros
         values = packing_utils.dequantize_gemm(*words, packed.scales.float(), bits, group).T
         if as_vllm:
-            words = (packing_utils.pack_awq_columns(each, 8, [0, 2, 1, 3]) for each in packing_utils.unpack_awq(*words, 8))
+            words = (
+                packing_utils.pack_awq_columns(each, 8, [0, 2, 1, 3]) for each in packing_utils.unpack_awq(*words, 8)
+            )
         return dict(zip(("qweight", "qzeros", "scales"), (*words, packed.scales), strict=True)), values
 
     settings = scheme | {"quant_method": "awq", "version": "gemm", "zero_point": True}
-    return _by_module(source, folder, settings | ({} if as_vllm else {"meta": {"quantizer": ["gptqmodel:7.7.0"]}}), pack)
+    return _by_module(
+        source, folder, settings | ({} if as_vllm else {"meta": {"quantizer": ["gptqmodel:7.7.0"]}}), pack
+    )
 
 
 def auto_round(source, folder, group, layout, **scheme):

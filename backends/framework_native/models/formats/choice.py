@@ -1,5 +1,6 @@
 """Finds a checkpoint's format from its config, and reads its tensors by that."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -7,10 +8,10 @@ from framework import UnsupportedError
 from framework_native.models.entry import Entry
 from framework_native.models.formats.bitsandbytes import bitsandbytes
 from framework_native.models.formats.compressed_tensors import compressed_tensors
-from framework_native.models.formats.fp8 import fp8
+from framework_native.models.formats.fp8 import E4M3, fp8
 from framework_native.models.formats.gptq import auto_round, awq, gptq
 from framework_native.models.formats.mxfp4 import mxfp4
-from framework_native.models.formats.saved import Format, Saved
+from framework_native.models.formats.saved import Format, Saved, damaged, dtype_name
 from framework_native.models.settings import Settings
 
 _METHODS: dict[str, Callable[[Settings], Format]] = {
@@ -23,6 +24,8 @@ _METHODS: dict[str, Callable[[Settings], Format]] = {
     "gptq": gptq,
     "mxfp4": mxfp4,
 }
+
+_PIECE = re.compile(r"\.(qweight|qzeros|g_idx|absmax|SCB|weight_packed|weight_scale)$|_(scale_inv|proj_scales)$")
 
 
 def read_format(config: Mapping[str, Any]) -> Format | None:
@@ -49,4 +52,7 @@ def with_quantised(entries: Iterable[Entry], stored_as: Format) -> list[Entry]:
     """One entry takes the place of each quantised matrix's tensors. Only headers and settings are read."""
     saved = Saved(entries)
     quantised = list(stored_as.entries(saved))
+    for key, entry in saved.left.items():
+        if _PIECE.search(key) or (key.endswith(".weight") and dtype_name(entry) in ("int8", "uint8", E4M3)):
+            raise damaged(key, f"is not part of a whole matrix in {stored_as.name}")
     return [*saved.left.values(), *quantised]
