@@ -52,11 +52,12 @@ class Vocabulary:
         self._byte_fallback = steps is None or "ByteFallback" in steps
         self._is_tokenwise = self._byte_level or (steps is not None and steps <= _TOKENWISE_STEPS)
         self._later_pieces: dict[int, bytes] = {}  # of such a vocabulary's tokens, anywhere but at a text's start
-        self.plain_texts: dict[int, str] = {}  # filled by `learn_plain_text`
+        self.plain_texts: list[str | None] = [None] * size  # filled by `learn_plain_text`
 
     def learn_plain_text(self, token_id: int) -> None:
         """Notes what the token adds after any other, unless it is special, splits a character, or that varies."""
-        if self._is_tokenwise and token_id not in self.plain_texts and token_id not in self.special_ids:
+        is_new = 0 <= token_id < self.size and self.plain_texts[token_id] is None
+        if is_new and self._is_tokenwise and token_id not in self.special_ids:
             with contextlib.suppress(UnicodeDecodeError):
                 self.plain_texts[token_id] = self.piece(token_id, self.mid_text).decode()
 

@@ -146,6 +146,7 @@ class TokenChoice(Choice):
         )
         self._triggers: frozenset[str] | None = None  # the reader's, after the last token
         self._vocabulary = vocabulary
+        self._plain_texts, self._stop_ids = vocabulary.plain_texts, request.stop_ids  # nearer, for every token
         self._length = len(request.continuations[index]) if request.continuations else request.max_tokens
 
     @property
@@ -154,11 +155,11 @@ class TokenChoice(Choice):
 
     def add_plain(self, token: Token) -> bool:
         """Adds a token that is only so much more content, as most are. For any other it does nothing, and says so."""
-        token_id, triggers = token.id, self._triggers
-        text = self._vocabulary.plain_texts.get(token_id)
+        token_id, triggers, texts = token.id, self._triggers, self._plain_texts
+        text = texts[token_id] if 0 <= token_id < len(texts) else None
         if text is None or triggers is None or (triggers and not triggers.isdisjoint(text)):
             return False
-        if token_id in self._request.stop_ids or self.token_count + 1 == self._length:
+        if token_id in self._stop_ids or self.token_count + 1 == self._length:
             return False
         self.texts.append(text)
         self._ids.append(token_id)

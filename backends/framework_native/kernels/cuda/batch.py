@@ -5,6 +5,7 @@ Padding writes nothing and sees no key.
 """
 
 import bisect
+import functools
 import itertools
 from array import array
 from collections.abc import Mapping, Sequence
@@ -41,6 +42,11 @@ class Buckets:
     def rows_at(self, width: int) -> list[int]:
         skipped = _SKIPPED_ROWS[self.widths.index(width)]
         return [*(rows for rows in self.rows[:-1] if rows not in skipped), self.rows[-1]]
+
+    def for_decodes(self, count: int, widest: int) -> tuple[int, int]:
+        """The rows and the table width to which they are padded."""
+        width = self.widths[bisect.bisect_left(self.widths, widest)]
+        return next(rows for rows in self.rows_at(width) if rows >= count), width
 
 
 class Paging(NamedTuple):
@@ -118,7 +124,7 @@ class StateBatch(NamedTuple):
 
 
 class _Shared(NamedTuple):
-    """The sections that all cache groups share, as arrays or as tensors."""
+    """The sections that all cache groups share, as arrays, tensors or slices."""
 
     tokens: Any
     positions: Any
@@ -133,7 +139,11 @@ class _Shared(NamedTuple):
 
 
 def _cut(buffer: Any, layout: Layout) -> tuple[_Shared, list[list[Any]]]:
-    parts, shared = [buffer[section] for section in layout.sections()], len(_Shared._fields)
+    return _named([buffer[section] for section in layout.sections()])
+
+
+def _named(parts: list[Any]) -> tuple[_Shared, list[list[Any]]]:
+    shared = len(_Shared._fields)
     return _Shared(*parts[:shared]), [parts[first : first + 3] for first in range(shared, len(parts), 3)]
 
 
@@ -187,6 +197,48 @@ def pack(
     plan: StepPlan, buckets: Buckets, paging: Paging, adapter_slots: Mapping[str, int] | None = None
 ) -> tuple[Layout, Ints]:
     """It works a field at a time, since Python has no time for each chunk."""
+    return _pack_decodes(plan, buckets, paging) or _pack_any(plan, buckets, paging, adapter_slots)
+
+
+def _pack_decodes(plan: StepPlan, buckets: Buckets, paging: Paging) -> tuple[Layout, Ints] | None:
+    """The usual step, in less time: plain tokens, one for each sequence, each of which wants its logits."""
+    count = len(plan.chunks)
+    if len(plan.logit_rows) != count or plan.rope_offsets or None in paging.pages:
+        return None
+    firsts, tokens, tables, embedded, adapters = zip(*plan.chunks, strict=True)
+    if any(embedded) or any(adapters) or len(ids := _joined(tokens)) != count:
+        return None
+    positions = np.frombuffer(array("i", firsts), np.int32)
+    entries, within = np.divmod(positions, paging.block_size)
+    widths, widest = entries + 1, max(firsts) // paging.block_size + 1
+    layout = Layout.of_decodes(paging.paged, *buckets.for_decodes(count, widest))
+    blank, shared, groups = _blank_decodes(layout, count)
+    buffer = blank.copy()
+    buffer[shared.tokens][:count], buffer[shared.positions][:count] = ids, positions
+    buffer[shared.decode_lengths][:count] = positions + 1
+    buffer[shared.selected][:count] = array("i", plan.logit_rows)
+
+    is_filled, lasts = np.arange(widest) < widths[:, None], widths.cumsum() - 1
+    for group, (pages, (slots, decodes, _)) in enumerate(zip(paging.pages, groups, strict=True)):
+        blocks = _joined([each[group] for each in tables]) * pages
+        if len(blocks) != lasts[-1] + 1:  # some table goes on past its chunk
+            return None
+        buffer[slots][:count] = blocks[lasts] * paging.block_size + within
+        buffer[decodes].reshape(layout.decodes, -1)[:count, :widest][is_filled] = blocks
+    return layout, buffer
+
+
+@functools.lru_cache(maxsize=8)
+def _blank_decodes(layout: Layout, count: int) -> tuple[Ints, _Shared, list[list[slice]]]:
+    """A buffer with what does not depend on the sequences, and its sections."""
+    buffer, (shared, groups) = padding_only(layout), _named(layout.sections())
+    buffer[shared.decode_starts] = np.arange(layout.decodes + 1).clip(max=count)
+    return buffer, shared, groups
+
+
+def _pack_any(
+    plan: StepPlan, buckets: Buckets, paging: Paging, adapter_slots: Mapping[str, int] | None
+) -> tuple[Layout, Ints]:
     chunks = plan.chunks
     if is_mixed := max(map(len, map(attrgetter("tokens"), chunks))) > 1:
         chunks = sorted(chunks, key=lambda chunk: len(chunk.tokens) > 1)
@@ -270,10 +322,7 @@ def _layout(
     counts: Ints, lengths: Ints, widths: Ints, decodes: int, selected: int, buckets: Buckets, paging: Paging
 ) -> Layout:
     """From each chunk's tokens, its sequence's length and its table's width. The first `decodes` have one token."""
-    rows = width = 0
-    if decodes:
-        width = buckets.widths[bisect.bisect_left(buckets.widths, int(widths[:decodes].max()))]
-        rows = next(rows for rows in buckets.rows_at(width) if rows >= decodes)
+    rows, width = buckets.for_decodes(decodes, int(widths[:decodes].max())) if decodes else (0, 0)
     if decodes == len(counts):
         return Layout.of_decodes(paging.paged, rows, width)
     return Layout(
