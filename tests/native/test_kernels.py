@@ -205,10 +205,34 @@ def test_attention(name, length, head_dim, kv_heads, group, block_size, window, 
         return torch.cat(results)
 
     whole = result(CpuKernels(name, dtype, 1), 16, [length])
-    tolerance = 3e-2 if dtype == torch.bfloat16 and rotate else 3e-5
+    # Dot products round the queries and the weights too.
+    tolerance = 3e-2 if dtype == torch.bfloat16 and (rotate or instruction_sets()[name]) else 3e-5
     torch.testing.assert_close(whole, result(ReferenceKernels(dtype), block_size, [length]), atol=tolerance, rtol=0)
     ends = [int(cut * (length - 2)), length - 2, length - 1, length]
     assert torch.equal(whole, result(CpuKernels(name, dtype, 3), block_size, ends))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("broken", "value"), [(1, torch.nan), (20, torch.inf), (131, -torch.inf), (132, torch.nan)])
+def test_a_broken_token_reaches_only_those_that_see_it(name, dtype, broken, value):
+    table, window = noise(151, 5 * 10), 7
+    table[150] = value
+    attention = Attention(cache=FIRST, query_heads=3, scale=0.3, window=window)
+    runner = runner_for(
+        CpuKernels(name, dtype, 1),
+        table,
+        lambda operations, qkv: attended(operations, qkv, None, attention),
+        [Paged(1, 10)],
+        block_size=5,
+        blocks=30,
+    )
+    clean, spoiled = (
+        run(runner, [Chunk(0, [token if at == broken else at for at in range(150)], [list(range(30))])])
+        for token in (broken, 150)
+    )
+    sees = torch.tensor([broken <= at < broken + window for at in range(150)])
+    assert torch.equal(spoiled[~sees], clean[~sees])
+    assert not spoiled[sees].isfinite().any()
 
 
 @given(
