@@ -1,4 +1,4 @@
-"""`run.py record FORMAT...` makes the files beside it. `run.py MODEL FORMAT...` compares a real model with transformers."""
+"""`run.py record FORMAT...` makes the files beside it. `run.py MODEL FORMAT...` checks a real model."""
 
 import json
 import multiprocessing
