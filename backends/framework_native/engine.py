@@ -195,7 +195,7 @@ def _image_encoder(blueprint: Blueprint, config: Any, prompts: ImagePrompts) -> 
     if not tensors:  # a text model that kept its family's config
         return None
     saved = next((each.dtype for each in tensors.values() if each.is_floating_point()), torch.float32)
-    tower = Tower(config, tensors, torch_dtype(blueprint.options.dtype, saved, device), device)
+    tower = Tower(config, tensors, torch_dtype(blueprint.options.dtype, saved, device), device, blueprint.options)
     return ImageEncoder(tower, prompts, blueprint.image_span)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+from unittest import mock
 
 import pytest
 import tiny
@@ -12,9 +13,13 @@ from checks import bits, is_idle, one, token_ids
 from pooling_models import framing_tokenizer, save_embedder
 from safetensors.torch import load_file, save_file
 from seeing import asking, assert_like_transformers, drawn, oracle_inputs
+from transformers.models.siglip.modeling_siglip import SiglipEncoderLayer
 from vision_families import SETTINGS, save_family
 
 from framework import BatchError, InferRequest, UnsupportedError, load_engine
+from framework_native.kernels.choice import instruction_sets
+from framework_native.options import NativeOptions
+from framework_native.vision.tower import Tower
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "logprobs": True}
 LONG = GREEDY | {"max_tokens": 90}
@@ -133,6 +138,28 @@ def test_new_weights_reach_the_tower_and_the_decoder(saved, alone, name):
         if name == "qwen3_5_moe":  # as a trainer loads it, with no tower
             engine.update_weights(transformers.AutoModelForCausalLM.from_pretrained(folder))
         assert bits(one(engine, REQUESTS[2], **GREEDY)) == bits(alone(name)[2])
+
+
+@pytest.mark.parametrize("kernels", instruction_sets())
+def test_siglip_on_the_compiled_kernels_follows_float32_and_takes_new_weights(saved, kernels):
+    _, model, processor = saved("gemma3")
+    pixels = {"pixel_values": oracle_inputs(processor, *QUESTIONS[2])["pixel_values"]}
+
+    def tower_of(model, dtype, threads=1):
+        options = NativeOptions(kernels=kernels, threads=threads)
+        return Tower(model.config, model.state_dict(), dtype, "cpu", options)
+
+    def distance(tower, model):
+        exact = tower_of(model, torch.float32).features(pixels).vectors
+        return abs(tower.features(pixels).vectors - exact).mean() / abs(exact).mean()
+
+    tower, second = tower_of(model, torch.bfloat16), tiny.nudged(model)
+    with mock.patch.object(SiglipEncoderLayer, "forward", side_effect=AssertionError):
+        threaded = tower_of(model, torch.bfloat16, threads=3)
+        assert (tower.features(pixels).vectors == threaded.features(pixels).vectors).all()
+    assert distance(tower, model) < 0.03 < distance(tower, second)
+    tower.update(second.state_dict())
+    assert distance(tower, second) < 0.03
 
 
 def test_qwen2_5_vl_as_it_is_published(tmp_path, alone):

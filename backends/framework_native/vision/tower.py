@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from framework import InvalidRequestError, LoadError
-from framework.backend import unknown_name
+from framework.backend import available_cores, unknown_name
+from framework_native.kernels.choice import instruction_sets
+from framework_native.options import NativeOptions
 from framework_native.vision.placing import Features
 
 _LAYOUT = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")  # what differs between releases of transformers
@@ -16,7 +18,9 @@ _TEXT_SIDE = ("model.text_model.", "model.language_model.", "lm_head.")
 
 
 class Tower:
-    def __init__(self, config: Any, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype, device: str) -> None:
+    def __init__(
+        self, config: Any, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype, device: str, options: NativeOptions
+    ) -> None:
         from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
         config, kind = _without_decoder(config), MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
@@ -31,6 +35,17 @@ class Tower:
         self._model = kind.from_pretrained(None, config=config, state_dict=state, dtype=dtype).to(device).eval()
         own = self._model.state_dict().items()
         self._tensors = {_LAYOUT.sub("", name): tensor for name, tensor in own if not name.startswith(_TEXT_SIDE)}
+        self._options = options
+        self._compile()
+
+    def _compile(self) -> None:
+        if (self._model.device.type, self._model.dtype) != ("cpu", torch.bfloat16):
+            return
+        asked = self._options.kernels
+        if kernels := next((name for name in instruction_sets() if asked in ("auto", name)), None):
+            from framework_native.vision.siglip import compile_encoders
+
+            compile_encoders(self._model, kernels, self._options.threads or available_cores())
 
     @torch.no_grad()
     def features(self, inputs: Mapping[str, torch.Tensor]) -> Features:
@@ -63,6 +78,7 @@ class Tower:
         for name, tensor in tensors.items():
             if (own := self._tensors.get(_LAYOUT.sub("", name))) is not None:
                 own.copy_(tensor)
+        self._compile()
 
 
 def _without_decoder(config: Any) -> Any:
