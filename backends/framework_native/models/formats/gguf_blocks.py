@@ -13,7 +13,7 @@ _E2M1 = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2
 
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
     """[outputs, fields]. Each `run` of bytes holds that many fields in its lowest bits, then as many above them."""
-    runs = packed.unflatten(-1, (-1, 1, run))
+    runs: Tensor = packed.unflatten(-1, (-1, 1, run))
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
     return (runs >> shifts).bitwise_and_((1 << bits) - 1).flatten(1)
 

@@ -29,7 +29,7 @@ class Header(NamedTuple):
 def read_header(paths: Sequence[Path]) -> Header:
     """Raises ValueError with what is wrong."""
     splits = [_read_file(path) for path in paths]
-    metadata, tensors = splits[0].metadata, {}
+    metadata, tensors = splits[0].metadata, dict[str, GgufTensor]()
     for number, (path, split) in enumerate(zip(paths, splits, strict=True)):
         own, count = split.metadata.get("split.no", 0), split.metadata.get("split.count") or 1
         if (own, count) != (number, len(paths)):

@@ -75,7 +75,7 @@ class GgufVocabulary:
         ends = {token: at for at, token in enumerate(self._tokens) if token in _ENDS}
         if "<|return|>" in ends:  # in gpt-oss's format, it only parts one message from the next
             ends.pop("<|end|>", None)
-        named = (self.ids.get("eos"), self._get("eot_token_id"), self._get("eom_token_id"))
+        named = (self.ids.get("eos", -1), self._get("eot_token_id"), self._get("eom_token_id"))
         return sorted({*ends.values(), *(each for each in named if each in range(len(self)))})
 
     def tokenizer(self) -> Any:
