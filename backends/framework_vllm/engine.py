@@ -43,12 +43,12 @@ class VLLMEngine(AsyncEngine):
     _is_sleeping = False
 
     def __init__(self, model: Any, /, **given: Any) -> None:
-        if importlib.util.find_spec("vllm") is None:
-            raise LoadError(_INSTALL_HINT)
         if not isinstance(model, str | os.PathLike):
             raise UnsupportedError("the vllm backend loads a hub id or a folder, not a model in memory")
         if re.search(r"\.gguf$|gguf:[\w.-]+$", os.fspath(model), re.IGNORECASE):
             raise UnsupportedError("the vllm backend does not load GGUF files; the native backend does")
+        if importlib.util.find_spec("vllm") is None:
+            raise LoadError(_INSTALL_HINT)
         options = LocalOptions(**{name: given.pop(name) for name in LocalOptions.model_fields if name in given})
         given.pop("base_url", None)
         with explain_failures("vLLM"):

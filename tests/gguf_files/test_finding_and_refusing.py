@@ -153,6 +153,9 @@ def test_a_tag_is_found_in_the_cache_when_the_hub_is_not(hub, monkeypatch):
 def test_a_backend_that_reads_the_files_itself_is_told(file):
     with pytest.raises(LoadError, match="not a GGUF file"):
         Checkpoint(file, LocalOptions())
+    for name in (file, "owner/tiny-GGUF:Q4_K_M"):
+        with pytest.raises(UnsupportedError, match="does not load GGUF"):
+            load_engine(name, "vllm")
 
 
 @pytest.mark.parametrize(
