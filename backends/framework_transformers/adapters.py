@@ -1,6 +1,7 @@
 """Named adapters. Each is a PEFT model of its own that shares the base's tensors, so none can affect another."""
 
 import copy
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Mapping
@@ -79,7 +80,13 @@ def _require_separable(model: Any, settings: Mapping[str, Any], tensors: Mapping
 def _sharing_tensors(model: Any) -> Any:
     """New modules around the same memory, so `update_weights` reaches them too. peft freezes only their parameters."""
     shared: dict[int, Any] = {id(each): copy.copy(each) for each in model.parameters()}
-    return copy.deepcopy(model, shared | {id(each): each for each in model.buffers()})
+    twin = copy.deepcopy(model, shared | {id(each): each for each in model.buffers()})
+    for module in twin.modules():
+        # On a CPU, bitsandbytes repacks a weight for a state dict, which peft asks for. That copies and rounds it.
+        if hasattr(getattr(module, "weight", None), "quant_state"):
+            module.weight.quant_state = copy.copy(module.weight.quant_state)
+            module._save_to_state_dict = functools.partial(torch.nn.Module._save_to_state_dict, module)
+    return twin
 
 
 def _digest(settings: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> str:

@@ -31,7 +31,8 @@ def fastest_faithful(model: Any, context: int) -> tuple[CausalModel | Seq2SeqMod
     long, short = ([known_ids * (3 + step) // 29 for step in steps] for steps in (range(6), range(10, 6, -1)))
     expected = {tuple(row): plain.prefill([row], Wanted()).logits[0, 0].float() for row in (long, short)}
     # Of the logits' spread. Rounding alone moves 16-bit logits by a few percent of it, and GPUs may round float32.
-    tolerance = 0.2 if model.dtype.itemsize < 4 else 1e-3 if input_device(model).type == "cpu" else 0.02
+    is_narrow = model.dtype.itemsize < 4 or getattr(model, "is_quantized", False)  # whose kernels may use 16 bits
+    tolerance = 0.2 if is_narrow else 1e-3 if input_device(model).type == "cpu" else 0.02
 
     for shortcuts in _FASTEST_FIRST:
         if shortcuts.padding and context > plain.dynamic_rope.start:  # the longest row would rotate the others

@@ -27,7 +27,7 @@ KINDS = {
     "shrunk": ("llama", {"vocab_size": tiny.VOCAB + 8}, -8, {}),
     "tied-embedding": ("llama", TIED, 2, {"target_modules": ["embed_tokens", "q_proj"]}),
     "tied-head": ("llama", TIED, 0, {"target_modules": ["lm_head"]}),
-    "tokens": ("llama", {}, 0, {"trainable_token_indices": {"embed_tokens": IDS[:2], "lm_head": IDS[3:1:-1]}}),
+    "tokens": ("llama", TIED, 0, {"trainable_token_indices": {"embed_tokens": IDS[:2], "lm_head": IDS[3:1:-1]}}),
     "tokens-added": ("llama", TIED, 2, {"trainable_token_indices": [IDS[1], *NEW]}),
     "all-biases": ("gpt2", {}, 0, {"bias": "all", "target_modules": ["c_attn"]}),
     "own-biases": ("qwen2", {}, 0, {"bias": "lora_only", "target_modules": ["v_proj"]}),

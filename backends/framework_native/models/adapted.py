@@ -5,9 +5,10 @@ LoRA on a dense projection stays apart, so the base keeps its size. The rest cha
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -25,7 +26,9 @@ from framework_native.models.entry import Entry, LowRank
 from framework_native.models.names import TOWER
 from framework_native.models.weights import Weights
 
-_MERGED_ROWS = 32  # which stay in the cache
+_Doubles: TypeAlias = npt.NDArray[np.float64]
+
+_MERGED_ROWS = 256
 _BIAS_SWITCHES = {SelfAttention: ("qkv_bias", "out_bias"), Mlp: ("bias",)}
 
 
@@ -162,7 +165,7 @@ def _apply_loras(
         if fits_apart and lora.magnitude is None:
             low_ranks[module] = delta
         elif fits_apart and entry.quantised:  # DoRA multiplies each output, as a quantised matrix's scales do
-            factors = torch.cat([factors for _, factors in _merged_rows(entry, lora)]).float()
+            factors = torch.from_numpy(np.concatenate([factors for _, factors in _merged_rows(entry, lora)])).float()
             entries[name] = _from(_rescaled, entry, factors)
             low_ranks[module] = LowRank(delta.down, delta.up * factors)
         elif entry.quantised and (name in experts or module in linears):
@@ -172,28 +175,28 @@ def _apply_loras(
     return low_ranks
 
 
-def _merged_rows(entry: Entry, lora: Lora) -> Iterator[tuple[Tensor, Tensor]]:
+def _merged_rows(entry: Entry, lora: Lora) -> Iterator[tuple[_Doubles, _Doubles]]:
     """Some outputs at a time: their weights plus the delta, and DoRA's factors for them.
 
-    float64 holds each term exactly and they are added in order, so every machine gets the same bits."""
-    weight, down = entry.read().T if lora.transposed else entry.read(), lora.down.double()
+    float64 holds each term exactly, and numpy adds them in one order on any processor and with any number of threads,
+    so every machine gets the same bits."""
+    weight = entry.read().T if lora.transposed else entry.read()
+    down, up = (each.double().contiguous().numpy() for each in (lora.down, lora.up))
     for first in range(0, len(weight), _MERGED_ROWS):
         rows = slice(first, first + _MERGED_ROWS)
-        total = weight[rows].to(torch.float64, copy=True, memory_format=torch.contiguous_format)
-        for column, row in zip(lora.up[rows].double().T, down, strict=True):
-            total.addr_(column, row)
+        total = np.einsum("or,ri->oi", up[rows], down)
+        total += weight[rows].float().numpy()
         if lora.magnitude is None:
-            yield total, total.new_ones(len(total), 1)
-        else:  # numpy's order of summation, unlike torch's, is the same for any processor and number of threads
-            lengths = torch.from_numpy(np.sqrt(np.square(total.numpy()).sum(axis=1)))
-            yield total, (lora.magnitude[rows] / lengths)[:, None]
+            yield total, np.ones((len(total), 1))
+        else:
+            yield total, (lora.magnitude[rows].numpy() / np.sqrt(np.square(total).sum(axis=1)))[:, None]
 
 
 def _merged(entry: Entry, lora: Lora) -> Tensor:
     merged = torch.empty(entry.shape)
     parts = (merged.T if lora.transposed else merged).split(_MERGED_ROWS)
     for part, (total, factors) in zip(parts, _merged_rows(entry, lora), strict=True):
-        part.copy_(total.mul_(factors))
+        np.multiply(total, factors, out=part.numpy())
     return merged
 
 

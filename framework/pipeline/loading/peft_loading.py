@@ -61,6 +61,7 @@ def as_part_of(model: Any, settings: Mapping[str, Any], tensors: "Mapping[str, t
             model.resize_token_embeddings(rows, mean_resizing=False)
         for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
             table.weight.data[known:] = torch.nan  # for the adapter to replace
+    own_embedding, own_head = model.get_input_embeddings(), model.get_output_embeddings()
     adapted = with_adapter(model, settings, tensors)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if rows > known:
@@ -73,10 +74,9 @@ def as_part_of(model: Any, settings: Mapping[str, Any], tensors: "Mapping[str, t
     is_quantised = getattr(model.config, "quantization_config", None)
     if is_quantised or _acts_on_text(settings) or settings.get("lora_bias"):
         return adapted
-    if head is not None and any(hasattr(each, "lora_A") for each in (embedding, head)):
-        own = head.get_base_layer() if hasattr(head, "lora_A") else head
-        if isinstance(own, torch.nn.Linear):  # merging into one of two tied tables would change both
-            own.weight = torch.nn.Parameter(own.weight.detach().clone(), requires_grad=False)
+    is_tied = own_head is not None and own_head.weight is own_embedding.weight
+    if is_tied and (embedding, head) != (own_embedding, own_head):  # merging into one table would change both
+        own_head.weight = torch.nn.Parameter(own_head.weight.detach().clone(), requires_grad=False)
     return adapted.merge_and_unload(safe_merge=True)
 
 
