@@ -16,6 +16,7 @@ sys.path.append(str(Path(__file__).parents[2] / "support"))
 import quantised
 import tiny
 from checks import bits, logprobs_of, oracle_logprobs
+from runners import driver
 from writers import WRITERS
 
 from framework import InferRequest, load_engine
@@ -34,14 +35,16 @@ def record(name, folder):
 
 
 def run_native(folder, source):
-    """In a process of its own. A first, tiny load leaves the libraries' memory out of the count."""
-    load_engine(tiny.save(folder / "tiny"), "native").close()
-    tokenizer, requests = transformers.AutoTokenizer.from_pretrained(source), [InferRequest(prompt=p) for p in PROMPTS]
+    """In a process of its own. Memory is counted without the tokenizer, after a first load has imported everything."""
+    with driver(tiny.save(folder / "tiny")):
+        pass
     before = psutil.Process().memory_info().rss
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    with load_engine(folder, "native", dtype="float32", tokenizer=tokenizer, enable_prefix_caching=False) as engine:
+    with driver(folder, dtype="float32"):
         resident = psutil.Process().memory_info().rss - before
         peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 - before
+    requests = [InferRequest(prompt=each) for each in PROMPTS]
+    with load_engine(folder, "native", dtype="float32", tokenizer=source, enable_prefix_caching=False) as engine:
         together = engine.infer(requests, GREEDY, use_tqdm=False)
         alone = [engine.infer([each], GREEDY, use_tqdm=False)[0] for each in requests]
         return together, list(map(bits, together)) == list(map(bits, alone)), resident, peak
