@@ -11,7 +11,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from torch import Tensor
@@ -203,7 +203,7 @@ def pack(
 def _pack_decodes(plan: StepPlan, buckets: Buckets, paging: Paging) -> tuple[Layout, Ints] | None:
     """The usual step, in less time: plain tokens, one for each sequence, each of which wants its logits."""
     count = len(plan.chunks)
-    if len(plan.logit_rows) != count or plan.rope_offsets or None in paging.pages:
+    if len(plan.logit_rows) != count or plan.rope_offsets or not all(paging.paged):
         return None
     firsts, tokens, tables, embedded, adapters = zip(*plan.chunks, strict=True)
     if any(embedded) or any(adapters) or len(ids := _joined(tokens)) != count:
@@ -220,7 +220,7 @@ def _pack_decodes(plan: StepPlan, buckets: Buckets, paging: Paging) -> tuple[Lay
 
     is_filled, lasts = np.arange(widest) < widths[:, None], widths.cumsum() - 1
     for group, (pages, (slots, decodes, _)) in enumerate(zip(paging.pages, groups, strict=True)):
-        blocks = _joined([each[group] for each in tables]) * pages
+        blocks = _joined([each[group] for each in tables]) * cast(int, pages)
         if len(blocks) != lasts[-1] + 1:  # some table goes on past its chunk
             return None
         buffer[slots][:count] = blocks[lasts] * paging.block_size + within
