@@ -41,6 +41,10 @@ class Peers:
         return self.llama_cpp_build / "bin" / "llama-batched-bench"
 
     @property
+    def llama_quantize(self) -> Path:
+        return self.llama_cpp_build / "bin" / "llama-quantize"
+
+    @property
     def llama_server(self) -> Path:
         return self.llama_cpp_build / "bin" / "llama-server"
 

@@ -19,6 +19,7 @@ _FIRST_TOKEN = Workload("first token", requests=1, prompt_tokens=1, output_token
 _QUEUE = Workload("queue", requests=10_000, prompt_tokens=2, output_tokens=2, counted="output")
 _PROMPT = "Why is the sky blue?"
 _PERPLEXITY_TEXTS = 24  # of each kind
+_GGUF_PATHS: dict[str, dict[str, Any]] = {"": {}, "-int8": {"quantization": "int8"}}
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,14 @@ def _on_random_ids(name: str, targets: Mapping[str, float], **settings: Any) -> 
 def _int8(name: str, target: float) -> Row:
     peers = {"llama.cpp": lambda setup, _: llama_bench(setup, ("q8_0",))}
     return Row(WORKLOADS[name], {BEST_PEER: target}, _plain(quantization="int8"), peers)
+
+
+def _on_gguf(weight_type: str, name: str, target: float, **options: Any) -> Row:
+    peers = {"llama.cpp": lambda setup, _: llama_bench(setup, (weight_type,))}
+    trial_factor = 1 if name == "prefill" else 4
+    return Row(
+        WORKLOADS[name], {BEST_PEER: target}, _plain(gguf=weight_type, **options), peers, trial_factor=trial_factor
+    )
 
 
 def _avx2(name: str, **settings: Any) -> Row:
@@ -105,6 +114,12 @@ ROWS = {
         references={"native, float32": partial(_perplexity, dtype="float32")},
         unit=PERPLEXITY,
     ),
+    **{
+        f"{weight_type}{path}-{name}": _on_gguf(weight_type, name, target, **options)
+        for weight_type in ("q4_k_m", "q8_0")
+        for path, options in _GGUF_PATHS.items()
+        for name, target in (("decode", 1.1), ("batch", 1.5), ("prefill", 1.0))
+    },
     "avx2-decode": _avx2("decode"),
     "avx2-prefill": _avx2("prefill", trial_factor=1),
     "avx2-batch": _avx2("batch"),

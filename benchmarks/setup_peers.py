@@ -92,7 +92,7 @@ def build_llama_cpp(peers: Peers) -> None:
         run("cmake", "-S", peers.llama_cpp_source, "-B", folder, *LLAMA_CPP_OPTIONS, *options)
         run("cmake", "--build", folder, f"-j{available_cores()}", "--target", *targets)
 
-    programs = peers.llama_batched_bench.name, peers.llama_server.name, "llama-perplexity"
+    programs = peers.llama_batched_bench.name, peers.llama_server.name, peers.llama_quantize.name, "llama-perplexity"
     build(peers.llama_cpp_build, NATIVE_OPTIONS, *programs)
     if platform.machine() == "x86_64":
         build(peers.llama_cpp_avx2_build, AVX2_OPTIONS, "ggml-cpu")
@@ -107,6 +107,14 @@ def convert_to_gguf(peers: Peers, launcher: Sequence[Path], model: str, weight_t
     converter = (*launcher, peers.llama_cpp_source / "convert_hf_to_gguf.py")
     run(*converter, peers.checkpoint(model), "--outtype", weight_type, "--outfile", partial, *flags)
     partial.rename(target)
+
+
+def quantise_gguf(peers: Peers, model: str, weight_type: str) -> None:
+    target = peers.gguf(model, weight_type)
+    if not target.exists():
+        partial = target.with_suffix(".partial")
+        run(peers.llama_quantize, peers.gguf(model, "f16"), partial, weight_type)
+        partial.rename(target)
 
 
 def set_up(peers: Peers, engines: list[str], model: str) -> None:
@@ -127,6 +135,7 @@ def set_up(peers: Peers, engines: list[str], model: str) -> None:
         convert_to_gguf(peers, [python], model, "bf16")
         convert_to_gguf(peers, [python], model, "q8_0")
         build_llama_cpp(peers)
+        quantise_gguf(peers, model, "q4_k_m")
 
 
 def main() -> None:

@@ -37,9 +37,12 @@ class Setup:
         return self.peers.checkpoint(self.model)
 
 
-def native(setup: Setup, **options: Any) -> Worker:
+def native(setup: Setup, gguf: str | None = None, **options: Any) -> Worker:
+    """With a type of `gguf`, it runs llama.cpp's file."""
+    model = setup.peers.gguf(setup.model, gguf) if gguf else setup.folder
+    setup.peers.require("llama.cpp", setup.model, model)
     options = {"threads": setup.threads, **setup.native_options, **options}
-    return setup.pool.worker(Path(sys.executable), "native_worker", model=str(setup.folder), options=options)
+    return setup.pool.worker(Path(sys.executable), "native_worker", model=str(model), options=options)
 
 
 def _transformers(setup: Setup, workload: Workload) -> Variants:

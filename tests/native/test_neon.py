@@ -25,14 +25,14 @@ def fingerprints(build, settings=(), emulator=()):
 @pytest.mark.skipif(not os.environ.get("CI") and not all(map(shutil.which, TOOLS)), reason=f"needs {', '.join(TOOLS)}")
 def test_neon_gives_the_same_bits_as_x86(tmp_path):
     neon = fingerprints(tmp_path / "arm", CROSS, ["qemu-aarch64"])
-    assert [line[0] for line in neon] == ["neon"] * 10
+    assert [line[0] for line in neon] == ["neon"] * 16
     expected = {case: rest for _, case, _, *rest in neon}
-    assert len({digest for digest, *_ in expected.values()}) == 5
+    assert len({digest for digest, *_ in expected.values()}) == 8
 
     assert fingerprints(tmp_path / "arm", CROSS, ["qemu-aarch64", "-cpu", "cortex-a53"]) == neon  # it has no sdot
 
     host = fingerprints(tmp_path / "host")
-    assert len(host) >= 10
+    assert len(host) >= 16
     for name, case, _, digest, *logits in neon + host:
         if name.endswith("+dot"):  # a dot product adds in its own order
             assert list(map(float, logits)) == pytest.approx(list(map(float, expected[case][1:])), abs=0.05)

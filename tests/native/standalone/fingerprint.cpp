@@ -53,6 +53,12 @@ class RandomWeights {
   }
 
   const Matrix& matrix(Index outputs, Index inputs, bool gated = false) {
+    if (storage == Storage::quantised) {
+      const std::vector<float> bias = floats((1 + gated) * outputs, 0);
+      if (!gated || made % 2) return quantised(outputs, inputs, gated, bias);
+      const Matrix& gate = quantised(outputs, inputs, false, {});
+      return join_matrices(runtime, {&gate, &quantised(outputs, inputs, false, {})}, true, bias);
+    }
     const std::vector<float> wide = floats(2 * outputs * inputs, 0);
     std::vector<uint16_t> narrow;
     for (float value : wide) {
@@ -72,11 +78,41 @@ class RandomWeights {
   }
 
  private:
+  // Every scheme in turn, with every way to store its factors.
+  const Matrix& quantised(Index outputs, Index inputs, bool gated, const std::vector<float>& bias) {
+    const std::vector<float> evens = {0, 2, 4, 6, 8, 12, 16, 24, 0, -2, -4, -6, -8, -12, -16, -24};
+    const Scheme schemes[] = {{Codes::int4, 32, 8},
+                              {Codes::int5, 32, 16},
+                              {Codes::int6, 16, 32},
+                              {Codes::int8, inputs, 128},
+                              {Codes::e4m3, 128, 0, {}, 0},
+                              {Codes::table, 32, 0, evens, 2},
+                              {Codes::table, 64, 0, floats(16, 0), 0}};
+    Scheme scheme = schemes[made % 7];
+    const int bits = kCodeBits[int(scheme.codes)];
+    const Index count = (1 + gated) * outputs * inputs;
+    std::vector<uint8_t> codes(count), bytes(count);
+    std::vector<uint16_t> scales(count), zeros(count);
+    for (Index at = 0; at < count; at++) {
+      codes[at] = next() % (1 << bits) & (scheme.codes == Codes::e4m3 ? 0xfe : 0xff), bytes[at] = next() % 5 - 2;
+      scales[at] = (12 - bits) << 10 | next() % 1024, zeros[at] = next() % 2 * 0x3c00;
+    }
+    const PartFactors plain = {scales.data(), Storage::f16}, two_level = {bytes.data(), Storage::int8, scales.data()};
+    QuantisedPart part = {codes.data(), outputs, scheme.group_size <= 32 && made % 2 ? two_level : plain};
+    if (made % 3 == 0) part.minima = part.scales;
+    if (made % 4 == 0 && scheme.zero) part.zeros = {zeros.data(), Storage::f16};
+    for (Index at = 0; made % 5 == 0 && at < inputs; at++) scheme.order.push_back(inputs - 1 - at);
+    std::vector<QuantisedPart> parts(1 + gated, part);
+    parts.back().codes += gated * outputs * inputs, made++;
+    return pack_quantised(runtime, scheme, parts, inputs, gated, bias);
+  }
+
   uint32_t next() { return (state = state * 6364136223846793005u + 1442695040888963407u) >> 33; }
 
   Runtime& runtime;
   Storage storage;
   uint64_t state = 1;
+  int made = 0;
 };
 
 Rows record_decoder(Runtime& runtime, Program& program, const KvCache& cache, const KvCache& latents,
@@ -214,7 +250,10 @@ int main() {
                         {"f16", Storage::f16, false},
                         {"bf16", Storage::bf16, false},
                         {"bf16-arithmetic", Storage::bf16, true},
-                        {"int8", Storage::f16, true, true}};
+                        {"int8", Storage::f16, true, true},
+                        {"quantised", Storage::quantised, false},
+                        {"quantised-bf16", Storage::quantised, true},
+                        {"quantised-int8", Storage::quantised, false, true}};
   // The second meets every height of tile.
   const Schedule schedules[] = {{"whole", 1, 16, {kTokens}},
                                 {"pieces", 3, 7, {2, 5, 9, 14, 20, 27, 35, 44, 54, 65, 77, 148, 149, kTokens}}};

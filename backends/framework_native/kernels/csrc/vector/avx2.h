@@ -39,6 +39,9 @@ inline Vec look_up(Vec table, Vec codes) { return (Vec)_mm256_shuffle_epi8((__m2
 inline Vec interleave_first(Vec a, Vec b) { return (Vec)_mm256_unpacklo_epi8((__m256i)a, (__m256i)b); }
 inline Vec interleave_second(Vec a, Vec b) { return (Vec)_mm256_unpackhi_epi8((__m256i)a, (__m256i)b); }
 
+// Integer dot products within each half word, for levels of under 8 bits.
+inline Vec byte_dot(Vec inputs, Vec levels) { return (Vec)_mm256_maddubs_epi16((__m256i)levels, (__m256i)inputs); }
+
 // Integer dot products within each word.
 inline Vec pair_dot(Vec a, Vec b) { return (Vec)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 

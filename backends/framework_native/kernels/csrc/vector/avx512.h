@@ -50,6 +50,9 @@ inline Vec look_up(Vec table, Vec codes) { return (Vec)_mm512_shuffle_epi8((__m5
 inline Vec interleave_first(Vec a, Vec b) { return (Vec)_mm512_unpacklo_epi8((__m512i)a, (__m512i)b); }
 inline Vec interleave_second(Vec a, Vec b) { return (Vec)_mm512_unpackhi_epi8((__m512i)a, (__m512i)b); }
 
+// Integer dot products within each half word, for levels of under 8 bits.
+inline Vec byte_dot(Vec inputs, Vec levels) { return (Vec)_mm512_maddubs_epi16((__m512i)levels, (__m512i)inputs); }
+
 // Integer dot products within each word.
 inline Vec pair_dot(Vec a, Vec b) { return (Vec)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 // In assembly, since a compiler that may use VNNI would also put it where processors without it run.

@@ -8,12 +8,13 @@ namespace infer {
 namespace {
 
 // What multiplies a word of inputs by a word of levels. A word with two has a quad's even ones, or its odd ones.
-enum class Dot { f32, bf16, pairs, quads };
+// Processors with no dot product of quads take pairs, except for 4-bit integers: a run of those has room in 16 bits.
+enum class Dot { f32, bf16, pairs, quads, nibbles };
 
 template <Dot D>
-constexpr bool kIsInteger = D == Dot::pairs || D == Dot::quads;
+constexpr bool kIsInteger = D >= Dot::pairs;
 template <Dot D>
-constexpr int kQuadWords = D == Dot::f32 ? 4 : (D == Dot::quads ? 1 : 2);
+constexpr int kQuadWords = D == Dot::f32 ? 4 : (D >= Dot::quads ? 1 : 2);
 template <Dot D>
 constexpr int kLineSteps = kLineInputs / 4 * kQuadWords<D>;
 

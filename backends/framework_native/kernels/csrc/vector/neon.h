@@ -33,6 +33,12 @@ inline Vec look_up(Vec table, Vec codes) { return (Vec)vqtbl1q_u8((uint8x16_t)ta
 inline Vec interleave_first(Vec a, Vec b) { return (Vec)vzip1q_u8((uint8x16_t)a, (uint8x16_t)b); }
 inline Vec interleave_second(Vec a, Vec b) { return (Vec)vzip2q_u8((uint8x16_t)a, (uint8x16_t)b); }
 
+// Integer dot products within each half word, for levels of under 8 bits.
+inline Vec byte_dot(Vec inputs, Vec levels) {
+  const int8x16_t x = (int8x16_t)inputs, y = (int8x16_t)levels;
+  return (Vec)vpaddq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(y)), vmull_high_s8(x, y));
+}
+
 // Integer dot products within each word.
 inline Vec pair_dot(Vec a, Vec b) {
   const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;

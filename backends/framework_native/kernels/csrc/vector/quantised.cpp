@@ -1,7 +1,7 @@
 // Compiled once per instruction set, like kernels.cpp.
 //
-// One row restores its levels in registers. More rows restore a superblock into the first-level cache, and share it.
-// Both do the same arithmetic. With int8 inputs a run's sum is an exact integer, on every instruction set.
+// A few rows restore their levels in registers. More rows restore a superblock into the first-level cache, and share
+// it. Both do the same arithmetic. With int8 inputs a run's sum is an exact integer, on every instruction set.
 #include "quantised.h"
 
 #include "levels.h"
@@ -11,9 +11,13 @@ namespace {
 
 constexpr int kQuantisedRows = kLanes == 8 ? 6 : 8;
 
+// Up to this many rows go by twos, and restore their levels in registers.
+template <Dot D>
+constexpr Index kMostPackedRows = D == Dot::f32 ? 4 : 2;
+
 // A tile of few rows sums several runs at once, or the multipliers would wait on each other.
 template <int Rows>
-constexpr int kRunsAtOnce = Rows == 1 ? (kLanes == 8 ? 2 : 4) : (2 * Rows <= kQuantisedRows ? 2 : 1);
+constexpr int kRunsAtOnce = Rows > 4 ? 1 : (kLanes == 8 ? (Rows == 1 ? 2 : 1) : (Rows == 1 ? 4 : 2));
 
 // A band is [superblocks][rows] of these.
 template <Dot D>
@@ -101,6 +105,7 @@ INLINE Vec dot(Vec inputs, Vec levels, Vec sums) {
     if constexpr (D == Dot::f32) return fma(a, b, c);
     if constexpr (D == Dot::bf16) return bf16_dot(a, b, c);
     if constexpr (D == Dot::pairs) return (Vec)((Ints)c + (Ints)pair_dot(a, b));
+    if constexpr (D == Dot::nibbles) return (Vec)((Shorts)c + (Shorts)byte_dot(a, b));
     if constexpr (D == Dot::quads) return quad_dot(a, b, c);
   };
   return in_register(generic(inputs, levels, sums));
@@ -112,17 +117,19 @@ struct Pass {
   const Superblock* places;
   const char* superblock;
   const char* ahead;  // the next weights to fetch
-  const Index pace;   // bytes of them for each line that a pass goes over
+  const Index pace;   // bytes of them for each quad that a pass goes over
   Factors factors;
 
   INLINE Pass(const Quantisation& quantisation, Index pace) : quantisation(quantisation), pace(pace) {}
-
-  INLINE void fetch(Index lines) {
-    const char* const end = ahead + lines * pace;
-    for (const char* at = ahead; at < end; at += kCacheLine) __builtin_prefetch(at, 0, 2);
-    ahead = end;
-  }
 };
+
+// Asks for more of the weights ahead. Asked for in large bursts, they would stall the arithmetic.
+INLINE void fetch(const char*& ahead, Index bytes) {
+  Index at = 0;
+  do __builtin_prefetch(ahead + at, 0, 2);
+  while ((at += kCacheLine) < bytes);
+  ahead += bytes;
+}
 
 // Levels that have been restored, as [lines][steps][2].
 template <Dot D>
@@ -137,22 +144,25 @@ struct Restored {
 
 // Adds a superblock to each row's two totals, which are four vectors from the last row's.
 template <Dot D, int Rows, class Source>
-INLINE void multiply_runs(Pass& pass, const Source& source, const Inputs<D>* inputs, Vec* totals) {
+INLINE void multiply_runs(Pass& pass, const Source& source, const Inputs<D>* inputs, Vec* __restrict totals) {
   constexpr int kRuns = kRunsAtOnce<Rows>;
   const size_t lines = pass.quantisation.run_inputs / kLineInputs, runs = pass.places->lines >> (lines - 1);
   const int group_shift = __builtin_ctzl(pass.quantisation.group_inputs) - __builtin_ctzl(lines * kLineInputs);
   const Factors& factors = pass.factors;
+  const char* ahead = pass.ahead;
+  const Index pace = kRuns * pass.pace;
   for (size_t first = 0; first < runs; first += kRuns) {
-    pass.fetch(kRuns * lines);
+    if (kRuns == 1) fetch(ahead, lines * kLineInputs / 4 * pace);
     Vec sums[kRuns][Rows][2];
     UNROLL for (int run = 0; run < kRuns; run++) {
       UNROLL for (int row = 0; row < Rows; row++) {
-        sums[run][row][0] = sums[run][row][1] = splat(inputs[row].runs[first + run].start);
+        sums[run][row][0] = sums[run][row][1] = D == Dot::nibbles ? Vec{} : splat(inputs[row].runs[first + run].start);
       }
     }
     size_t line = first * lines;
     do {
       UNROLL for (int number = 0; number < kLineInputs / 4; number++) {
+        if (kRuns > 1) fetch(ahead, pace);
         UNROLL for (int run = 0; run < kRuns; run++) {
           const size_t own = line + run * lines;
           const decltype(source.quad(0, 0, 0)) quads[] = {source.quad(own, number, 0), source.quad(own, number, 1)};
@@ -176,6 +186,7 @@ INLINE void multiply_runs(Pass& pass, const Source& source, const Inputs<D>* inp
         const auto own = inputs[row].runs[first + run];
         UNROLL for (int v = 0; v < 2; v++) {
           Vec total = totals[4 * row + v], sum = sums[run][row][v];
+          if (D == Dot::nibbles) sum = (Vec)((Ints)pair_dot(sum, (Vec)(Shorts{} + 1)) + (Ints)splat(own.start));
           total = kIsInteger<D> ? fma(__builtin_convertvector((Ints)sum, Vec), scales[v] * own.scale, total)
                                 : fma(sum, scales[v], total);
           totals[4 * row + v] = has_offsets ? fma(splat(own.minus_sum), offsets[v], total) : total;
@@ -187,13 +198,12 @@ INLINE void multiply_runs(Pass& pass, const Source& source, const Inputs<D>* inp
       factors.has_offsets ? add(run, true) : add(run, false);
     }
   }
+  pass.ahead = ahead;
 }
 
-template <Dot D, Codes C>
-void multiply_row(Pass& pass, const Inputs<D>* inputs, Vec* totals) {
-  Vec own[] = {totals[0], totals[1]};
-  multiply_runs<D, 1>(pass, Levels<D, C>(pass.quantisation, *pass.places, pass.superblock), inputs, own);
-  totals[0] = own[0], totals[1] = own[1];
+template <Dot D, Codes C, int Rows>
+void multiply_packed(Pass& pass, const Inputs<D>* inputs, Vec* totals) {
+  multiply_runs<D, Rows>(pass, Levels<D, C>(pass.quantisation, *pass.places, pass.superblock), inputs, totals);
 }
 
 template <Dot D, int Rows>
@@ -201,17 +211,12 @@ __attribute__((noinline)) void multiply_tile(Pass& pass, const Vec* restored, co
   multiply_runs<D, Rows>(pass, Restored<D>{restored}, inputs, totals);
 }
 
-// Returns where the levels are: in `room`, unless the codes will do.
 template <Dot D, Codes C>
-const Vec* restore(Pass& pass, Vec* room) {
+void restore(Pass& pass, Vec* room) {
   const Index lines = (pass.places->lines + 3) & -4;  // as many as a tile reads
-  if constexpr (D == Dot::quads && C == Codes::int8 && !excess(D, C)) {
-    pass.fetch(lines);
-    return (const Vec*)(pass.superblock + pass.places->codes);
-  }
   const Levels<D, C> levels(pass.quantisation, *pass.places, pass.superblock);
   for (Index line = 0; line < lines; line++) {
-    pass.fetch(1);
+    fetch(pass.ahead, kLineInputs / 4 * pass.pace);
     Vec words[kLineSteps<D>][2];
     UNROLL for (int step = 0; step < kLineSteps<D>; step++) {
       UNROLL for (int v = 0; v < 2; v++) {
@@ -222,13 +227,12 @@ const Vec* restore(Pass& pass, Vec* room) {
       UNROLL for (int v = 0; v < 2; v++) room[2 * (line * kLineSteps<D> + step) + v] = words[step][v];
     }
   }
-  return room;
 }
 
 template <Dot D>
 struct Kernels {
-  void (*multiply_row)(Pass&, const Inputs<D>*, Vec*);
-  const Vec* (*restore)(Pass&, Vec*);
+  void (*multiply_packed[2])(Pass&, const Inputs<D>*, Vec*);  // one row, and two
+  void (*restore)(Pass&, Vec*);
 };
 
 template <Dot D>
@@ -236,7 +240,9 @@ Kernels<D> kernels_for(Codes codes) {
   Kernels<D> found = {};
   with_height<int(Codes::table) + 1>(int(codes) + 1, [&](auto number) {
     constexpr Codes C = Codes(number.value - 1);
-    if constexpr (!kIsInteger<D> || C != Codes::e4m3) found = {multiply_row<D, C>, restore<D, C>};
+    if constexpr (D == Dot::nibbles ? C == Codes::int4 : !kIsInteger<D> || C != Codes::e4m3) {
+      found = {{multiply_packed<D, C, 1>, multiply_packed<D, C, 2>}, restore<D, C>};
+    }
   });
   return found;
 }
@@ -246,11 +252,16 @@ void multiply_panels(const MatmulTask& task, StripSums& sums) {
   const Matrix& matrix = *task.matrix;
   const Quantisation& quantisation = *matrix.quantisation;
   const Kernels<D> kernels = kernels_for<D>(quantisation.codes);
-  const Index rows = task.band.rows, tiles = (rows + kQuantisedRows - 1) / kQuantisedRows;
+  const Index rows = task.band.rows;
+  const bool is_packed = rows <= kMostPackedRows<D>;
+  const bool restores =
+      !is_packed && !(D == Dot::quads && quantisation.codes == Codes::int8 && !excess(D, Codes::int8));
+  const Index tiles = is_packed ? (rows + 1) / 2 : (rows + kQuantisedRows - 1) / kQuantisedRows;
   const Index superblocks = (matrix.inputs + kSuperblockInputs - 1) / kSuperblockInputs;
-  const Index passes = rows == 1 ? 1 : 1 + tiles, least_height = rows / tiles, taller_tiles = rows % tiles;
+  const Index quads = (restores + tiles) * kSuperblockInputs / 4, least_height = rows / tiles,
+              taller_tiles = rows % tiles;
   Vec room[kMostRuns * kLineSteps<D> * 2];
-  Pass pass(quantisation, (quantisation.whole.bytes + passes * kMostRuns - 1) / (passes * kMostRuns));
+  Pass pass(quantisation, (quantisation.whole.bytes + quads - 1) / quads);
 
   for (Index panel = task.first_panel; panel < task.first_panel + task.panels; panel++) {
     Vec* const totals = &sums[0][panel % 2 * 2];
@@ -262,18 +273,19 @@ void multiply_panels(const MatmulTask& task, StripSums& sums) {
       const Inputs<D>* const inputs = (const Inputs<D>*)task.band.data + number * rows;
       pass.places = number + 1 < superblocks ? &quantisation.whole : &quantisation.last;
       pass.superblock = matrix.data + panel * matrix.panel_bytes + number * quantisation.whole.bytes;
-      pass.ahead = pass.superblock + kWeightsAhead + (rows > 1) * quantisation.whole.bytes;
+      pass.ahead = pass.superblock + kWeightsAhead + !is_packed * quantisation.whole.bytes;
       read_factors(pass.superblock, *pass.places, pass.factors);
-      if (rows == 1) {
-        kernels.multiply_row(pass, inputs, totals);
-        continue;
-      }
-      const Vec* const restored = kernels.restore(pass, room);
+      if (restores) kernels.restore(pass, room);
+      const Vec* const restored = restores ? room : (const Vec*)(pass.superblock + pass.places->codes);
       for (Index tile = 0, first = 0; tile < tiles; tile++) {
         const Index height = least_height + (tile < taller_tiles);
-        with_height<kQuantisedRows - 1>(height - 1, [&](auto less) INLINE_LAMBDA {
-          multiply_tile<D, less.value + 1>(pass, restored, inputs + first, totals + 4 * first);
-        });
+        if (is_packed) {
+          kernels.multiply_packed[height - 1](pass, inputs + first, totals + 4 * first);
+        } else {
+          with_height<kQuantisedRows - 2>(height - 2, [&](auto less) INLINE_LAMBDA {
+            multiply_tile<D, less.value + 2>(pass, restored, inputs + first, totals + 4 * first);
+          });
+        }
         first += height;
       }
     }
@@ -282,7 +294,11 @@ void multiply_panels(const MatmulTask& task, StripSums& sums) {
 
 // Calls work(Constant<dot>).
 template <class Work>
-INLINE void with_dot(Precision precision, Work work) {
+INLINE void with_dot(const Matrix& matrix, Work work) {
+  const Precision precision = matrix.precision;
+  if (precision == Precision::int8_pairs && matrix.quantisation->codes == Codes::int4) {
+    return work(Constant<int(Dot::nibbles)>{});
+  }
   if (precision == Precision::int8_quads) return work(Constant<int(kHasQuadDot ? Dot::quads : Dot::pairs)>{});
   if (precision == Precision::int8_pairs) return work(Constant<int(Dot::pairs)>{});
   if (precision == Precision::bf16_dot) return work(Constant<int(kHasBf16Dot ? Dot::bf16 : Dot::f32)>{});
@@ -299,11 +315,11 @@ inline namespace QUANTISED_OF(ISA_NAME) {
       for (Index at = 0; at < matrix.inputs; at++) room[at] = from[order[at]];
       from = room;
     }
-    with_dot(matrix.precision, [&](auto dot) { stage_row<Dot(dot.value)>(band, row, from); });
+    with_dot(matrix, [&](auto dot) { stage_row<Dot(dot.value)>(band, row, from); });
   }
 
   void multiply_quantised(const MatmulTask& task, StripSums& sums) {
-    with_dot(task.matrix->precision, [&](auto dot) { multiply_panels<Dot(dot.value)>(task, sums); });
+    with_dot(*task.matrix, [&](auto dot) { multiply_panels<Dot(dot.value)>(task, sums); });
   }
 
 }  // namespace )
