@@ -139,6 +139,14 @@ def test_parts_of_different_schemes(name, schemes, sizes, rows, inputs, dtype, e
     check_quantised(name, parts, rows, dtype, "int8" in extras, "gate" in extras, "norm" in extras)
 
 
+@pytest.mark.parametrize("int8", [False, True])
+def test_weights_that_were_quantised_are_not_rounded_again(name, int8):
+    weight = Weight("float32", noise(5, 40), was_quantised=True)
+    for kernels in CpuKernels(name, torch.bfloat16, 1, int8), ReferenceKernels(torch.bfloat16, int8):
+        runner = runner_for(kernels, weight, lambda _, hidden: hidden)
+        assert torch.equal(run(runner, [Chunk(0, list(range(5)), [[0]])]), weight.data)
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_quantised_embedding_gives_the_exact_values(name, scheme):
     table = random_weight(scheme, 37, 512 if needs_supergroups(scheme) else 331)

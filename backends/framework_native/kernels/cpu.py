@@ -27,7 +27,7 @@ def _floats(tensor: torch.Tensor | None) -> list[float]:
 
 
 def _layout_of(part: Part) -> Hashable:
-    return cpu_quantised.scheme_of(part) if isinstance(part, QuantisedWeight) else None
+    return cpu_quantised.scheme_of(part) if isinstance(part, QuantisedWeight) else part.was_quantised
 
 
 def _dtype_of(matrix: _cpu.Matrix) -> torch.dtype:
@@ -64,9 +64,10 @@ class CpuKernels:
             return cpu_quantised.pack(self._runtime, quantised, bias, gated)
         values = [part.values() for part in parts]
         dtype = functools.reduce(torch.promote_types, (each.dtype for each in values))
-        dtype = dtype if quantised else self._packed_from(dtype)
+        is_exact = isinstance(parts[0], QuantisedWeight) or parts[0].was_quantised
+        dtype = dtype if is_exact else self._packed_from(dtype)
         arrays = [bits_of(each.to(dtype)) for each in values]
-        return self._runtime.matrix(arrays, storage_of(dtype), gated, bias, bool(quantised))
+        return self._runtime.matrix(arrays, storage_of(dtype), gated, bias, is_exact)
 
     def stack(self, matrices: Sequence[_cpu.Matrix]) -> Sequence[_cpu.Matrix]:
         return matrices

@@ -117,17 +117,17 @@ class ReferenceKernels:
 
     def _rounded(self, weight: Part) -> Tensor:
         part = weight.values()
-        if isinstance(weight, QuantisedWeight):
+        if isinstance(weight, QuantisedWeight) or weight.was_quantised:
             return part.cpu()
         return _in_eight_bits(_own_floats(part), are_weights=True) if self._int8 else part.to("cpu", self.dtype)
 
     def _roundings(self, parts: Sequence[Part]) -> list[_Rounding]:
-        if not self._int8 or not any(isinstance(part, QuantisedWeight) for part in parts):
-            return [_Rounding(sum(part.outputs for part in parts), self._int8)]
+        if not self._int8:
+            return [_Rounding(sum(part.outputs for part in parts), False)]
         return [
             _Rounding(part.outputs, part.unit != 0, None if part.order is None else part.order.clone())
             if isinstance(part, QuantisedWeight)
-            else _Rounding(part.outputs, True)
+            else _Rounding(part.outputs, not part.was_quantised)
             for part in parts
         ]
 

@@ -30,6 +30,7 @@ class Weight:
 
     format: WeightFormat
     data: torch.Tensor  # a view of the checkpoint, which kernels must not keep
+    was_quantised: bool = False  # then it is float32, and the CPU's kernels do not round it
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Weight":

@@ -45,7 +45,7 @@ class Linear:
         if isinstance(saved, QuantisedWeight):
             if self.reversed:  # its groups would run across the sums, so it is widened
                 values = saved.rows(slice(self.inputs.start, self.inputs.stop)).values()
-                return Weight.of(self.own_outputs(values.T))
+                return Weight("float32", self.own_outputs(values.T), was_quantised=True)
             assert len(self.inputs) == saved.inputs, "ranks split a quantised model by outputs alone"
             return saved.rows(slice(self.outputs.start, self.outputs.stop))
         return Weight.of(saved.T if self.transposed else saved).part(self.outputs, self.inputs)

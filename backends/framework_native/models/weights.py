@@ -70,9 +70,9 @@ class Weights:
         self.quantised = any(bits for _, _, bits in self._matrices)
 
     def size(self, bytes_per_weight: Callable[[torch.dtype], float], packed: bool = True) -> int:
-        """In memory. If `packed`, quantised matrices take what they do in the checkpoint."""
+        """In memory. If `packed`, quantised matrices take what they do in the checkpoint, but codes at least 4 bits."""
         return sum(
-            int(count * (bits / 8 if bits and packed else bytes_per_weight(dtype)))
+            int(count * (max(bits, 4 + bits % 1) / 8 if bits and packed else bytes_per_weight(dtype)))
             for count, dtype, bits in self._matrices
         )
 

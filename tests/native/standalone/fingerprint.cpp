@@ -98,7 +98,7 @@ class RandomWeights {
       scales[at] = (12 - bits) << 10 | next() % 1024, zeros[at] = next() % 2 * 0x3c00;
     }
     const PartFactors plain = {scales.data(), Storage::f16}, two_level = {bytes.data(), Storage::int8, scales.data()};
-    QuantisedPart part = {codes.data(), outputs, scheme.group_size <= 32 && made % 2 ? two_level : plain};
+    QuantisedPart part = {codes.data(), outputs, 32 % scheme.group_size == 0 && made % 2 ? two_level : plain};
     if (made % 3 == 0) part.minima = part.scales;
     if (made % 4 == 0 && scheme.zero) part.zeros = {zeros.data(), Storage::f16};
     for (Index at = 0; made % 5 == 0 && at < inputs; at++) scheme.order.push_back(inputs - 1 - at);
