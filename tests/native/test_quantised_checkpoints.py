@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from unittest import mock
 
 import pytest
 import quantised
@@ -11,12 +12,14 @@ import transformers
 from attention_families import family_model
 from checks import assert_greedy_like, bits, ids, one
 from runners import driver
+from safetensors.torch import save_file
 from seeing import asking, assert_like_transformers, drawn, oracle_inputs
 from thread_ranks import on_thread_ranks
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from vision_families import save_family
 
 from framework import InferRequest, LoadError, UnsupportedError, load_engine
+from framework_native.models import safetensors_file
 from framework_native.models.sources import open_model
 from framework_native.options import NativeOptions
 
@@ -136,7 +139,7 @@ def test_an_image_text_model_whose_tower_is_quantised_too(tmp_path):
     _, processor = save_family(tmp_path, "qwen3_vl")
     model = to_fp8(tmp_path, kind=transformers.AutoModelForImageTextToText)
     messages, images = asking(drawn("red", (48, 24)), "What is it?")
-    with load_engine(tmp_path, "native") as engine:
+    with load_engine(tmp_path, "native", dtype="float32") as engine:
         response = one(engine, InferRequest(messages, images=images), **GREEDY)
     assert_like_transformers(model, oracle_inputs(processor, messages, images), response)
 
@@ -159,6 +162,14 @@ def test_an_adapter_acts_on_top_and_the_weights_cannot_be_replaced(tmp_path):
         pytest.raises(UnsupportedError, match="is quantised"),
     ):
         engine.update_weights(folder)
+
+
+def test_a_long_header_is_not_parsed_for_each_tensor(tmp_path, monkeypatch):
+    save_file({str(number): torch.full((4,), number) for number in range(500)}, path := tmp_path / "many.safetensors")
+    entries, opening = list(safetensors_file.safetensors_entries(path)), mock.Mock(wraps=safetensors_file.safe_open)
+    monkeypatch.setattr(safetensors_file, "safe_open", opening)
+    assert all(entry.read().tolist() == [int(entry.key)] * 4 for entry in entries)
+    assert opening.call_count == 1
 
 
 def test_info_says_what_is_not_rounded(tmp_path):

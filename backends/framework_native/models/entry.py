@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, TypeAlias, cast
 
 import torch
-from safetensors import safe_open
 
 from framework import UnsupportedError
 from framework_native.kernels.quantised import QuantisedWeight
@@ -22,7 +20,7 @@ class LowRank(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    source: Path | torch.Tensor | Reader
+    source: torch.Tensor | Reader
     key: str
     dtype: torch.dtype | str  # a name, where it cannot be read; float32 if it is quantised
     shape: tuple[int, ...]  # of its values
@@ -51,15 +49,13 @@ class Entry:
     def _stored(self) -> torch.Tensor | QuantisedWeight:
         if isinstance(self.source, torch.Tensor):
             return self.source[self.part].to(self.dtype if isinstance(self.dtype, torch.dtype) else None)
-        if isinstance(self.source, Path):
-            return read_saved(self.source, self.key)[self.part]
         if isinstance(stored := self.source(*self.part[:1] if self.stored_bits else ()), torch.Tensor):
             return stored[self.part]
         return stored.rows(cast(slice, self.part[-1])) if self.part else stored
 
     def shares_memory(self, other: "Entry") -> bool:
         if not (isinstance(self.source, torch.Tensor) and isinstance(other.source, torch.Tensor)):
-            return callable(self.source) and self.source is other.source and self.part == other.part
+            return self.source is other.source and self.part == other.part
         one, two = ((t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in (self.source, other.source))
         return one == two and self.part == other.part
 
@@ -68,10 +64,3 @@ class Entry:
             return True
         own = self.read()
         return torch.equal(own, other.read().to(own.device))
-
-
-def read_saved(file: Path, key: str) -> torch.Tensor:
-    # Mapped anew for each tensor: pages of one long-lived mapping would count as memory until the load ended.
-    with safe_open(file, "pt") as tensors:
-        tensor: torch.Tensor = tensors.get_tensor(key)
-    return tensor

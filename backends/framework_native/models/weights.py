@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 
 from framework import InvalidRequestError, LoadError, UnsupportedError
 from framework.backend import Checkpoint
@@ -15,8 +14,7 @@ from framework_native.models.entry import Entry, LowRank
 from framework_native.models.formats.choice import read_format, with_quantised
 from framework_native.models.names import TOWER, Stacked
 from framework_native.models.pickled import pickled_entries
-
-_SAVED_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+from framework_native.models.safetensors_file import safetensors_entries
 
 
 class Weights:
@@ -124,10 +122,4 @@ def _unstacked(entry: Entry, stacked: Stacked) -> list[tuple[str, Entry]]:
 
 
 def _saved_entries(file: Path) -> Iterator[Entry]:
-    if file.suffix != ".safetensors":
-        yield from pickled_entries(file)
-        return
-    with safe_open(file, "pt") as tensors:
-        for key in tensors.keys():  # noqa: SIM118 (it is not a dict)
-            header = tensors.get_slice(key)
-            yield Entry(file, key, _SAVED_DTYPES.get(header.get_dtype(), header.get_dtype()), tuple(header.get_shape()))
+    return (safetensors_entries if file.suffix == ".safetensors" else pickled_entries)(file)

@@ -67,7 +67,7 @@ def _format(name: str, settings: Settings, layout: Layout) -> Format:
             settings.refuse("group_size", size)
     scheme = _Scheme(
         layout,
-        {each["bits"] for each in schemes},
+        {int(each["bits"]) for each in schemes},
         {(1, ALL if each["group_size"] == -1 else each["group_size"]) for each in schemes},
         bool(settings.take("desc_act", False)) and not layout.endswith("awq"),
     )
