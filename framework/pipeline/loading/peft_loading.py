@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from framework.contract.errors import InvalidRequestError, missing_extra
+from framework.contract.errors import InvalidRequestError, UnsupportedError, missing_extra
 from framework.pipeline.loading.adapter_files import PEFT_PREFIX
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ def with_adapter(model: Any, settings: Mapping[str, Any], tensors: "Mapping[str,
     import peft
     import torch
 
+    if settings.get("use_dora"):
+        _keep_readable(model)
     # Megatron's settings are for layers that no transformers model has, and name a module for peft to import.
     own = {name: value for name, value in settings.items() if not name.startswith("megatron_")}
     config = peft.PeftConfig.from_peft_type(**own | {"inference_mode": True, "base_model_name_or_path": None})
@@ -49,6 +51,18 @@ def with_adapter(model: Any, settings: Mapping[str, Any], tensors: "Mapping[str,
         if "default" in name.split(".") and id(each) not in loaded and not config.is_prompt_learning:
             raise InvalidRequestError(f"the adapter has no weights for {name}; is it for another model?")
     return adapted.eval()
+
+
+def _keep_readable(model: Any) -> None:
+    """On some CPUs bitsandbytes repacks weights at their first use, and DoRA would then read nonsense from them."""
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            if getattr(module.weight.quant_state, "packing_format_for_cpu", False):
+                raise UnsupportedError(
+                    "DoRA cannot read bitsandbytes' weights once they have run on this CPU; "
+                    "load the adapter's folder as the model: load_engine(folder)"
+                )
+            module.support_avx512bf16_for_cpu = False
 
 
 def as_part_of(model: Any, settings: Mapping[str, Any], tensors: "Mapping[str, torch.Tensor]") -> Any:
