@@ -113,7 +113,7 @@ class NativeEngine(SteppingEngine):
             info = info.model_copy(update=checkpoint.identity if checkpoint else {})
             info = info.model_copy(update=pooler.info() if pooler else {"task": "generate"})
             self._architecture, self._options = architecture, blueprint.options
-            self._quantised = source.weights.quantised
+            self._quantised, self._quantization = source.weights.quantised, source.weights.quantization
             proposer = None if pooler else choose_proposer(blueprint, loaded, draft)
             self._adapters = Adapters(source.weights.low_ranks)
             self._adapters.load_own(runner)
@@ -166,7 +166,7 @@ class NativeEngine(SteppingEngine):
     def _refuse_if_quantised(self, call: str) -> None:
         if self._quantised:
             raise UnsupportedError(
-                f"{call} cannot be used with a quantised checkpoint ({self.info.quantization}), whose weights stay "
+                f"{call} cannot be used with a quantised checkpoint ({self._quantization}), whose weights stay "
                 "packed; use load_adapter for what was trained on top, or load a float checkpoint"
             )
 
