@@ -144,4 +144,4 @@ def _read_integers(
     if zeros is not None:
         points = zeros.read()
         points = points.short() + half if points.dtype == torch.int8 else fields(points.T, bits).T[: grid.shape[0]]
-    return grid.weight(codes.key, unsigned, bits, "integer", scales.read(), points, groups and groups.read())
+    return grid.weight(codes.key, unsigned, bits, "integer", scales.read(), points, groups)

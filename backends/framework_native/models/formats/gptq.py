@@ -107,9 +107,9 @@ def _read(
         # Version 1 saves each zero less one. GPTQModel subtracts from whole words, so a field may have borrowed.
         ones = sum(1 << shift for shift in range(0, 32, bits)) if layout == "gptq" else 0
         codes, points = fields(words.read().T, bits), fields(zeros.read() + ones, bits).T
-    return grid.weight(words.key, codes, bits, "integer", scales.read().T, points, groups and groups.read())
+    return grid.weight(words.key, codes, bits, "integer", scales.read().T, points, groups)
 
 
 def _awq_fields(words: Tensor, bits: int) -> Tensor:
     """With a row for each output. A word holds its even outputs, then its odd ones."""
-    return fields(words, bits).unflatten(1, (-1, 2, 16 // bits)).permute(1, 3, 2, 0).flatten(0, 2).contiguous()
+    return fields(words, bits).view(len(words), -1, 2, 16 // bits).permute(1, 3, 2, 0).flatten(0, 2).contiguous()

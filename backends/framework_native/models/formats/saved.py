@@ -113,7 +113,7 @@ class Grid(NamedTuple):
         levels: Levels,
         scales: Tensor,
         zeros: int | Tensor = 0,
-        groups: Tensor | None = None,
+        groups: Entry | None = None,
     ) -> QuantisedWeight:
         """`groups` gives each input's group, where a tool has taken the inputs in an order of its own."""
         if not scales.isfinite().all():
@@ -122,8 +122,8 @@ class Grid(NamedTuple):
             lowest, highest = map(int, zeros.aminmax())
             zeros = lowest if lowest == highest else self.by_output(zeros.to(torch.int16))
         order, in_turn = None, torch.arange(self.inputs) // self.width
-        if groups is not None and not torch.equal(groups.long(), in_turn):
-            ordered, order = groups.long().sort(stable=True)
+        if groups is not None and not torch.equal(numbers := groups.read().long(), in_turn):
+            ordered, order = numbers.sort(stable=True)
             if not torch.equal(ordered, in_turn):
                 raise damaged(key, f"has a g_idx that does not put {self.width} inputs in each group")
             codes = codes[:, order]
