@@ -1,6 +1,6 @@
 """Quantises a model with each format's own tool. A writer saves a folder, and returns the tool's dequantised weights.
 
-These need auto-round, autoawq, bitsandbytes, compressed-tensors and gptqmodel, some of which patch transformers as they
+These need auto-round, bitsandbytes, compressed-tensors and gptqmodel, some of which patch transformers as they
 are imported. So the tests read what `run.py` has recorded of them. Set HF_HUB_OFFLINE=1, or they fetch kernels.
 """
 
