@@ -15,9 +15,12 @@ constexpr int kQuantisedRows = kLanes == 8 ? 6 : 8;
 template <Dot D>
 constexpr Index kMostPackedRows = D == Dot::f32 ? 4 : 2;
 
-// A tile of few rows sums several runs at once, or the multipliers would wait on each other.
-template <int Rows>
-constexpr int kRunsAtOnce = Rows > 4 ? 1 : (kLanes == 8 ? (Rows == 1 ? 2 : 1) : (Rows == 1 ? 4 : 2));
+// A tile of few rows sums several runs at once, or the multipliers would wait on each other. Four runs of 8-bit codes
+// lie too far apart to stream well.
+constexpr int runs_at_once(int rows, bool is_narrow) {
+  if (rows == 1) return is_narrow && kLanes != 8 ? 4 : 2;
+  return rows <= 4 && kLanes != 8 ? 2 : 1;
+}
 
 // A band is [superblocks][rows] of these.
 template <Dot D>
@@ -143,18 +146,17 @@ struct Restored {
 };
 
 // Adds a superblock to each row's two totals, which are four vectors from the last row's.
-template <Dot D, int Rows, class Source>
+template <Dot D, int Rows, int Runs, class Source>
 INLINE void multiply_runs(Pass& pass, const Source& source, const Inputs<D>* inputs, Vec* __restrict totals) {
-  constexpr int kRuns = kRunsAtOnce<Rows>;
   const size_t lines = pass.quantisation.run_inputs / kLineInputs, runs = pass.places->lines >> (lines - 1);
   const int group_shift = __builtin_ctzl(pass.quantisation.group_inputs) - __builtin_ctzl(lines * kLineInputs);
   const Factors& factors = pass.factors;
   const char* ahead = pass.ahead;
-  const Index pace = kRuns * pass.pace;
-  for (size_t first = 0; first < runs; first += kRuns) {
-    if (kRuns == 1) fetch(ahead, lines * kLineInputs / 4 * pace);
-    Vec sums[kRuns][Rows][2];
-    UNROLL for (int run = 0; run < kRuns; run++) {
+  const Index pace = Runs * pass.pace;
+  for (size_t first = 0; first < runs; first += Runs) {
+    if (Runs == 1) fetch(ahead, lines * kLineInputs / 4 * pace);
+    Vec sums[Runs][Rows][2];
+    UNROLL for (int run = 0; run < Runs; run++) {
       UNROLL for (int row = 0; row < Rows; row++) {
         sums[run][row][0] = sums[run][row][1] = D == Dot::nibbles ? Vec{} : splat(inputs[row].runs[first + run].start);
       }
@@ -162,8 +164,8 @@ INLINE void multiply_runs(Pass& pass, const Source& source, const Inputs<D>* inp
     size_t line = first * lines;
     do {
       UNROLL for (int number = 0; number < kLineInputs / 4; number++) {
-        if (kRuns > 1) fetch(ahead, pace);
-        UNROLL for (int run = 0; run < kRuns; run++) {
+        if (Runs > 1) fetch(ahead, pace);
+        UNROLL for (int run = 0; run < Runs; run++) {
           const size_t own = line + run * lines;
           const decltype(source.quad(0, 0, 0)) quads[] = {source.quad(own, number, 0), source.quad(own, number, 1)};
           UNROLL for (int word = 0; word < kQuadWords<D>; word++) {
@@ -193,7 +195,7 @@ INLINE void multiply_runs(Pass& pass, const Source& source, const Inputs<D>* inp
         }
       }
     };
-    UNROLL for (int run = 0; run < kRuns; run++) {
+    UNROLL for (int run = 0; run < Runs; run++) {
       if (run > 0 && first + run >= runs) break;
       factors.has_offsets ? add(run, true) : add(run, false);
     }
@@ -203,12 +205,13 @@ INLINE void multiply_runs(Pass& pass, const Source& source, const Inputs<D>* inp
 
 template <Dot D, Codes C, int Rows>
 void multiply_packed(Pass& pass, const Inputs<D>* inputs, Vec* totals) {
-  multiply_runs<D, Rows>(pass, Levels<D, C>(pass.quantisation, *pass.places, pass.superblock), inputs, totals);
+  multiply_runs<D, Rows, runs_at_once(Rows, kCodeBits[int(C)] < 8)>(
+      pass, Levels<D, C>(pass.quantisation, *pass.places, pass.superblock), inputs, totals);
 }
 
 template <Dot D, int Rows>
 __attribute__((noinline)) void multiply_tile(Pass& pass, const Vec* restored, const Inputs<D>* inputs, Vec* totals) {
-  multiply_runs<D, Rows>(pass, Restored<D>{restored}, inputs, totals);
+  multiply_runs<D, Rows, runs_at_once(Rows, false)>(pass, Restored<D>{restored}, inputs, totals);
 }
 
 template <Dot D, Codes C>
