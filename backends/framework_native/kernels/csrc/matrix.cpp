@@ -225,7 +225,9 @@ Index reserve_band(Runtime& runtime, const Matrix& matrix) {
   // A band of input rows stays in the second-level cache while the weights stream past it. Beside bf16 dot products
   // restoring weights costs more, so more rows share it; processors that have them have a megabyte or more.
   const bool is_tall = matrix.precision == Precision::bf16_dot && matrix.storage == Storage::bf16;
-  const Index bytes = (is_tall ? 340 : 200) << 10, fewest = is_tall ? 96 : 48, most = is_tall ? kMostBandRows : 96;
+  const Index bytes = (is_tall ? 340 : 200) << 10, most = is_tall ? kMostBandRows : 96;
+  // Quantised weights cost less to read again, unless they are restored as float32.
+  const Index fewest = is_tall ? 96 : (matrix.precision >= Precision::bf16_dot ? 36 : 48);
   const Index row_bytes = matrix.padded_inputs * (matrix.precision >= Precision::bf16_dot ? 2 : 4);
   const Index rows = round_up(std::clamp(bytes / row_bytes, fewest, most), runtime.isa.tile_rows);
   runtime.reserve_scratch((rows + 1 + runtime.isa.lanes) * matrix.row_words);
