@@ -1,4 +1,4 @@
-"""Rewrites converted.zip: tiny models as llama.cpp's converter writes them, and the originals' logprobs.
+"""Rewrites converted.zip: tiny models as llama.cpp's converter writes them, and what the originals give.
 
 PYTHONPATH=tests/support python tests/gguf_files/convert.py LLAMA_CPP_SOURCE
 """
@@ -17,6 +17,7 @@ import hybrids
 import tiny
 import torch
 import transformers
+from converted import checksums
 
 _SIZES = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8}
 _ROPE = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 16}
@@ -141,7 +142,7 @@ def convert(model, name, scratch):
 
 if __name__ == "__main__":
     sys.path.insert(0, sys.argv[1])
-    expected, prompt = {}, torch.tensor([tiny.random_ids(48)])
+    expected, sums, prompt = {}, {}, torch.tensor([tiny.random_ids(48)])
     with (
         tempfile.TemporaryDirectory() as scratch,
         zipfile.ZipFile(Path(__file__).with_name("converted.zip"), "w", zipfile.ZIP_LZMA) as archive,
@@ -152,5 +153,7 @@ if __name__ == "__main__":
             model.set_attn_implementation("eager")
             logprobs = model(prompt).logits[0, :-1].log_softmax(-1).gather(1, prompt[0, 1:, None])
             expected[name] = [round(each, 5) for each in logprobs.flatten().tolist()]
+            sums[name] = checksums(model.state_dict())
             archive.write(convert(model, name, Path(scratch)), f"{name}.gguf")
-        archive.writestr("expected.json", json.dumps({"prompt": prompt[0].tolist(), "logprobs": expected}))
+        recorded = {"prompt": prompt[0].tolist(), "logprobs": expected, "checksums": sums}
+        archive.writestr("expected.json", json.dumps(recorded))

@@ -2,12 +2,17 @@
 
 import converted
 import pytest
+import tiny
 import torch
-from converted import LOGPROBS, extract, quantising, rewrite
+from adapter_kinds import IDS, expected, scores
+from converted import CHECKSUMS, LOGPROBS, checksums, extract, quantising, rewrite
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
-from framework import load_engine
+from framework import UnsupportedError, load_engine
 from framework.backend import LocalOptions, open_checkpoint
 from framework.pipeline.loading.gguf.families import FAMILIES
+from framework.pipeline.loading.pretrained import load_pretrained
 
 
 def logprobs(path, backend="native"):
@@ -18,6 +23,32 @@ def logprobs(path, backend="native"):
 @pytest.mark.parametrize("name", LOGPROBS)
 def test_a_converted_model_answers_as_its_original(name, backend, tmp_path):
     torch.testing.assert_close(logprobs(extract(name, tmp_path), backend), LOGPROBS[name], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", LOGPROBS)
+def test_matrices_have_their_originals_order_as_adapters_need(name, tmp_path):
+    """The answers do not show an order that cancels out, as that of queries and keys does without RoPE."""
+    tensors = open_checkpoint(extract(name, tmp_path), LocalOptions()).gguf.tensors
+    own = checksums({key: each.values() for key, each in tensors.items() if key in CHECKSUMS[name]})
+    assert len(own) > 6
+    assert own == pytest.approx({key: CHECKSUMS[name][key] for key in own}, abs=1e-3)
+
+
+@pytest.mark.parametrize("decoder", ["model.", "model.language_model.", "language_model.model."])
+def test_an_adapter_of_the_original_acts_on_packed_weights(decoder, tmp_path):
+    file = rewrite(extract("llama", tmp_path), tmp_path / "packed.gguf", change=quantising("Q8_0"))
+    model = load_pretrained(open_checkpoint(file, LocalOptions()), AutoModelForCausalLM, dtype=torch.float32)
+    oracle, path = tiny.random_adapter(tmp_path / "a", model), tmp_path / "a" / "adapter_model.safetensors"
+    tensors = {key.replace("model.layers", f"{decoder}layers"): each.clone() for key, each in load_file(path).items()}
+    down, up = (f"base_model.model.model.vision_tower.q_proj.lora_{half}.weight" for half in "AB")
+    tensors |= {down: torch.ones(4, 8), up: torch.zeros(8, 4)}
+    with load_engine(file, "native", dtype="float32") as engine:
+        save_file(tensors, path)
+        engine.load_adapter("a", path.parent)
+        assert scores(engine, (IDS, "a")) == [expected(oracle)] != [expected(model)]
+        save_file(tensors | {up: torch.ones(8, 4)}, path)
+        with pytest.raises(UnsupportedError, match="vision_tower"):
+            engine.load_adapter("b", path.parent)
 
 
 def test_every_architecture_that_loads_has_been_compared(tmp_path):

@@ -12,6 +12,20 @@ from checks import ids, one
 _ARCHIVE = zipfile.Path(Path(__file__).parents[1] / "gguf_files" / "converted.zip")
 _EXPECTED = json.loads((_ARCHIVE / "expected.json").read_text())
 LOGPROBS = {name: torch.tensor(values) for name, values in _EXPECTED["logprobs"].items()}
+CHECKSUMS = _EXPECTED["checksums"]
+
+
+def checksums(tensors):
+    """Of each matrix. They change with the order of its rows or its columns."""
+
+    def factors(count):
+        return torch.arange(1, count + 1).double().sin()
+
+    return {
+        key.replace("language_model.", ""): round(float(factors(len(each)) @ each.double() @ factors(len(each.T))), 4)
+        for key, each in tensors.items()
+        if each.ndim == 2
+    }
 
 
 def extract(name, folder, file="model.gguf"):

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,8 +14,10 @@ from framework.backend import adapter_weights, explain_failures
 from framework_native.models.adapter_changes import Changes, read_changes
 from framework_native.models.architecture import Architecture
 from framework_native.models.entry import LowRank
+from framework_native.models.names import TensorNames
 
 MOST_RANK = 1024
+_TOWERS = r"(model\.)?(visual|vision_tower|multi_modal_projector)\."
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Adapter:
 def read_adapter(source: Any, architecture: Architecture, config: Any = None) -> Adapter:
     """From what `load_adapter` takes. The tensors are copies, so the source may change afterwards."""
     name = f"the adapter {source if isinstance(source, str | os.PathLike) else 'in memory'}"
+    architecture = replace(architecture, names=_as_part_of_image_text_model(architecture.names))
     with refusing(name, "; load its folder as the model, or use the transformers backend"):
         modules = _low_ranks(read_changes(*adapter_weights(source, config), architecture), architecture)
     digest = hashlib.blake2b(digest_size=16)
@@ -54,6 +57,13 @@ def refusing(name: str, advice: str = "") -> Iterator[None]:
             raise UnsupportedError(f"the native engine cannot use {name}: {error}{advice}") from None
         except InvalidRequestError as error:
             raise InvalidRequestError(f"the native engine cannot use {name}: {error}") from None
+
+
+def _as_part_of_image_text_model(names: TensorNames) -> TensorNames:
+    """A GGUF file holds the decoder alone, whereas its adapters were trained on the whole model."""
+    if names.vision:
+        return names
+    return replace(names, renames=((r"^(model\.)?language_model\.", ""), *names.renames), vision=_TOWERS)
 
 
 def _low_ranks(changes: Changes, architecture: Architecture) -> dict[str, LowRank]:

@@ -14,6 +14,7 @@ from framework.pipeline.loading.gguf.decoder import (
     read_grouped_routing,
     read_kv_heads_by_layer,
     read_shared_expert,
+    unpair_heads,
 )
 from framework.pipeline.loading.gguf.translation import Translation, regrouped
 
@@ -93,6 +94,7 @@ def nemotron_h(model: Translation) -> None:
     read_kv_heads_by_layer(model)
     model.give("attention.layer_norm_rms_epsilon", model.take("attention.layer_norm_epsilon"))
     read_decoder(model, "nemotron_h", turns=False)
+    unpair_heads(model)  # without RoPE, only an adapter or new weights would show their order
     by_tensor = {"ssm_in": "mamba", "attn_output": "attention", "ffn_down": "mlp", "ffn_down_exps": "moe"}
     kinds = [
         kind
