@@ -89,13 +89,23 @@ def test_the_files_own_template_and_defaults_apply(tmp_path, backend):
     checkpoint, original = open_checkpoint(file, LocalOptions()), tiny.byte_tokenizer(adds_bos=True)
 
     assert checkpoint.generation_config() == {"temperature": 0.7, "top_k": 1, "eos_token_id": [tiny.EOS]}
-    assert checkpoint.tokenizer().chat_template == {"default": tiny.TEMPLATE, "tool_use": "tools"}
+    assert checkpoint.tokenizer().apply_chat_template([{}], tools=[{}], tokenize=False) == "<s>tools"
     assert_same(checkpoint.tokenizer(), original)
     chat = original.apply_chat_template([{"role": "user", "content": "good night"}], add_generation_prompt=True)
     with load_engine(file, backend) as engine:
         response = one(engine, "good night", max_tokens=8)
-        assert response.prompt_token_ids == chat["input_ids"]
+        assert response.prompt_token_ids == [original.bos_token_id, *chat["input_ids"]]
         assert response.text == one(engine, "good night", max_tokens=8, temperature=0).text
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}", "{{- bos_token }}", "<s>", "  {% if 1 %}{% endif %}"])
+@pytest.mark.parametrize("adds_bos", [True, False])
+def test_a_chat_starts_with_one_bos_if_the_file_adds_it(start, adds_bos):
+    values = {"tokens": ["<unk>", "<s>", "</s>"], "model": "llama", "add_bos_token": adds_bos}
+    metadata = {f"tokenizer.ggml.{name}": each for name, each in values.items()}
+    tokenizer = GgufVocabulary(metadata | {"tokenizer.chat_template": start + "hello"}).tokenizer()
+    has_bos = adds_bos or "bos" in start or "<s>" in start
+    assert tokenizer.apply_chat_template([{}], tokenize=False) == "<s>" * has_bos + "hello"
 
 
 def test_another_tokenizer_stands_in_for_an_unknown_one(tmp_path, folder):

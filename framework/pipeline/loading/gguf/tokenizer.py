@@ -100,10 +100,11 @@ class GgufVocabulary:
             what = f"pre-tokenizer {pre or 'default'!r}" if kind == "gpt2" else f"tokenizer {kind!r}"
             raise UnsupportedError(f"it does not know the GGUF {what}; give the original model as tokenizer=")
         backend.add_tokens(self._added_tokens())
-        backend.post_processor = self._ends(self._get("add_bos_token", adds_bos), self._get("add_eos_token", False))
+        adds_bos = self._get("add_bos_token", adds_bos) and "bos" in self.ids
+        backend.post_processor = self._ends(adds_bos, self._get("add_eos_token", False))
         return PreTrainedTokenizerFast(
             tokenizer_object=backend,
-            chat_template=self._chat_template(),
+            chat_template=self._chat_template(adds_bos),
             clean_up_tokenization_spaces=False,
             **{f"{role}_token": self._tokens[at] for role, at in self.ids.items() if self._tokens[at] in vocabulary},
         )
@@ -182,8 +183,14 @@ class GgufVocabulary:
             special_tokens=[{"id": role, "ids": [at], "tokens": [self._tokens[at]]} for role, at in ids.items()],
         )
 
-    def _chat_template(self) -> str | dict[str, str] | None:
+    def _chat_template(self, adds_bos: bool) -> str | dict[str, str] | None:
+        def starting(template: str) -> str:
+            """llama.cpp adds BOS to a chat too, so tools such as Unsloth take it out of the template."""
+            if not adds_bos or "bos_token" in template or self._tokens[self.ids["bos"]] in template:
+                return template
+            return "{{ bos_token }}{# the file adds it #}\n" + template  # a comment swallows the line's end
+
         key = "tokenizer.chat_template"
-        default: str | None = self._metadata.get(key)
-        named = {name: self._metadata[f"{key}.{name}"] for name in self._metadata.get(f"{key}s", ())}
+        default = starting(self._metadata[key]) if self._metadata.get(key) else None
+        named = {name: starting(self._metadata[f"{key}.{name}"]) for name in self._metadata.get(f"{key}s", ())}
         return named | ({"default": default} if default else {}) if named else default
