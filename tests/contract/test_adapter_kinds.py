@@ -13,6 +13,7 @@ from adapter_kinds import IDS, KINDS, NEW, expected, lora, saved_kind, scores, t
 from safetensors.torch import load_file, save_file
 
 from framework import InvalidRequestError, LoadError, UnsupportedError, load_engine
+from framework.pipeline.loading.adapter_files import AdapterFiles
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, on tied and resized embeddings
 
@@ -121,6 +122,12 @@ def test_its_tokenizer_template_and_defaults_come_before_the_bases(tmp_path):
     (adapter / "chat_template.jinja").unlink()
     with load_engine(adapter) as engine:
         assert engine.detokenize(engine.tokenize(chat)).startswith("[Be kind.]")
+
+
+@pytest.mark.parametrize(("saved", "meant"), [("v2", "v2"), ("unsloth", None)])
+def test_the_revision_of_its_base(tmp_path, saved, meant):
+    lora(base_model_name_or_path="owner/name", revision=saved).save_pretrained(tmp_path)
+    assert AdapterFiles(tmp_path).base() == ("owner/name", meant)
 
 
 def test_the_fingerprint_covers_the_adapter_and_its_base(tmp_path):

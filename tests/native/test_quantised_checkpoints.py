@@ -172,6 +172,34 @@ def test_a_long_header_is_not_parsed_for_each_tensor(tmp_path, monkeypatch):
     assert opening.call_count == 1
 
 
+def test_a_large_tensor_keeps_no_pages_of_the_small_ones_before_it(tmp_path):
+    save_file({"large": torch.zeros(4096), "small": torch.zeros(4)}, path := tmp_path / "two.safetensors")
+    large, small = safetensors_file.safetensors_entries(path)
+    assert len({each.untyped_storage().data_ptr() for each in [small.read(), small.read(), large.read()]}) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("awq-8-gptqmodel", {"meta": None}),
+        ("awq-4", {"dynamic": {"+:.*down_proj": {"bits": 8}}}),
+        ("auto-round-4-asymmetric", {"packing_format": "auto_round:auto_awq", "bits": 8}),
+    ],
+)
+def test_the_order_of_awqs_8_bits_is_never_guessed(tmp_path, name, changes):
+    quantised.save_recorded(tmp_path, name)
+    edit_settings(tmp_path, **changes)
+    with pytest.raises(LoadError, match="8 bits in different orders"):
+        load_engine(tmp_path)
+
+
+def test_settings_under_their_earlier_name(tmp_path):
+    model = dequantised(tmp_path, quantised.save_recorded(tmp_path, "compressed-w8a8"))
+    config = (tmp_path / "config.json").read_text()
+    (tmp_path / "config.json").write_text(config.replace("quantization_config", "compression_config"))
+    assert_runs_like(model, tmp_path)
+
+
 def test_info_says_what_is_not_rounded(tmp_path):
     quantised.save_recorded(tmp_path, "compressed-fp8-tensor")
     edit_settings(tmp_path, kv_cache_scheme={"num_bits": 8, "type": "float"})

@@ -28,7 +28,8 @@ class _File:
         return _File, (self._path, self._count)
 
     def read(self, key: str) -> torch.Tensor:
-        if (tensors := self._tensors) is None:
+        # A tensor keeps its mapping, and with it the pages around all that was read before. So a large one has its own.
+        if (tensors := self._tensors) is None or tensors.get_tensor(key).nbytes > self._count * _BYTES_PER_KEY:
             tensors, self._bytes_left = safe_open(self._path, "pt"), self._count * _BYTES_PER_KEY
         tensor: torch.Tensor = tensors.get_tensor(key)
         self._bytes_left -= tensor.nbytes

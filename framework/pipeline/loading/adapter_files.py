@@ -51,7 +51,8 @@ class AdapterFiles(ModelFiles):
             raise LoadError(
                 f"cannot load {self.name}: it is an adapter; set base_model_name_or_path in {ADAPTER_CONFIG}"
             )
-        return name, None if Path(name).expanduser().is_dir() else self.settings.get("revision")
+        revision = self.settings.get("revision")  # where Unsloth once wrote its own name
+        return name, None if revision == "unsloth" or Path(name).expanduser().is_dir() else revision
 
     def architectures(self, of_base: list[str]) -> list[str]:
         """An adapter may make a classifier of its base."""

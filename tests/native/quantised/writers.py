@@ -157,7 +157,7 @@ def gptqmodel(source, folder, group, bits, layout, symmetric=False, ordered=Fals
     return _by_module(source, folder, config.to_dict(), pack)
 
 
-def gptqmodel_awq(source, folder, group, bits, as_vllm=False):
+def gptqmodel_awq(source, folder, group, bits):
     from gptqmodel.nn_modules.qlinear.torch_awq import AwqTorchLinear
     from gptqmodel.quantization.awq.utils import packing_utils
 
@@ -172,16 +172,10 @@ def gptqmodel_awq(source, folder, group, bits, as_vllm=False):
         packed.pack(linear, scales, zeros)
         words = packed.qweight, packed.qzeros
         values = packing_utils.dequantize_gemm(*words, packed.scales.float(), bits, group).T
-        if as_vllm:
-            words = (
-                packing_utils.pack_awq_columns(each, 8, [0, 2, 1, 3]) for each in packing_utils.unpack_awq(*words, 8)
-            )
         return dict(zip(("qweight", "qzeros", "scales"), (*words, packed.scales), strict=True)), values
 
     settings = scheme | {"quant_method": "awq", "version": "gemm", "zero_point": True}
-    return _by_module(
-        source, folder, settings | ({} if as_vllm else {"meta": {"quantizer": ["gptqmodel:7.7.0"]}}), pack
-    )
+    return _by_module(source, folder, settings | {"meta": {"quantizer": ["gptqmodel:7.7.0"]}}, pack)
 
 
 def auto_round(source, folder, group, layout, **scheme):
@@ -232,7 +226,6 @@ WRITERS = {
     "gptq-4-v2": partial(gptqmodel, bits=4, layout="gptq_v2"),
     "gptq-8-channel": partial(gptqmodel, bits=8, layout="gptq", groups=0),
     "awq-8-gptqmodel": partial(gptqmodel_awq, bits=8),
-    "awq-8-vllm": partial(gptqmodel_awq, bits=8, as_vllm=True),
     "gptq-4-mixed": partial(auto_round, layout="auto_gptq", bits=4, layer_config={"k_proj": {"bits": 8}}),
     "awq-4": partial(auto_round, layout="auto_awq", bits=4, sym=False),
     "auto-round-4": partial(auto_round, layout="auto_round", bits=4),

@@ -25,26 +25,29 @@ _METHODS: dict[str, Callable[[Settings], Format]] = {
     "mxfp4": mxfp4,
 }
 
+_KEYS = ("quantization_config", "compression_config")  # the second is of earlier releases of llm-compressor
 _PIECE = re.compile(r"\.(qweight|qzeros|g_idx|absmax|SCB|weight_packed|weight_scale)$|_(scale_inv|proj_scales)$")
 
 
 def read_format(config: Mapping[str, Any]) -> Format | None:
-    values = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    found = ((key, each[key]) for key in _KEYS for each in (config, config.get("text_config") or {}) if each.get(key))
+    key, values = next(found, (None, None))
     if not values:
         return None
-    settings = Settings(values, "quantization_config.")
+    settings = Settings(values, f"{key}.")
     is_bitsandbytes = values.get("load_in_4bit") or values.get("load_in_8bit")  # which once named no method
     method = settings.take("quant_method", "bitsandbytes") if is_bitsandbytes else settings.take("quant_method")
     if method not in _METHODS:
         known = ", ".join(_METHODS)
-        raise UnsupportedError(f"it reads {known}, and this model's quantization_config.quant_method is {method!r:.60}")
+        raise UnsupportedError(f"it reads {known}, and this model's {key}.quant_method is {method!r:.60}")
     return _METHODS[method](settings)
 
 
 def without_quantisation(config: Any) -> Any:
     """Takes it out of a transformers config, for a model whose tensors are read by `read_format`."""
     for each in (config, getattr(config, "text_config", config)):
-        vars(each).pop("quantization_config", None)
+        for key in _KEYS:
+            vars(each).pop(key, None)
     return config
 
 

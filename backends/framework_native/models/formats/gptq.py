@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
+from framework import LoadError
 from framework_native.kernels.quantised import QuantisedWeight
 from framework_native.models.entry import Entry
 from framework_native.models.formats.saved import ALL, FLOATS, Block, Format, Grid, Saved, damaged, fields, scale_bytes
@@ -65,6 +66,12 @@ def _format(name: str, settings: Settings, layout: Layout) -> Format:
             settings.refuse("bits", each["bits"])
         if not (type(size := each["group_size"]) is int and (size > 0 or size == -1)):
             settings.refuse("group_size", size)
+    # The weights do not show their order, and transformers would guess it too, so `auto` must stop here.
+    if layout == "awq" and any(each["bits"] == 8 for each in schemes):
+        raise LoadError(
+            "tools pack AWQ's 8 bits in different orders, and quantization_config.meta.quantizer does not name "
+            "GPTQModel, whose order the native engine reads; choose the backend that this checkpoint was made for"
+        )
     scheme = _Scheme(
         layout,
         {int(each["bits"]) for each in schemes},
@@ -99,10 +106,10 @@ def _entries(scheme: _Scheme, saved: Saved) -> Iterator[Entry]:
 def _read(
     layout: Layout, grid: Grid, bits: int, words: Entry, scales: Entry, zeros: Entry, groups: Entry | None
 ) -> QuantisedWeight:
-    if layout == "gptqmodel_awq" and bits == 8:  # it leaves these in order, whereas vLLM takes them to be like the rest
+    if layout == "gptqmodel_awq" and bits == 8:  # it leaves these in order
         codes, points = fields(words.read(), bits).T.contiguous(), fields(zeros.read(), bits).T
     elif layout.endswith("awq"):
-        codes, points = _awq_fields(words.read(), bits), _awq_fields(zeros.read(), bits)
+        codes, points = _awq_fields(words.read()), _awq_fields(zeros.read())
     else:
         # Version 1 saves each zero less one. GPTQModel subtracts from whole words, so a field may have borrowed.
         ones = sum(1 << shift for shift in range(0, 32, bits)) if layout == "gptq" else 0
@@ -110,6 +117,6 @@ def _read(
     return grid.weight(words.key, codes, bits, "integer", scales.read().T, points, groups)
 
 
-def _awq_fields(words: Tensor, bits: int) -> Tensor:
+def _awq_fields(words: Tensor) -> Tensor:
     """With a row for each output. A word holds its even outputs, then its odd ones."""
-    return fields(words, bits).view(len(words), -1, 2, 16 // bits).permute(1, 3, 2, 0).flatten(0, 2).contiguous()
+    return fields(words, 4).view(len(words), -1, 2, 4).permute(1, 3, 2, 0).flatten(0, 2).contiguous()
