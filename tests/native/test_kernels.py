@@ -1,6 +1,8 @@
 """Each compiled kernel beside its torch twin, on shapes that fit no vector."""
 
 import math
+import os
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +20,7 @@ from framework_native.kernels.quantised import Factors, QuantisedWeight
 from framework_native.kernels.reference import ReferenceKernels
 from framework_native.kernels.weights import Weight
 from framework_native.scheduling.cache_layout import NO_BLOCK, CacheLayout, CachePlace, Paged, State
-from framework_native.scheduling.plan import Chunk, StepPlan
+from framework_native.scheduling.plan import Chunk, Embedded, StepPlan, embedded_within
 
 pytestmark = pytest.mark.parametrize("name", instruction_sets())
 
@@ -95,6 +97,31 @@ def test_matmuls(name, rows, inputs, outputs, stored, dtype, activation, norm, e
         whole, result(ReferenceKernels(dtype, int8), range(rows)), atol=tolerance, rtol=tolerance
     )
     assert torch.equal(whole, result(CpuKernels(name, dtype, 1, int8), range(1), range(1, rows)))
+
+
+@pytest.mark.parametrize(("rows", "inputs"), [(264, 70), (530, 70), (13, 2049), (110, 4200)])
+@pytest.mark.parametrize(
+    ("stored", "dtype"),
+    [(torch.float32,) * 2, (torch.float16, torch.float32), (torch.bfloat16, torch.float32), (torch.bfloat16,) * 2],
+)
+def test_tall_bands_and_sliced_panels(name, rows, inputs, stored, dtype):
+    parts = [(noise(70, inputs, seed=seed) / math.sqrt(inputs)).to(stored) for seed in range(2)]
+
+    def result(kernels, pieces):
+        matrix = matrix_of(kernels, parts, gated=True)
+        runner = runner_for(kernels, noise(rows, inputs, seed=2), lambda operations, x: operations.linear(x, matrix))
+        return torch.cat([run(runner, [Chunk(0, piece.tolist(), [[0]])]) for piece in torch.arange(rows).chunk(pieces)])
+
+    in_single_tiles = result(CpuKernels(name, dtype, 1), rows // 4)
+    torch.testing.assert_close(in_single_tiles, result(ReferenceKernels(dtype), 1), atol=5e-5, rtol=5e-5)
+    for threads in (1, 16):
+        assert torch.equal(in_single_tiles, result(CpuKernels(name, dtype, threads), 1))
+
+
+def test_a_long_float_part_beside_a_quantised_one(name):
+    parts = [(noise(40, 2304) / 48).bfloat16(), random_weight(next(iter(SCHEMES)), 40, 2304)]
+    for dtype in (torch.float32, torch.bfloat16):
+        check_quantised(name, parts, 27, dtype, int8=False)
 
 
 def check_quantised(name, parts, rows, dtype, int8, gated=False, normed=False):
@@ -218,6 +245,35 @@ def test_attention(name, length, head_dim, kv_heads, group, block_size, window, 
     torch.testing.assert_close(whole, result(ReferenceKernels(dtype), block_size, [length]), atol=tolerance, rtol=0)
     ends = [int(cut * (length - 2)), length - 2, length - 1, length]
     assert torch.equal(whole, result(CpuKernels(name, dtype, 3), block_size, ends))
+
+
+@pytest.mark.parametrize(("head_dim", "group", "window"), [(2, 100, None), (33, 2, 40), (72, 1, None), (258, 3, 40)])
+def test_images_and_sinks_in_bfloat16(name, head_dim, group, window):
+    table = noise(171, (group + 2) * head_dim).bfloat16().float()
+    table[170] = torch.nan
+    images = [Embedded(start, table[start:end].numpy()) for start, end in [(3, 8), (101, 150)]]
+
+    def result(kernels, block_size, *ends):
+        sinks, blocks = kernels.vector(3 * noise(group)), list(range(-(-170 // block_size)))[::-1]
+        attention = Attention(
+            cache=FIRST, query_heads=group, scale=head_dim**-0.5, window=window, sinks=sinks, bidirectional=True
+        )
+        runner = runner_for(
+            kernels,
+            table,
+            lambda operations, qkv: attended(operations, qkv, None, attention),
+            [Paged(1, head_dim)],
+            block_size,
+            len(blocks),
+        )
+        runner.forward(StepPlan([Chunk(0, [170] * 170, [blocks])], []))  # leaves NaN in every slot
+        pieces = zip((0, *ends), ends, strict=False)
+        chunks = [Chunk(a, list(range(a, b)), [blocks], embedded_within(images, a, b)) for a, b in pieces]
+        return torch.cat([run(runner, [chunk]) for chunk in chunks])
+
+    whole = result(CpuKernels(name, torch.bfloat16, 1), 16, 170)
+    torch.testing.assert_close(whole, result(ReferenceKernels(torch.bfloat16), 16, 170), atol=3e-2, rtol=0)
+    assert torch.equal(whole, result(CpuKernels(name, torch.bfloat16, 16), 7, 9, 101, 169, 170))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -488,3 +544,14 @@ def test_a_plan_outside_the_buffers_is_refused(name, chunk):
     runner = runner_for(kernels, noise(2, 6), lambda operations, qkv: attended(operations, qkv, None, attention))
     with pytest.raises(ValueError, match=r"embedding|block|rows"):
         run(runner, [chunk])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_can_drop_the_kernels(name):
+    kernels = CpuKernels(name, torch.float32, 8)
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(30)
+        del kernels
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0

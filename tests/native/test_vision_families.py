@@ -2,14 +2,16 @@
 
 import contextlib
 import functools
+import gc
 import json
 from unittest import mock
 
+import psutil
 import pytest
 import tiny
 import torch
 import transformers
-from checks import bits, is_idle, one, token_ids
+from checks import bits, is_idle, one, token_ids, wait_until
 from pooling_models import framing_tokenizer, save_embedder
 from safetensors.torch import load_file, save_file
 from seeing import asking, assert_like_transformers, drawn, oracle_inputs
@@ -160,6 +162,17 @@ def test_siglip_on_the_compiled_kernels_follows_float32_and_takes_new_weights(sa
     assert distance(tower, model) < 0.03 < distance(tower, second)
     tower.update(second.state_dict())
     assert distance(tower, second) < 0.03
+
+
+def test_closing_ends_the_threads_of_a_compiled_tower(saved):
+    gc.disable()
+    try:
+        with load_engine(saved("gemma3")[0], "native", dtype="bfloat16", threads=20) as engine:
+            one(engine, REQUESTS[2], **GREEDY)
+            running = psutil.Process().num_threads()
+        wait_until(lambda: psutil.Process().num_threads() <= running - 2 * 19)  # the decoder has as many
+    finally:
+        gc.enable()
 
 
 def test_qwen2_5_vl_as_it_is_published(tmp_path, alone):

@@ -1,5 +1,6 @@
 """SigLIP's layers on the compiled CPU kernels, in bfloat16. SmolVLM, Idefics3 and Gemma 3 have them."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -28,7 +29,8 @@ def compile_encoders(model: torch.nn.Module, kernels: str, threads: int) -> None
 class _CompiledEncoder:
     def __init__(self, encoder: Any, runtime: _cpu.Runtime) -> None:
         config = encoder.config
-        self._in_torch, self._runtime = encoder.forward, runtime
+        self._in_torch = weakref.WeakMethod(encoder.forward)  # a cycle would keep the threads after a close
+        self._runtime = runtime
         self._patches = (config.image_size // config.patch_size) ** 2
         self._blocks = range(-(-self._patches // _BLOCK_SIZE))
 
@@ -59,7 +61,7 @@ class _CompiledEncoder:
     ) -> BaseModelOutput:
         count = inputs_embeds.shape[1]
         if attention_mask is not None or count > self._patches:  # from a processor that pads, or does not resize
-            return self._in_torch(inputs_embeds, attention_mask, **options)  # type: ignore[no-any-return]
+            return self._in_torch()(inputs_embeds, attention_mask, **options)  # type: ignore[misc, no-any-return]
         tiles = inputs_embeds.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         for tile in tiles.numpy():
             self._input[:count] = tile

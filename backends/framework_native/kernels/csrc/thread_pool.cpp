@@ -48,26 +48,26 @@ bool ThreadPool::spin(Fetcher& fetcher, Ready ready) {
 
 ThreadPool::ThreadPool(int threads) : shares(threads) {
   try {
-    for (int thread = 1; thread < threads; thread++) workers.emplace_back([this, thread] { serve(thread); });
+    for (int thread = 1; thread < threads; thread++) workers->threads.emplace_back([this, thread] { serve(thread); });
   } catch (...) {
     stop();
     throw;
   }
 }
 
-ThreadPool::~ThreadPool() { stop(); }
+ThreadPool::~ThreadPool() { workers->process == getpid() ? stop() : void(workers.release()); }
 
 void ThreadPool::stop() {
   {
-    std::lock_guard lock(mutex);
+    std::lock_guard lock(workers->mutex);
     stopping = true;
   }
-  wake.notify_all();
-  for (std::thread& worker : workers) worker.join();
+  workers->wake.notify_all();
+  for (std::thread& worker : workers->threads) worker.join();
 }
 
 void ThreadPool::run(Index count, const void* new_work, Call new_call) {
-  if (count <= 1 || workers.empty()) {
+  if (count <= 1 || size() == 1) {
     for (Index item = 0; item < count; item++) new_call(new_work, item, 0);
     return;
   }
@@ -78,8 +78,8 @@ void ThreadPool::run(Index count, const void* new_work, Call new_call) {
   }
   round++;
   if (sleeping > 0) {
-    std::lock_guard lock(mutex);
-    wake.notify_all();
+    std::lock_guard lock(workers->mutex);
+    workers->wake.notify_all();
   }
   drain(0);
   round++;
@@ -118,9 +118,9 @@ void ThreadPool::await_round(uint64_t finished_round, Fetcher& fetcher) {
   for (const auto start = std::chrono::steady_clock::now(); std::chrono::steady_clock::now() - start < kSpinTime;) {
     if (spin(fetcher, ready)) return;
   }
-  std::unique_lock lock(mutex);
+  std::unique_lock lock(workers->mutex);
   sleeping++;
-  wake.wait(lock, ready);
+  workers->wake.wait(lock, ready);
   sleeping--;
 }
 

@@ -1,8 +1,11 @@
 // Threads that share out independent items of work.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <condition_variable>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -60,6 +63,14 @@ class ThreadPool {
     void fetch_or_pause();
   };
 
+  // A forked child has none of the threads, and would crash or hang in destroying these.
+  struct Workers {
+    std::vector<std::thread> threads;
+    std::mutex mutex;
+    std::condition_variable wake;
+    const pid_t process = getpid();
+  };
+
   template <class Ready>
   static bool spin(Fetcher& fetcher, Ready ready);
   void run(Index count, const void* work, Call call);
@@ -69,7 +80,7 @@ class ThreadPool {
   void stop();
 
   std::vector<Share> shares;
-  std::vector<std::thread> workers;
+  std::unique_ptr<Workers> workers = std::make_unique<Workers>();
   const void* work = nullptr;
   Call call = nullptr;
   Region announced;                             // `expected`, as of this round
@@ -79,8 +90,6 @@ class ThreadPool {
   std::atomic<bool> stopping{false};
   alignas(128) Region expected;
   Fetcher own_fetcher;
-  std::mutex mutex;
-  std::condition_variable wake;
 };
 
 }  // namespace infer
