@@ -42,6 +42,8 @@ def checked_update(
             raise InvalidRequestError(f"{new.name} is {new.shape}, but the model's is {tuple(target.shape)}")
         if new.dtype.is_floating_point != target.is_floating_point():
             raise InvalidRequestError(f"{new.name} must be a tensor of the model's kind of number")
+        if new.dtype.itemsize == 1 < target.itemsize:  # FP8 codes, which mean nothing without their scales
+            raise InvalidRequestError(f"{new.name} is {new.dtype}; give its values in 16 or 32 bits")
         _, first = updates.setdefault((target.device, target.data_ptr(), target.shape), (target, new))
         if first.identity != new.identity and not torch.equal(values := first.read(), new.read().to(values)):
             raise InvalidRequestError(

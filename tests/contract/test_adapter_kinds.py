@@ -101,6 +101,18 @@ def test_other_methods_run_on_transformers(tmp_path, folder, config):
         assert scores(engine, (IDS, "a")) == [expected(oracle)]
 
 
+@pytest.mark.parametrize("start", ["pissa", "olora"])
+def test_a_start_that_changed_the_base_is_repeated_or_refused(tmp_path, folder, start):
+    oracle = trained(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(folder), lora(init_lora_weights=start))
+    with load_engine(tmp_path) as engine:
+        assert scores(engine, (IDS, None)) == [expected(oracle)]
+    path = tmp_path / "adapter_config.json"
+    for other in ("pissa_niter_4", "lora_ga"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"init_lora_weights": other}))
+        with pytest.raises(UnsupportedError, match=f"{other}.*cannot be repeated"):
+            load_engine(tmp_path)
+
+
 def test_an_adapter_makes_a_classifier_of_a_language_model(tmp_path, folder, backend):
     base = transformers.AutoModelForSequenceClassification.from_pretrained(folder, num_labels=3)
     oracle = trained(tmp_path, base, lora(task_type="SEQ_CLS"))

@@ -142,6 +142,19 @@ def test_layers_that_the_config_leaves_out_are_refused(copy):
         load_engine(copy)
 
 
+@pytest.mark.parametrize("scheme", [None, {"quant_method": "newer"}])
+@pytest.mark.parametrize(("dtype", "scales"), [(torch.int8, "SCB"), (torch.float8_e4m3fn, "scale")])
+def test_codes_are_never_taken_for_weights(copy, scheme, dtype, scales):
+    tensors = {key: each.clone() for key, each in load_file(copy / "model.safetensors").items()}
+    codes = {KEY: (tensors[KEY] * 100).to(dtype)}
+    with load_engine(copy, "transformers") as engine, pytest.raises(InvalidRequestError, match=KEY):
+        engine.update_weights(codes)
+    save_file(tensors | codes | {KEY.replace("weight", scales): torch.tensor(0.01)}, copy / "model.safetensors")
+    tiny.edit_config(copy, **{"quantization_config": scheme} if scheme else {})
+    with pytest.raises(LoadError, match=f"{KEY} is quantised.*{scales}"):
+        load_engine(copy)
+
+
 def with_rope(**parameters):
     return tiny.random_model(rope_parameters={"rope_type": "default", "rope_theta": 1e6} | parameters)
 

@@ -193,6 +193,13 @@ def test_the_order_of_awqs_8_bits_is_never_guessed(tmp_path, name, changes):
         load_engine(tmp_path)
 
 
+def test_mlxs_format_is_named(tmp_path):
+    settings = {"bits": 4, "group_size": 64}
+    tiny.edit_config(tiny.save(tmp_path), quantization=settings, quantization_config=settings)
+    with pytest.raises(LoadError, match="MLX"):
+        load_engine(tmp_path)
+
+
 def test_settings_under_their_earlier_name(tmp_path):
     model = dequantised(tmp_path, quantised.save_recorded(tmp_path, "compressed-w8a8"))
     config = (tmp_path / "config.json").read_text()

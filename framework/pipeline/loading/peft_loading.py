@@ -14,12 +14,22 @@ if TYPE_CHECKING:
 # With resized embeddings peft also saves its wrappers' own tensors, and does not read them back. It reads
 # a learned prompt by another way.
 _REPEATED = re.compile(r"\.(modules_to_save|original_module|token_adapter)\.|^prompt_embeddings$")
+# They moved a part of the base into the adapter, chosen at random or from data, so peft cannot take it out again.
+_UNREPEATABLE_STARTS = ("pissa_niter", "lora_ga", "corda", "astra")
 _TABLE = r"(\.(token_adapter\.)?base_layer)?\.weight"
 
 
 def require_peft() -> None:
     if not importlib.util.find_spec("peft"):
         raise missing_extra("an adapter on the transformers backend", "peft")
+
+
+def require_repeatable_start(settings: Mapping[str, Any]) -> None:
+    if str(start := settings.get("init_lora_weights")).startswith(_UNREPEATABLE_STARTS):
+        raise UnsupportedError(
+            f"init_lora_weights={start!r} changed the base in a way that cannot be repeated; merge the adapter where "
+            "it was trained, or save it there with path_initial_model_for_weight_conversion"
+        )
 
 
 def with_adapter(model: Any, settings: Mapping[str, Any], tensors: "Mapping[str, torch.Tensor]") -> Any:

@@ -9,7 +9,8 @@ from framework.pipeline.loading.adapter_files import PEFT_PREFIX
 from framework.pipeline.loading.adapter_weights import adapter_weights
 from framework.pipeline.loading.checkpoint import Checkpoint
 from framework.pipeline.loading.failures import explain_failures
-from framework.pipeline.loading.peft_loading import as_part_of, require_peft
+from framework.pipeline.loading.peft_loading import as_part_of, require_peft, require_repeatable_start
+from framework.pipeline.loading.stored_weights import StoredWeights
 
 _WEIGHT = re.compile(r".*(\.weight|_?proj\.bias|\.weight_scale\w*)")
 
@@ -19,6 +20,7 @@ def load_pretrained(checkpoint: Checkpoint, auto_class: Any, **settings: Any) ->
     with explain_failures(checkpoint.name):
         stored, adapter = checkpoint.stored_weights, checkpoint.adapter
         if adapter:
+            require_repeatable_start(adapter.settings)
             require_peft()
         recipe, trained = adapter_weights(adapter) if adapter else ({}, {})
         config = checkpoint.config()
@@ -41,6 +43,8 @@ def load_pretrained(checkpoint: Checkpoint, auto_class: Any, **settings: Any) ->
             raise LoadError(f"cannot load {checkpoint.name} as a {type(model).__name__}: its weights lack {lacking}")
         if unused := _unused_in_layers(model, report["unexpected_keys"]):
             raise LoadError(f"cannot load {checkpoint.name}: config.json has no place for its tensor {min(unused)}")
+        if stored and report["unexpected_keys"] and not _knows_scheme(checkpoint.raw_config):
+            _refuse_bare_codes(checkpoint.name, stored, set(report["unexpected_keys"]))
         return (as_part_of(model, recipe, trained) if adapter else model).eval()
 
 
@@ -50,6 +54,21 @@ def _model_class(auto_class: Any, config: Any, trust_remote_code: bool) -> Any:
 
     with torch.device("meta"):
         return type(auto_class.from_config(config, trust_remote_code=trust_remote_code))
+
+
+def _knows_scheme(config: dict[str, Any]) -> bool:
+    from transformers.quantizers import AutoHfQuantizer
+
+    scheme = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    return bool(scheme and AutoHfQuantizer.supports_quant_method(scheme))
+
+
+def _refuse_bare_codes(name: str, stored: StoredWeights, unexpected: set[str]) -> None:
+    """Under a scheme that it does not know, transformers takes codes for weights, and leaves their scales unused."""
+    beside = {f"{key.rpartition('.')[0]}.weight": key for key in unexpected}
+    for key, tensor in stored.tensors():
+        if key in beside and key not in unexpected and tensor.itemsize == 1:
+            raise LoadError(f"cannot load {name}: {key} is quantised, and transformers would ignore {beside[key]}")
 
 
 def _unused_in_layers(model: Any, unexpected: Iterable[str]) -> list[str]:

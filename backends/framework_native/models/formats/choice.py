@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from framework import UnsupportedError
+from framework import LoadError, UnsupportedError
 from framework_native.models.entry import Entry
 from framework_native.models.formats.bitsandbytes import bitsandbytes
 from framework_native.models.formats.compressed_tensors import compressed_tensors
@@ -30,6 +30,8 @@ _PIECE = re.compile(r"\.(qweight|qzeros|g_idx|absmax|SCB|weight_packed|weight_sc
 
 
 def read_format(config: Mapping[str, Any]) -> Format | None:
+    if isinstance(of_mlx := config.get("quantization"), dict) and of_mlx.keys() >= {"bits", "group_size"}:
+        raise LoadError("the model is quantised in MLX's format, which is not read; use its original or a GGUF file")
     found = ((key, each[key]) for key in _KEYS for each in (config, config.get("text_config") or {}) if each.get(key))
     key, values = next(found, (None, None))
     if not values:
