@@ -61,13 +61,13 @@ class _CompiledEncoder:
     ) -> BaseModelOutput:
         count = inputs_embeds.shape[1]
         if attention_mask is not None or count > self._patches:  # from a processor that pads, or does not resize
-            return self._in_torch()(inputs_embeds, attention_mask, **options)  # type: ignore[misc, no-any-return]
+            return self._in_torch()(inputs_embeds, attention_mask, **options)  # type: ignore[misc]
         tiles = inputs_embeds.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         for tile in tiles.numpy():
             self._input[:count] = tile
             self._program.run([Chunk(0, [0] * count, [self._blocks], [Embedded(0, tile)])], [], {})
             tile[:] = self._output[:count]
-        return BaseModelOutput(last_hidden_state=tiles.to(inputs_embeds.dtype))  # type: ignore[arg-type]
+        return BaseModelOutput(last_hidden_state=tiles.to(inputs_embeds.dtype))
 
     def _matrix(self, *linears: torch.nn.Linear) -> _cpu.Matrix:
         weights = [bits_of(each.weight.detach()) for each in linears]
