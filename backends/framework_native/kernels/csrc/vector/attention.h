@@ -168,8 +168,8 @@ class Span {
         Vec some = load(scores + at);
         if (!whole) {
           const Ints places = lane_numbers() + int32_t(at);
-          some =
-              (places >= int32_t(ranges[row].first)) & (places < int32_t(ranges[row].last)) ? some : splat(-kInfinity);
+          const Ints seen = (places >= int32_t(ranges[row].first)) & (places < int32_t(ranges[row].last));
+          some = seen ? some : splat(-kInfinity);
           store(scores + at, some);
         }
         largest = larger(some, largest);

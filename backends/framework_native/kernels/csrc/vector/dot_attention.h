@@ -82,7 +82,6 @@ class DotSpan {
   }
 
   void attend() {
-    pair_values();
     for_each_tile(tokens * task.group, [&](auto height, Index row) {
       constexpr int rows = height.value;
       const Index first_row = first_token * task.group + row;
@@ -92,6 +91,7 @@ class DotSpan {
         ranges[each] = alike ? latest : visible_to_token(task, uint32_t(first_row + each) / uint32_t(task.group));
       }
       score<rows>(first_row, ranges[rows - 1].last);
+      if (row == 0) pair_values();  // only now, since scoring has fetched them
       weigh(first_row, rows, ranges);
       add_values<rows>(first_row, {ranges[0].first, ranges[rows - 1].last});
     });
@@ -124,9 +124,10 @@ class DotSpan {
     return task.widened + (size_t(d) / kRowPadding * (kSpan / 2) + pair) * kRowPadding + size_t(d) % kRowPadding;
   }
 
-  void pair_values() {
+  __attribute__((noinline)) void pair_values() {
     const Index first = earliest.first, last = latest.last, head_dim = task.cache.head_dim;
     const __m512i order = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);
+    Lookahead ahead = lookahead;
     for (Index d = 0; d < head_dim; d += kPairLanes) {
       const auto value = [&](Index at) INLINE_LAMBDA {
         if (at < first || at >= last) return __m512i{};
@@ -134,10 +135,12 @@ class DotSpan {
       };
       float* to = paired_values(d, first / 2);
       for (Index at = first / 2 * 2; at < last; at += 2, to += kRowPadding) {
+        if (tokens * task.group <= kTileRows) ahead.fetch<2 * sizeof(Vec)>();
         const __m512i even = value(at), odd = value(at + 1);
         store(to, (Vec)_mm512_unpacklo_epi16(even, odd)), store(to + kLanes, (Vec)_mm512_unpackhi_epi16(even, odd));
       }
     }
+    lookahead = ahead;
   }
 
   template <int Rows>
