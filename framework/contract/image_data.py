@@ -48,7 +48,9 @@ def _bytes_of(image: Any) -> bytes:
             plain.save(saved := io.BytesIO(), "PNG", exif=image.getexif(), compress_level=1)
             return saved.getvalue()
     except OSError as error:
-        raise ValueError(f"cannot read the image {image!r:.80}: {error.strerror or error}") from None
+        shown = repr(image)
+        shown = shown if len(shown) <= 120 else f"{shown[:40]}...{shown[-77:]}"  # a path's end says the most
+        raise ValueError(f"cannot read the image {shown}: {error.strerror or error}") from None
     except (AssertionError, AttributeError):  # what Pillow raises
         raise ValueError("this PIL image's file was closed before it was loaded") from None
     raise ValueError(f"an image is a path, bytes, a URL or a PIL image, not {type(image).__name__}")

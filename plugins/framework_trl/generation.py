@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from transformers.image_transforms import convert_to_rgb
+
 from framework import InferRequest
 from framework_trl.policy import PolicyEngine
 from framework_trl.sampling import SamplingSettings
@@ -22,6 +24,12 @@ class Completions(NamedTuple):
     logprobs: list[list[list[float]]]  # each token's, in a list of one
     logprob_token_ids: list[list[list[int]]]
     sampling_mask: list[list[list[int]]] | None
+
+
+def _as_trained(image: Any) -> Any:
+    """In the colours that the trainer's processor will see. Releases of transformers differ on transparency."""
+    is_plain = getattr(image, "mode", None) is None or (image.mode == "RGB" and not image.has_transparency_data)
+    return image if is_plain else convert_to_rgb(image)
 
 
 class EngineGeneration:
@@ -54,7 +62,7 @@ class EngineGeneration:
         requests: list[InferRequest] = []
         configs: list[dict[str, Any]] = []
         for (prompt, own_images), rows in itertools.groupby(zip(prompts, images or [None] * len(prompts), strict=True)):
-            requests.append(InferRequest(prompt_token_ids=prompt, images=list(own_images or ())))
+            requests.append(InferRequest(prompt_token_ids=prompt, images=list(map(_as_trained, own_images or ()))))
             configs.append(fields | {"n": len(list(rows)), "seed": self._seed(len(configs))})
         self._calls[self._trainer.model.training] += 1
         with profiler or contextlib.nullcontext():

@@ -179,6 +179,7 @@ def test_the_prefix_cache_is_keyed_by_steering_from_where_it_acts(folder):
 @pytest.mark.parametrize(("family", "kernels"), [("lfm2", "auto"), ("gemma2", "reference")])
 def test_other_blocks_and_kernels(family, kernels):
     model = tiny.distinctive_model(family)
+    model.set_attn_implementation("eager")  # the oldest transformers' sdpa leaves out Gemma 2's cap
     with load_engine(model, "native", tokenizer=tiny.byte_tokenizer(), threads=1, kernels=kernels) as engine:
         expect_as_hooks(model, PROMPT, one(engine, ids(PROMPT), **GREEDY | BOTH_LAYERS).choices[0])
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import transformers
 
 from framework.apps.bench.workloads import OUTPUT_RATE
 
@@ -24,6 +25,7 @@ def cuda():
     """No simulated GPU here."""
 
 
+@pytest.mark.skipif(not hasattr(transformers.ContinuousBatchingConfig, "page_size"), reason="older than the peer's pin")
 def test_the_engines_take_turns_on_a_mixture_and_a_stopped_or_failed_one_is_marked(tmp_path, monkeypatch):
     loaded, most_loaded = set(), []
 

@@ -18,7 +18,7 @@ QUESTIONS = [asking("A"), asking(drawn("red", (24, 16)), "?")]
 )
 def test_images_beside_text_equal_transformers(tmp_path, cuda, monkeypatch, name, kernels, dtype, tolerance):
     if cuda:  # torch cannot move a module to the simulated GPU
-        monkeypatch.setattr("framework_native.engine.Tower", lambda *arguments: Tower(*arguments[:-1], "cpu"))
+        monkeypatch.setattr("framework_native.engine.Tower", lambda *given: Tower(*given[:3], "cpu", *given[4:]))
     model, processor = save_family(tmp_path, name)
     options = {"dtype": dtype, "kernels": kernels, "max_num_seqs": 2, "max_num_batched_tokens": 14}
     with load_engine(tmp_path, "native", device="cuda", num_blocks=8, block_size=16, **options) as engine:

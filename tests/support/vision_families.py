@@ -5,6 +5,7 @@ import json
 
 import attention_families
 import hybrids
+import pytest
 import tiny
 import torch
 import transformers
@@ -56,7 +57,8 @@ def _processor(family):
         images = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
         return transformers.Gemma3Processor(images, tokenizer, template, image_seq_length=16)
     if family == "gemma4":
-        kind = transformers.Gemma4Processor
+        reason = "the oldest transformers imports torchvision for it"
+        kind = pytest.importorskip("transformers.models.gemma4.processing_gemma4", reason=reason).Gemma4Processor
         images = Gemma4ImageProcessorPil(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)
     else:
         kind = transformers.Qwen2_5_VLProcessor if family == "qwen2_5_vl" else transformers.Qwen3VLProcessor
