@@ -10,6 +10,7 @@ namespace {
 
 // Rows of queries that use a span's keys and values while they are in cache.
 constexpr Index kItemRows = 96, kFewestItemRows = 12;
+constexpr Index kPairedItemRows = 192;  // which share the pairing of its values
 // Neighbouring tokens' keys share cache lines, so one thread writes them.
 constexpr Index kTokensPerWrite = 16;
 // How far ahead of their use the rows to write, and the cache to read, are fetched.
@@ -18,9 +19,10 @@ constexpr Index kRowsAhead = 2, kBytesAhead = 16 << 10;
 constexpr Index kItemsPerThread = 4;
 
 // Shorter items where that gives every thread enough. Splitting a long chunk's by span would keep too many results.
-Index tokens_per_item(const Runtime& runtime, Index query_rows, Index group) {
+Index tokens_per_item(const Runtime& runtime, const KvCache& cache, Index query_rows, Index group) {
+  const Index most = cache.paired ? kPairedItemRows : kItemRows;
   const Index shared_out = query_rows / (kItemsPerThread * runtime.pool.size());
-  return std::max<Index>(1, (shared_out < kFewestItemRows ? kItemRows : std::min(shared_out, kItemRows)) / group);
+  return std::max<Index>(1, (shared_out < kFewestItemRows ? most : std::min(shared_out, most)) / group);
 }
 
 // Norms and rotates a step's queries and keys, and writes its keys and values.
@@ -104,7 +106,7 @@ class CacheReader {
         head_dim(op.latent ? op.latent : cache.head_dim),
         query_dim(op.latent ? 2 * cache.head_dim : cache.head_dim),
         group(op.query_heads / cache.heads),
-        item_tokens(tokens_per_item(runtime, op.only_selected ? 0 : batch.rows.size() * op.query_heads, group)),
+        item_tokens(tokens_per_item(runtime, cache, op.only_selected ? 0 : batch.rows.size() * op.query_heads, group)),
         padded_head_dim(round_up(head_dim, kRowPadding)),
         partial_stride(row_stride(head_dim)),
         work(op, batch, item_tokens),

@@ -129,7 +129,7 @@ def tile_sums(
             left_inside = left_inside & (first + steps < inputs)[None, :]
             right_inside = right_inside & (first + steps < inputs)[:, None]
         left = tl.load(rows + steps[None, :] + first, mask=left_inside, other=0.0)
-        if packing is None:
+        if weight.dtype.element_ty != tl.uint8:  # Triton 3.6 cannot compare `packing` with None
             right = tl.load(weight + own[None, :] * inputs + steps[:, None] + first, mask=right_inside, other=0.0)
         else:
             values = restored(weight, packing, own[:, None], exists[:, None], first, inputs, TILE_INPUTS, EVEN)

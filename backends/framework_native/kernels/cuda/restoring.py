@@ -16,8 +16,7 @@ _LOOKUP_BLOCK = 512
 class Packing(NamedTuple):
     """What a kernel needs besides the low plane, which it gets in place of the weights."""
 
-    IS_INTEGER: Any  # not one string, which Triton 3.6 cannot pass on in a tuple
-    IS_FP8: Any
+    LEVELS: Any
     LOW_BITS: Any
     HIGH_BITS: Any
     GROUP: Any  # 0 for whole rows
@@ -38,10 +37,10 @@ def kernel_arguments(weight: Tensor | Packed) -> tuple[Tensor, Packing | None]:
     if isinstance(weight, Tensor):
         return weight, None
     kind, arrays = weight.format, dict(weight.arrays)
+    levels = kind.levels if isinstance(kind.levels, str) else "table"
     low, (low_bits, high_bits) = arrays.pop("low"), PLANES[kind.bits]
     return low, Packing(
-        IS_INTEGER=tl.constexpr(kind.levels == "integer"),
-        IS_FP8=tl.constexpr(kind.levels == "e4m3"),
+        LEVELS=tl.constexpr(levels),
         LOW_BITS=tl.constexpr(low_bits),
         HIGH_BITS=tl.constexpr(high_bits),
         GROUP=tl.constexpr(kind.group_size or 0),
@@ -78,16 +77,16 @@ def restored(
     places = own * packing.groups + (starts // packing.GROUP if packing.GROUP else starts * 0)
     outer_places = own * (inputs // _SUPERGROUP) + starts // _SUPERGROUP
 
-    if packing.IS_INTEGER:
+    if packing.LEVELS == "integer":
         zeros = packing.ZERO
         if packing.zeros is not None:
             zeros = _spread(tl.load(packing.zeros + places, mask=inside, other=0).to(tl.float32), RUN)
         # These are the bits of 2 ** 23 + code, which saves a slow conversion.
         levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (zeros + 8388608.0)
-    elif packing.IS_FP8 and tl.target_info.cuda_capability_geq(8, 9):
+    elif packing.LEVELS == "e4m3" and tl.target_info.cuda_capability_geq(8, 9):
         levels = codes.to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
     else:  # a load for each weight would be pipelined, and spill
-        table = tl.load(packing.table + tl.arange(0, 256 if packing.IS_FP8 else 16))
+        table = tl.load(packing.table + tl.arange(0, 256 if packing.LEVELS == "e4m3" else 16))
         levels = tl.reshape(tl.gather(table, tl.reshape(codes, [codes.numel]), 0), codes.shape)
 
     scales = _spread(_factors(packing.scales, packing.outer_scales, places, outer_places, inside), RUN)

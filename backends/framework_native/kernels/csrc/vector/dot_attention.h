@@ -13,16 +13,13 @@ namespace infer {
 namespace {
 
 constexpr Index kPairLanes = 2 * kLanes;  // bf16 values in a vector
+constexpr int kSpanVecs = kSpan / kLanes;
 
-// The lanes from `first` to `last`, either of which may lie outside the vector.
-INLINE uint32_t lanes_between(Index first, Index last) {
-  const auto below = [](Index lane) { return uint32_t((uint64_t(1) << most(0, least(lane, kPairLanes))) - 1); };
-  return below(last) & ~below(first);
-}
+INLINE uint32_t first_lanes(Index count) { return count < kPairLanes ? (1u << count) - 1 : ~0u; }
 
 // Two vectors of `count` floats as bf16, with zeros past their end.
 INLINE Vec pack_within(const float* from, Index count, float factor = 1) {
-  const uint32_t lanes = lanes_between(0, count);
+  const uint32_t lanes = first_lanes(count);
   const Vec first = _mm512_maskz_loadu_ps(lanes, from), second = _mm512_maskz_loadu_ps(lanes >> kLanes, from + kLanes);
   return pack_bf16(first * factor, second * factor);
 }
@@ -36,7 +33,7 @@ void store_paired(const CacheHead& cache, Index block, Index offset, const float
     for (Index pair = 0; pair < least(kLanes, (head_dim - d) / 2); pair++) {
       keys[(d / 2 + pair) * block_size + offset] = pairs[pair];
     }
-    _mm512_mask_storeu_epi16(values + d, lanes_between(0, head_dim - d), (__m512i)pack_within(value + d, head_dim - d));
+    _mm512_mask_storeu_epi16(values + d, first_lanes(head_dim - d), (__m512i)pack_within(value + d, head_dim - d));
   }
 }
 
@@ -47,7 +44,7 @@ INLINE Index paired_lines(Index head_dim) { return (head_dim + kPairLanes - 1) /
 void stage_paired(const float* query, Index head_dim, Index rows, float* to) {
   Vec sizes = splat(1e-30f);
   for (Index d = 0; d < head_dim; d += kLanes) {
-    sizes = larger(_mm512_abs_ps(_mm512_maskz_loadu_ps(lanes_between(0, head_dim - d), query + d)), sizes);
+    sizes = _mm512_max_ps(_mm512_abs_ps(_mm512_maskz_loadu_ps(first_lanes(head_dim - d), query + d)), sizes);
   }
   const float unit = largest_lane(sizes);
   for (Index d = 0; d < head_dim; d += kPairLanes, to += rows * kLineWords) {
@@ -57,11 +54,20 @@ void stage_paired(const float* query, Index head_dim, Index rows, float* to) {
 }
 
 // 2 ** x for x <= 0, within 1e-4, which is a twentieth of what rounding to bf16 then loses.
-INLINE Vec rough_exp2(Vec x) {
-  const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  Vec series = splat(0.0770670f);
-  UNROLL for (float coefficient : {0.2276450f, 0.6951168f, 1.0f}) series = fma(series, fraction, splat(coefficient));
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-86.0f), _CMP_NLT_UQ), series, x);  // no denormals
+// The vectors go through each stage together, since one alone is a long chain.
+template <int N>
+INLINE void rough_exp2_each(Vec (&x)[N]) {
+  Vec fraction[N], series[N];
+  UNROLL for (int v = 0; v < N; v++) {
+    fraction[v] = in_register(_mm512_reduce_ps(x[v], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC));
+    series[v] = splat(0.0770670f);
+  }
+  UNROLL for (float coefficient : {0.2276450f, 0.6951168f, 1.0f}) {
+    UNROLL for (int v = 0; v < N; v++) series[v] = in_register(fma(series[v], fraction[v], splat(coefficient)));
+  }
+  UNROLL for (int v = 0; v < N; v++) {  // with no denormals
+    x[v] = _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x[v], splat(-86.0f), _CMP_NLT_UQ), series[v], x[v]);
+  }
 }
 
 // The tokens of a task from `first_token` on.
@@ -112,7 +118,7 @@ class DotSpan {
     for (Index at = range.first; at < range.last; at++) {
       for (Index d = 0; d < task.cache.head_dim; d += kPairLanes) {
         const __m512i exponent = _mm512_set1_epi16(0x7f80), value = (__m512i)load(entries.values[at] + d);
-        others |= _mm512_mask_cmpeq_epi16_mask(lanes_between(0, task.cache.head_dim - d), value & exponent, exponent);
+        others |= _mm512_mask_cmpeq_epi16_mask(first_lanes(task.cache.head_dim - d), value & exponent, exponent);
       }
     }
     return others == 0;
@@ -180,35 +186,49 @@ class DotSpan {
     const float* const query_units =
         task.queries + (paired_lines(task.cache.head_dim) * task.tokens * task.group + first_row) * kLineWords;
     float largest[kTileRows], units[kTileRows];
+    Vec unfolded[kTileRows];
     for (Index row = 0; row < rows; row++) {
       float* scores = task.scores + row * kScoreStride;
       units[row] = query_units[row * kLineWords] * task.scale;
       if (task.softcap)
         scale(scores, kSpan, units[row], scores), cap(scores, kSpan, task.softcap, scores), units[row] = 1;
       if (ranges[row].first > 0 || ranges[row].last < kSpan) {
-        UNROLL for (Index at = 0; at < kSpan; at += kLanes) {
-          const uint32_t seen = lanes_between(ranges[row].first - at, ranges[row].last - at);
+        const Ints places = lane_numbers() - int32_t(ranges[row].first);
+        const __m512i count = _mm512_set1_epi32(ranges[row].last - ranges[row].first);
+        UNROLL for (int at = 0; at < kSpan; at += kLanes) {
+          const __mmask16 seen = _mm512_cmplt_epu32_mask((__m512i)(places + at), count);
           store(scores + at, _mm512_mask_loadu_ps(splat(-kInfinity), seen, scores + at));
         }
       }
-      Vec some = load(scores);
-      UNROLL for (Index at = kLanes; at < kSpan; at += kLanes) some = larger(load(scores + at), some);
-      largest[row] = ranges[row].first < ranges[row].last ? largest_lane(some) : 0;
+      Vec some[kSpanVecs];
+      UNROLL for (int v = 0; v < kSpanVecs; v++) some[v] = load(scores + v * kLanes);
+      UNROLL for (int half = kSpanVecs / 2; half > 0; half /= 2) {
+        UNROLL for (int v = 0; v < half; v++) some[v] = _mm512_max_ps(some[v], some[v + half]);
+      }
+      unfolded[row] = some[0];
+    }
+    // Lanes are folded in loops of their own, where many rows' long chains overlap.
+    for (Index row = 0; row < rows; row++) {
+      largest[row] = ranges[row].first < ranges[row].last ? largest_lane(unfolded[row]) : 0;
     }
     const Vec ones = pack_bf16(splat(1), splat(1));
     for (Index row = 0; row < rows; row++) {
       float* scores = task.scores + row * kScoreStride;
-      const Vec to_twos = splat(units[row] * 1.44269504f);
-      const auto weights = [&](Index at)
-                               INLINE_LAMBDA { return rough_exp2((load(scores + at) - largest[row]) * to_twos); };
-      Vec sums = {};  // of the rounded weights, so that the output is a true average of the values
-      UNROLL for (Index at = 0; at < kSpan; at += kPairLanes) {
-        const Vec packed = pack_bf16(weights(at), weights(at + kLanes));
-        store(scores + at / 2, packed);
-        sums = bf16_dot(packed, ones, sums);
+      const Vec shift = splat(largest[row]), to_twos = splat(units[row] * 1.44269504f);
+      Vec weights[kSpanVecs];
+      UNROLL for (int v = 0; v < kSpanVecs; v++) weights[v] = (load(scores + v * kLanes) - shift) * to_twos;
+      rough_exp2_each(weights);
+      Vec sums[2] = {};  // of the rounded weights, so that the output is a true average of the values
+      UNROLL for (int v = 0; v < kSpanVecs / 2; v++) {
+        const Vec packed = pack_bf16(weights[2 * v], weights[2 * v + 1]);
+        store(scores + v * kLanes, packed);
+        sums[v % 2] = bf16_dot(packed, ones, sums[v % 2]);
       }
+      unfolded[row] = sums[0] + sums[1];
+    }
+    for (Index row = 0; row < rows; row++) {
       statistics[row * stride] = largest[row] * units[row];
-      statistics[row * stride + 1] = fold_lanes(sums, [](auto a, auto b) INLINE_LAMBDA { return a + b; });
+      statistics[row * stride + 1] = fold_lanes(unfolded[row], [](auto a, auto b) INLINE_LAMBDA { return a + b; });
     }
   }
 
