@@ -9,6 +9,7 @@ def rank_processes():
     found = []
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.NoSuchProcess):
-            if any("framework-ranks-" in argument for argument in child.cmdline()):
-                found.append(child)
-    return sorted(found, key=lambda child: int(child.cmdline()[-5]))
+            command = child.cmdline()  # read once, since a rank may be dying
+            if any("framework-ranks-" in argument for argument in command):
+                found.append((int(command[-5]), child))
+    return [child for _, child in sorted(found, key=lambda each: each[0])]
